@@ -1,0 +1,42 @@
+"""Checks of scalar arguments, shared by every public entry point."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+MAX_L = 65536
+MAX_NSIDE = 16384
+MAX_GRID_SIDE = 2 * MAX_L + 1
+
+
+def integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:
+    """`value` as a Python integer within the bounds. NumPy integers pass; floats and booleans do not."""
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer; got {value!r}") from None
+    if lowest is not None and value < lowest:
+        raise ValueError(f"{name} must be at least {lowest}; got {value}")
+    if highest is not None and value > highest:
+        raise ValueError(f"{name} must be at most {highest}; got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_) or (isinstance(value, int | np.integer) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
+    """One of `options`, in any letter case."""
+    if isinstance(value, str) and value.lower() in options:
+        return value.lower()
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {', '.join(options)}; got {value!r}")
