@@ -1,0 +1,31 @@
+"""Checks of the arguments that s2fft's helper functions share."""
+
+from __future__ import annotations
+
+from numbasht._checks import MAX_L, MAX_NSIDE, integer
+from numbasht._foreign import Array, as_complex
+from numbasht._grids import map_shape
+
+
+def band_limit(value: object, name: str = "L") -> int:
+    return integer(name, value, 1, MAX_L)
+
+
+def grid_arguments(sampling: str, L: int | None, nside: int | None) -> tuple[str, int, int | None]:
+    """Checked arguments for `make_grid` and `map_shape`. A map of one axis is sized by nside, not L."""
+    if nside is not None:
+        nside = integer("nside", nside, 1, MAX_NSIDE)
+    if L is None:
+        L = 1
+        if len(map_shape(sampling, L, nside)) > 1:
+            raise ValueError(f"L must be given for sampling {sampling}; got None")
+    return sampling, band_limit(L), nside
+
+
+def coefficients(name: str, value: object, shape: tuple[int, ...]) -> Array:
+    """`value` as a complex array whose last axes have this shape."""
+    array = as_complex(name, value)
+    if tuple(array.shape[-len(shape) :]) != shape:
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape (..., {expected}); got {tuple(array.shape)}")
+    return array
