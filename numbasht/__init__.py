@@ -1,0 +1,42 @@
+"""Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
+
+from numbasht import sampling, utils
+from numbasht._cache import clear_cache
+from numbasht._plan import Plan, Solution
+from numbasht._report import show_config
+from numbasht._s2fft_aliases import (
+    forward_jax,
+    forward_numpy,
+    generate_precomputes,
+    generate_precomputes_jax,
+    generate_precomputes_wigner,
+    generate_precomputes_wigner_jax,
+    generate_rotate_dls,
+    inverse_jax,
+    inverse_numpy,
+)
+from numbasht._threads import set_num_threads
+from numbasht._transforms import forward, inverse
+from numbasht._version import __version__
+
+__all__ = [
+    "Plan",
+    "Solution",
+    "__version__",
+    "clear_cache",
+    "forward",
+    "forward_jax",
+    "forward_numpy",
+    "generate_precomputes",
+    "generate_precomputes_jax",
+    "generate_precomputes_wigner",
+    "generate_precomputes_wigner_jax",
+    "generate_rotate_dls",
+    "inverse",
+    "inverse_jax",
+    "inverse_numpy",
+    "sampling",
+    "set_num_threads",
+    "show_config",
+    "utils",
+]

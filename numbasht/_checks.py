@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import operator
+import os
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,14 @@ import numpy as np
 MAX_L = 65536
 MAX_NSIDE = 16384
 MAX_GRID_SIDE = 2 * MAX_L + 1
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning that points at the first line outside numbasht."""
+    frame, level, package = sys._getframe(), 1, os.path.dirname(__file__) + os.sep
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:

@@ -1,0 +1,209 @@
+"""Finds an array's library, device and stream, and allocates its like. No library is imported here."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbasht._checks import integer
+
+BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this stands for it
+
+
+class View(NamedTuple):
+    """An array in GPU memory. `strides` is None if it is in C order."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...] | None
+    writable: bool = True
+    negated: bool = False
+    conjugated: bool = False
+
+
+class Library:
+    """Any array with the CUDA array interface. Its results are Numba's device arrays."""
+
+    def ordinal(self, array: Any) -> int:
+        from numbasht.kernels.cuda import driver
+
+        address = array.__cuda_array_interface__["data"][0]
+        return driver.ordinal_of(address) if address else driver.current_ordinal()
+
+    def view(self, array: Any) -> View:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise TypeError("device arrays with a mask are not supported; fill the masked entries with 0")
+        (address, read_only), shape = interface["data"], tuple(interface["shape"])
+        dtype, strides = np.dtype(interface["typestr"]), interface.get("strides")
+        return View(address or 0, shape, dtype, _unless_contiguous(shape, strides, dtype), not read_only)
+
+    def stream(self, array: Any) -> int:
+        return int(array.__cuda_array_interface__.get("stream") or 0)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+        from numba import cuda
+
+        with cuda.gpus[self.ordinal(like)]:
+            own = getattr(like, "stream", None)
+            if not (own and stream == stream_handle(own)):
+                own = cuda.external_stream(stream) if stream else 0
+            return cuda.device_array(shape, dtype, stream=own)
+
+
+class _CuPy(Library):
+    def ordinal(self, array: Any) -> int:
+        return int(array.data.device_id)
+
+    def view(self, array: Any) -> View:
+        return View(
+            array.data.ptr, array.shape, array.dtype, None if array.flags.c_contiguous else array.strides
+        )
+
+    def stream(self, array: Any) -> int:
+        return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+        cupy = sys.modules["cupy"]
+        if cupy.cuda.runtime.getDevice() == like.data.device_id and stream == self.stream(like):
+            return cupy.empty(shape, dtype)
+        # Its pool keeps memory by stream, so the result must be allocated on the one that writes it.
+        streams = cupy.cuda.Stream
+        with like.device:
+            if hasattr(streams, "from_external"):
+                foreign = streams.from_external(_ForeignStream(stream))
+            else:
+                foreign = cupy.cuda.ExternalStream(stream)
+            with foreign:
+                return cupy.empty(shape, dtype)
+
+
+class _ForeignStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _Torch(Library):
+    def ordinal(self, array: Any) -> int:
+        return int(array.device.index)
+
+    def view(self, array: Any) -> View:
+        dtype, shape = torch_dtype(array), tuple(array.shape)
+        strides = None if array.is_contiguous() else tuple(dtype.itemsize * step for step in array.stride())
+        return View(array.data_ptr(), shape, dtype, strides, True, array.is_neg(), array.is_conj())
+
+    def stream(self, array: Any) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+        torch = sys.modules["torch"]
+        with ExitStack() as stack:
+            if stream != self.stream(like):
+                streams, device = torch.cuda, like.device
+                foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
+                stack.enter_context(streams.stream(foreign))
+            try:
+                return torch.empty(shape, dtype=getattr(torch, dtype.name), device=like.device)
+            except torch.cuda.OutOfMemoryError as error:
+                raise MemoryError(str(error)) from None
+
+
+_OTHER, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
+
+
+def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any]) -> tuple[int, ...] | None:
+    expected = dtype.itemsize
+    for size, stride in zip(shape[::-1], (strides or ())[::-1], strict=False):
+        if size > 1 and stride != expected:
+            return tuple(strides)
+        expected *= size
+    return None
+
+
+def is_instance(array: object, package: str, name: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(package), name, ()))
+
+
+def is_tensor(array: object) -> bool:
+    return is_instance(array, "torch", "Tensor")
+
+
+def torch_dtype(tensor: Any) -> np.dtype[Any]:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"tensors must be dense; got layout {tensor.layout}")
+    try:
+        return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+    except TypeError:
+        raise TypeError(f"tensors of dtype {tensor.dtype} are not supported") from None
+
+
+def device_library(array: Any) -> Library | None:
+    """None for an array in host memory."""
+    if isinstance(array, np.ndarray):
+        return None
+    if is_instance(array, "cupy", "ndarray"):
+        return _CUPY
+    if is_tensor(array):
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"tensors must be on the CPU or a CUDA device; got one on {array.device}")
+        return _TORCH if array.is_cuda else None
+    return _OTHER if hasattr(array, "__cuda_array_interface__") else None
+
+
+def _zero_where_masked(value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        return value.filled(0)
+    if isinstance(value, list | tuple) and not all(isinstance(item, int | float | complex) for item in value):
+        return [_zero_where_masked(item) for item in value]
+    return value
+
+
+def host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    """`value` as a NumPy array of numbers, with masked entries zero. It may share `value`'s memory."""
+    if is_tensor(value):
+        tensor = value.double() if torch_dtype(value) == BFLOAT16 else value
+        value = tensor.detach().resolve_conj().resolve_neg().numpy()
+    elif type(value) is not np.ndarray:
+        try:
+            value = np.asarray(_zero_where_masked(value))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{name} must be an array or a regular nested list: {error}") from None
+    if value.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+    return value
+
+
+def stream_handle(stream: Any) -> int:
+    """Of a CuPy, PyTorch or Numba stream, of anything with `__cuda_stream__`, or a handle itself."""
+    if callable(protocol := getattr(stream, "__cuda_stream__", None)):
+        return int(protocol()[1])
+    for attribute in "ptr", "cuda_stream", "handle":
+        if hasattr(stream, attribute):
+            handle = getattr(stream, attribute)
+            return int(getattr(handle, "value", handle) or 0)
+    try:
+        return integer("stream", stream, 0, 2**63 - 1)
+    except TypeError:
+        raise TypeError(f"stream must be a CUDA stream or its integer handle; got {stream!r}") from None
+
+
+def is_single(dtype: Any) -> bool | None:
+    """Whether the argument `dtype` asks for single precision, or None if it leaves that to the input."""
+    if dtype is None:
+        return None
+    try:
+        name = np.dtype(
+            str(dtype).removeprefix("torch.") if is_instance(dtype, "torch", "dtype") else dtype
+        ).name
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be float32 or float64; got {dtype!r}") from None
+    if name not in ("float32", "float64", "complex64", "complex128"):
+        raise ValueError(f"dtype must be float32 or float64; got {name}")
+    return name in ("float32", "complex64")

@@ -1,0 +1,101 @@
+"""Resampling in θ, from a grid's own rings to the finer ones of its quadrature, by the line FFTs."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from numbasht._backends.base import LineFfts, Step
+from numbasht._backends.stages import Rings, numbers
+from numbasht._grids import Circle, Resampling
+from numbasht._tables.lines import circle_lines
+from numbasht._tables.pairs import half_width
+from numbasht.kernels import meridians
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.modes import Pixels, Spectra
+
+
+class _Side:
+    """A set of rings as points of a circle."""
+
+    def __init__(self, rings: Rings, circle: Circle, band: int, scales: tuple[float, float]) -> None:
+        self.rings, self.circle, self._band, self._scales = rings, circle, band, scales
+        self.circle_count = rings.problem.mmax // 2 + 1
+
+    @cached_property
+    def _points(self) -> Memory:
+        return self.rings.backend.upload(self.rings.table.rings)
+
+    @cached_property
+    def _ffts(self) -> LineFfts:
+        return self.rings.backend.line_ffts(circle_lines(self.circle, self.circle_count, self._band))
+
+    def meridian(self, ring_modes: Memory) -> meridians.Meridian:
+        return meridians.Meridian(
+            self.rings.pairs, self._points, ring_modes, self.circle.points, self.circle.shifted
+        )
+
+    def to_spectra(
+        self, ring_modes: Memory, circles: Memory, spectra: Spectra, maps: int, adjoint: bool
+    ) -> list[Step]:
+        problem, count = self.rings.problem, self.circle_count
+        args = meridians.Winding(
+            self.meridian(ring_modes), circles, count, problem.spin, problem.real, *self._scales
+        )
+        box = count, len(self.rings.table), maps * problem.signs
+        winding = self.rings.backend.each(meridians.unwind if adjoint else meridians.wind, args, box)
+        pixels = Pixels(numbers(circles), True, 2 * count * self.circle.points, False)
+        ffts = self._ffts(spectra, pixels, maps * problem.signs, not adjoint)
+        return [*ffts, winding] if adjoint else [winding, *ffts]
+
+
+class Resampler:
+    def __init__(self, coarse: Rings, fine: Rings, resampling: Resampling) -> None:
+        self._problem, self._backend, self._resampling = coarse.problem, coarse.backend, resampling
+        source, target, band = resampling.source, resampling.target, resampling.band
+        self._coarse = _Side(coarse, source, band, (1 / source.points, 1 / source.points))
+        self._fine = _Side(fine, target, band, (0.5, 1.0))
+        self._circle_bytes = (
+            16 * self._fine.circle_count * max(source.points, target.points) * self._problem.signs
+        )
+        self._spectra_size = 4 * half_width(band) * self._fine.circle_count
+        self.map_bytes = self._circle_bytes + 16 * self._spectra_size * self._problem.signs
+
+    @cached_property
+    def _pole_tables(self) -> tuple[Memory, Memory]:
+        rings, source = self._fine.rings.table.rings, self._resampling.source
+        response = np.where(rings >= 0, self._resampling.pole_response[:, rings], 0.0)
+        locations = np.full((2, 2), -1)
+        for ring in np.flatnonzero(source.on_pole):
+            locations[int(source.half_steps[ring] > 0)] = np.argwhere(self._coarse.rings.table.rings == ring)[
+                0
+            ]
+        return self._backend.upload(response), self._backend.upload(locations)
+
+    def steps(self, coarse_modes: Memory, fine_modes: Memory, maps: int, adjoint: bool) -> list[Step]:
+        problem, backend, resampling = self._problem, self._backend, self._resampling
+        channels, count = maps * problem.signs, self._fine.circle_count
+        circles = backend.workspace("circles", self._circle_bytes * maps)
+        memory = backend.workspace("circle spectra", 16 * self._spectra_size * channels)
+        spectra = Spectra(memory, half_width(resampling.band), self._spectra_size)
+        sides = [(self._coarse, coarse_modes), (self._fine, fine_modes)]
+        (source, source_modes), (target, target_modes) = sides[::-1] if adjoint else sides
+
+        steps = source.to_spectra(source_modes, circles, spectra, maps, adjoint=False)
+        if min(resampling.source.points, resampling.target.points) % 2 == 0:
+            args = meridians.Nyquist(spectra, resampling.band)
+            steps.append(backend.each(meridians.halve_nyquist, args, (2 * count, 1, channels)))
+        steps += target.to_spectra(target_modes, circles, spectra, maps, adjoint=True)
+        if resampling.pole_response.any():
+            both = self._coarse.meridian(coarse_modes), self._fine.meridian(fine_modes)
+            poles = meridians.Poles(*both, *self._pole_tables, problem.spin, problem.real)
+            if adjoint:
+                steps.append(backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True))
+            else:
+                steps.append(
+                    backend.each(
+                        meridians.spread_poles, poles, (count, len(self._fine.rings.table), channels)
+                    )
+                )
+        return steps

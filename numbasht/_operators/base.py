@@ -1,0 +1,139 @@
+"""An operator binds its steps once for each batch size and precision, and replays them on new addresses."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from numbasht._backends.base import Backend, Step
+from numbasht._backends.stages import numbers
+from numbasht._layouts import Space
+from numbasht.kernels.binding import Memory, Port
+from numbasht.kernels.records import Numbers
+
+_MOST_PROGRAMS = 64
+_MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
+
+
+class Buffer(NamedTuple):
+    """A batch of arrays in C order, real or complex as the operator's space says.
+
+    A source that is not yet in that form has `gather(target, first, count)` instead of an address: it
+    gives the step that writes part of the batch in double precision.
+    """
+
+    address: int
+    single: bool
+    on_host: bool
+    gather: Callable[[Memory, int, int], Step] | None = None
+
+
+class Program(NamedTuple):
+    steps: list[Step]
+    source: Memory | Port
+    target: Memory | Port
+
+
+class Repeated:
+    name = "repeated"
+
+    def __init__(self, steps: list[Step], times: int) -> None:
+        self.steps, self.times = steps, times
+
+    def __call__(self, stream: int) -> None:
+        for _ in range(self.times):
+            for step in self.steps:
+                step(stream)
+
+
+class Operator(ABC):
+    """A linear map from `source` arrays to `target` arrays. `key` tells it from others on its backend."""
+
+    def __init__(self, backend: Backend, key: Hashable, source: Space, target: Space) -> None:
+        self.backend, self.key, self.source, self.target = backend, key, source, target
+
+    @abstractmethod
+    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]: ...
+
+    @abstractmethod
+    def workspace_bytes(self, maps: int) -> int: ...
+
+    def missing_table_bytes(self) -> int:
+        return 0
+
+    def reserve(self, count: int, staged: bool, other_bytes: int = 0) -> int:
+        """How many maps of a batch to take at once, or a MemoryError if even one does not fit.
+
+        `staged` says whether the arrays go through the workspace. `other_bytes` must fit as well.
+        """
+        backend = self.backend
+        key = self.key, count, staged
+        if not other_bytes and (chunk := backend.programs.get(key)):
+            return int(chunk)
+        staging = 8 * (self.source.parts + self.target.parts) * staged
+        most = min(_MOST_MAPS, max(1, backend.batch_bytes // (self.workspace_bytes(1) + staging)))
+        chunk = -(-count // -(-count // most))
+        with backend.turn(backend.host_stream):
+            free = backend.free_bytes() + backend.workspace_bytes
+        while (
+            needed := self.missing_table_bytes() + self.workspace_bytes(chunk) + chunk * staging
+        ) > free - other_bytes:
+            if chunk == 1:
+                where = "host" if backend.ordinal is None else f"GPU {backend.ordinal}"
+                raise MemoryError(
+                    f"this transform needs {needed + other_bytes} bytes of {where} memory; {free} are free"
+                )
+            chunk = -(-chunk // 2)
+        self._remember(key, chunk)
+        return int(chunk)
+
+    def _remember(self, key: Hashable, value: object) -> None:
+        if len(self.backend.programs) >= _MOST_PROGRAMS:
+            self.backend.programs.clear()
+        self.backend.programs[key] = value
+
+    def program(self, maps: int, source: Buffer, target: Buffer) -> Program:
+        """For use inside a turn."""
+        backend, on_gpu = self.backend, self.backend.ordinal is not None
+        staged = source.gather is not None or (on_gpu and source.on_host), on_gpu and target.on_host
+        key = self.key, maps, source.single, target.single, staged
+        if (program := backend.programs.get(key)) is None:
+            try:
+                ends = [
+                    backend.workspace(name, 8 * space.parts * maps) if through_workspace else Port()
+                    for name, space, through_workspace in zip(
+                        ("source", "target"), (self.source, self.target), staged, strict=True
+                    )
+                ]
+                steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
+            except MemoryError:
+                backend.release_workspace()
+                raise
+            program = Program(steps, *ends)
+            self._remember(key, program)
+        return program
+
+    def run(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
+        """Enqueue a batch on `stream`. A target on the host is complete on return."""
+        backend = self.backend
+        source_bytes = self.source.parts * (4 if source.single else 8)
+        target_bytes = self.target.parts * (4 if target.single else 8)
+        with backend.turn(stream):
+            for first in range(0, count, chunk):
+                maps = min(chunk, count - first)
+                steps, inlet, outlet = self.program(maps, source, target)
+                source_address = source.address + first * source_bytes
+                target_address = target.address + first * target_bytes
+                if isinstance(inlet, Port):
+                    inlet.address = source_address
+                elif source.gather is not None:
+                    source.gather(inlet, first, maps)(stream)
+                else:
+                    backend.copy_in(inlet, source_address, maps * source_bytes, stream)
+                if isinstance(outlet, Port):
+                    outlet.address = target_address
+                for step in steps:
+                    step(stream)
+                if isinstance(outlet, Memory):
+                    backend.copy_out(target_address, outlet, maps * target_bytes, stream)

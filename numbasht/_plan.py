@@ -1,0 +1,291 @@
+"""The public `Plan`."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbasht import _arrays, _selection
+from numbasht._checks import flag, integer, warn
+from numbasht._layouts import Problem, make_problem
+from numbasht._operators.apply import apply
+from numbasht._operators.least_squares import LeastSquares
+from numbasht._operators.spherical import Sphere, Transform
+
+
+class Solution(NamedTuple):
+    """What `Plan.solve` found.
+
+    Attributes
+    ----------
+    flm : array
+        The coefficients, as the input's kind of array.
+    residual : numpy array of the batch's shape
+        ``norm(f - inverse(flm)) / norm(f)``.
+    iterations : int
+        The most that any map of the batch took.
+    converged : numpy array of the batch's shape
+        Whether the residual, or that of the normal equations, fell below `tol`. Data that are not
+        band-limited converge with a large residual.
+    """
+
+    flm: Any
+    residual: Any
+    iterations: int
+    converged: Any
+
+
+def checked_iterations(problem: Problem, iterations: Any) -> int:
+    iterations = integer("iter", iterations, 0)
+    if iterations and problem.nside and 3 * problem.nside < problem.L:
+        warn(
+            f"iter diverges for L above 3 * nside (L={problem.L}, nside={problem.nside}); "
+            "use iter=0, a lower L, or Plan.solve"
+        )
+    return iterations
+
+
+@contextmanager
+def _progress_bar(wanted: bool) -> Iterator[Callable[[float], None]]:
+    if not wanted:
+        yield lambda residual: None
+        return
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError("progress=True needs tqdm; run `pip install tqdm`") from None
+    with tqdm(desc="solve") as bar:
+
+        def report(residual: float) -> None:
+            bar.set_postfix_str(f"residual {residual:.1e}", refresh=False)
+            bar.update()
+
+        yield report
+
+
+class Plan:
+    """Transforms of one size on one device, with their tables and workspace kept between calls.
+
+    Its methods take arrays with any leading batch axes, and return the same kind of array on the same
+    device. A plan may be shared by threads and streams, and pickles as its parameters.
+
+    Parameters
+    ----------
+    L : int
+        The band limit: degrees run from 0 to ``L - 1``.
+    spin : int
+        Of either sign, with ``abs(spin) < L``.
+    nside : int, optional
+        The HEALPix resolution, which need not be a power of 2.
+    sampling : {"mw", "mwss", "dh", "gl", "healpix", "cc", "f1"}
+    method : {"auto", "cuda", "cpu"}
+        "auto" takes a GPU if one is usable. s2fft's names are accepted too.
+    reality : bool
+        Whether maps are real. It needs spin 0, and the packed layout ignores it.
+    L_lower : int
+        Degrees below this count as zero.
+    nest : bool
+        Whether HEALPix maps are in NESTED order.
+    shape : (int, int), optional
+        ``(ntheta, nphi)`` of a "gl", "cc" or "f1" grid, which is then free of `L`.
+    layout : {"2d", "packed"}
+        "2d" is ``flm[l, L - 1 + m]``. "packed" is healpy's order for real maps; with spin it takes
+        (E, B) and gives (Q, U), along the axis before the coefficients' or the map's own.
+    mmax : int, optional
+        Orders above this count as zero. The default is ``L - 1``.
+    dtype : {float32, float64}, optional
+        The precision of results. By default it is single for float32 and complex64 input, and double
+        for all else. Arithmetic is always in float64.
+    device : int, optional
+        A CUDA ordinal. The default is the current device.
+    batch : int
+        The number of maps that the planner should expect. The plan takes any number.
+    config : optional
+        Another plan's `config`, in place of the planner's.
+    tune : bool
+        Time the candidate configurations on this GPU, and remember the fastest.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> plan = numbasht.Plan(16, nside=8, sampling="healpix", layout="packed")
+    >>> alm = plan.forward(np.ones(768), iter=3)
+    >>> print(alm.shape, round(alm[0].real, 4))
+    (136,) 3.5449
+    """
+
+    def __init__(
+        self,
+        L: int,
+        spin: int = 0,
+        nside: int | None = None,
+        sampling: str = "mw",
+        method: str = "auto",
+        reality: bool = False,
+        *,
+        L_lower: int = 0,
+        nest: bool = False,
+        shape: tuple[int, int] | None = None,
+        layout: str = "2d",
+        mmax: int | None = None,
+        dtype: Any = None,
+        device: int | None = None,
+        batch: int = 1,
+        config: Any = None,
+        tune: bool = False,
+    ) -> None:
+        kind = _selection.method_kind(method)
+        options = {"L_lower": L_lower, "nest": nest, "shape": shape, "layout": layout, "mmax": mmax}
+        self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options)
+        self._single, batch, tune = _arrays.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
+        device = None if device is None else integer("device", device, 0)
+        if tune and config is not None:
+            raise ValueError("tune=True chooses the configuration, so config must be None")
+        self._arguments = (L, spin, nside, sampling, method, reality)
+        precision = {None: None, True: "float32", False: "float64"}[self._single]
+        options |= {"shape": problem.shape, "dtype": precision, "device": device, "batch": batch}
+        self._options = options | {"config": config, "tune": tune}
+        ordinal = _selection.choose_ordinal(kind, device)
+        if config is None:
+            config = _selection.default_config(problem, ordinal, batch)
+        self._sphere = Sphere(problem, _selection.make_backend(ordinal, config))
+        Transform(self._sphere, "inverse").reserve(1, staged=False)
+
+    @property
+    def backend(self) -> str:
+        """Where the plan runs: "cuda" or "cpu"."""
+        return self._sphere.backend.name
+
+    @property
+    def config(self) -> Any:
+        """The launch configuration. Print it or pass it to another plan; its fields may change."""
+        return self._sphere.backend.config
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held on the plan's device. Each direction adds its tables when first used."""
+        return self._sphere.backend.nbytes
+
+    def __repr__(self) -> str:
+        problem, ordinal = self._problem, self._sphere.backend.ordinal
+        grid = f"nside={problem.nside}" if problem.nside else f"shape={problem.grid.shape}"
+        return (
+            f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.sampling} {grid} "
+            f"on {'cpu' if ordinal is None else f'cuda:{ordinal}'}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only public arguments, so that any later release can load it. A config belongs to one release.
+        options = {name: value for name, value in self._options.items() if name != "config"}
+        return partial(Plan, **options), self._arguments
+
+    def _apply(self, name: str, array: Any, iterations: int, out: Any, stream: Any) -> Any:
+        return apply(Transform(self._sphere, name, iterations), array, self._single, out, stream)
+
+    def inverse(self, flm: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """Synthesise maps: the sum of ``flm * sYlm``.
+
+        Parameters
+        ----------
+        flm : array
+        out : array, optional
+            Receives the result. It must match it exactly, be contiguous and not overlap the input.
+        stream : optional
+            A CuPy, PyTorch or Numba stream, or a raw handle. The default is the input's current stream.
+
+        Examples
+        --------
+        >>> import numpy as np, numbasht
+        >>> numbasht.Plan(4, sampling="gl").inverse(np.zeros((5, 4, 7))).shape
+        (5, 4, 7)
+        """
+        return self._apply("inverse", flm, 0, out, stream)
+
+    def forward(self, f: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
+        """Analyse maps by quadrature. UNSEEN and masked pixels count as zero.
+
+        On HEALPix, `iter` refinements ``flm += forward(f - inverse(flm))`` follow. On the other grids the
+        quadrature is exact, and `iter` has no effect. `out` and `stream` are as for `inverse`.
+
+        Examples
+        --------
+        >>> import numpy as np, numbasht
+        >>> print(numbasht.Plan(4, sampling="gl").forward(np.ones((4, 7)))[0, 3].real.round(6))
+        3.544908
+        """
+        return self._apply("forward", f, checked_iterations(self._problem, iter), out, stream)
+
+    def inverse_adjoint(self, f: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """The adjoint of `inverse`: the sum over pixels of ``conj(sYlm) * f``, with no weights.
+
+        Adjoints are taken under the sum over all orders. For real maps the 2d layout therefore has its
+        orders m < 0 filled, and in the packed layout m > 0 counts twice.
+
+        Examples
+        --------
+        >>> import numpy as np, numbasht
+        >>> print(numbasht.Plan(1, nside=1, sampling="healpix").inverse_adjoint(np.ones(12)).real.round(4))
+        [[3.3851]]
+        """
+        return self._apply("inverse_adjoint", f, 0, out, stream)
+
+    def forward_adjoint(self, flm: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
+        """The adjoint of `forward` with the same `iter`.
+
+        Examples
+        --------
+        >>> import numpy as np, numbasht
+        >>> numbasht.Plan(4, nside=2, sampling="healpix").forward_adjoint(np.ones((4, 7)), iter=2).shape
+        (48,)
+        """
+        return self._apply("forward_adjoint", flm, checked_iterations(self._problem, iter), out, stream)
+
+    def solve(self, f: Any, *, tol: float = 1e-10, maxiter: int = 500, progress: bool = False) -> Solution:
+        """Find the coefficients that minimise ``norm(f - inverse(flm))``, by conjugate gradients.
+
+        Unlike `iter`, this converges at any L. It waits for the device, and warns if it runs out of
+        iterations. UNSEEN and masked pixels count as zero.
+
+        Parameters
+        ----------
+        f : array
+        tol : float
+            For the relative residual, or that of the normal equations.
+        maxiter : int
+        progress : bool
+            Show a progress bar, which needs tqdm.
+
+        Examples
+        --------
+        >>> import numpy as np, numbasht
+        >>> solution = numbasht.Plan(20, nside=8, sampling="healpix", reality=True).solve(np.ones(768))
+        >>> print(solution.converged, solution.flm[0, 19].real.round(8))
+        True 3.5449077
+        """
+        if isinstance(tol, bool) or not isinstance(tol, numbers.Real):
+            raise TypeError(f"tol must be a number; got {tol!r}")
+        if not 0 <= float(tol) < 1:
+            raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
+        maxiter = integer("maxiter", maxiter, 1)
+        with _progress_bar(flag("progress", progress)) as report:
+            solver = LeastSquares(self._sphere, float(tol), maxiter, report)
+            flm = apply(solver, f, self._single)
+        batch = tuple(flm.shape)[: -len(solver.target.shape)]
+        residual, converged = (
+            np.reshape(solver.residuals, batch),
+            np.array(solver.converged, bool).reshape(batch),
+        )
+        if not converged.all():
+            warn(
+                f"Plan.solve did not converge to tol={tol} in {solver.iterations} iterations; the largest "
+                f"residual is {residual[~converged].max():.1e}"
+            )
+        return Solution(flm, residual[()], solver.iterations, converged[()])
+
+
+Plan.__module__ = Solution.__module__ = "numbasht"

@@ -1,0 +1,57 @@
+"""What `show_config` prints."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+from numbasht import _cache, _selection, _threads
+from numbasht._backends import cpu, gpus
+from numbasht._version import __version__
+from numbasht.kernels import cache
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpu_lines() -> list[tuple[str, str]]:
+    if _selection.method_kind("auto") == "cpu":
+        return [("GPU", "not in use: NUMBASHT_METHOD asks for the CPU")]
+    if reason := gpus.why_not():
+        return [("GPU", f"not in use: {reason}")]
+    from numbasht.kernels.cuda import driver
+
+    lines = [("CUDA driver", "{}.{}".format(*driver.driver_version()))]
+    for ordinal in range(driver.device_count()):
+        capability = driver.capability_of(ordinal)
+        verdict = "usable" if capability >= gpus.LOWEST_CAPABILITY else "too old to use"
+        text = f"{driver.name_of(ordinal)}, compute capability {capability[0]}.{capability[1]}, {verdict}"
+        lines.append((f"GPU {ordinal}", text))
+    return lines
+
+
+def show_config() -> None:
+    """Print versions, devices, and why a GPU is or is not in use.
+
+    Examples
+    --------
+    >>> import numbasht
+    >>> numbasht.show_config()  # doctest: +ELLIPSIS
+    numbasht ...
+    """
+    packages = "numpy", "scipy", "numba", "numba-cuda", "healpy"
+    lines = [
+        ("numbasht", __version__),
+        ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        *((package, _version(package)) for package in packages),
+        ("CPU", f"{_threads.num_threads()} threads, vectors of {cpu.default_config().vector_lanes} float64"),
+        *_gpu_lines(),
+        ("compile cache", str(cache.folder())),
+        ("cached plans", f"{_cache.cached_bytes() / 1e6:.1f} MB"),
+    ]
+    for name, value in lines:
+        print(f"{name:15}{value}")

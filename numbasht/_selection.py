@@ -1,0 +1,82 @@
+"""Which backend a transform runs on, and with which configuration."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+from typing import Any
+
+from numbasht._backends import cpu, gpus
+from numbasht._backends.base import Backend
+from numbasht._checks import choice
+from numbasht._layouts import Problem
+from numbasht._planner import Config, CpuConfig, CudaConfig, Sizes, check_config, configure
+
+# s2fft's names for its back ends are here too. "gpu" is a GPU at any size, if there is one.
+_METHODS = {
+    "auto": "auto",
+    "cpu": "cpu",
+    "cuda": "cuda",
+    "numpy": "cpu",
+    "jax": "auto",
+    "jax_cuda": "gpu",
+    "jax_ssht": "auto",
+    "jax_healpy": "auto",
+    "torch": "auto",
+}
+_NAMES = tuple(_METHODS)
+
+
+def method_kind(method: Any) -> str:
+    """ "auto", "cpu", "cuda" or "gpu"."""
+    kind = _METHODS[choice("method", method, _NAMES)]
+    if kind in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
+        replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, _NAMES)]
+        return kind if replaced == "auto" else replaced
+    return kind
+
+
+def gpu_pays(problem: Problem, maps: int) -> bool:
+    """For host arrays, whose copies cost about what the CPU needs for a transform of this size."""
+    return problem.L * problem.maps.parts * maps >= 1 << 20
+
+
+def choose_ordinal(kind: str, device: int | None) -> int | None:
+    """The GPU that a kind of method takes, or None for the CPU."""
+    if kind == "cpu":
+        if device is not None:
+            raise ValueError(f"device must be None with method 'cpu'; got {device}")
+        return None
+    if kind == "cuda" or device is not None:
+        return gpus.open_device(device).ordinal
+    usable = gpus.usable_device()
+    return None if usable is None else usable.ordinal
+
+
+def sizes_of(problem: Problem, batch: int) -> Sizes:
+    return Sizes(problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs)
+
+
+@lru_cache(256)
+def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
+    if ordinal is None:
+        return cpu.default_config()
+    from numbasht._backends.cuda import limits_of
+
+    return configure(sizes_of(problem, batch), limits_of(gpus.open_device(ordinal)))
+
+
+def make_backend(ordinal: int | None, config: Any) -> Backend:
+    if not isinstance(config, CpuConfig | CudaConfig):
+        raise TypeError(f"config must be another plan's config; got {config!r}")
+    if isinstance(config, CpuConfig) != (ordinal is None):
+        raise ValueError(
+            f"config must come from a plan on the {'CPU' if ordinal is None else 'GPU'}; got {config}"
+        )
+    if isinstance(config, CpuConfig):
+        return cpu.CpuBackend(config)
+    from numbasht._backends.cuda import CudaBackend, limits_of
+
+    device = gpus.open_device(ordinal)
+    check_config(config, limits_of(device))
+    return CudaBackend(device, config)

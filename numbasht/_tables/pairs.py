@@ -1,0 +1,84 @@
+"""Ring pairs, and the part of the (order, degree, ring) space that is not negligible.
+
+λ_lm(θ) is below 2e-16 for m > t + 4 + 11 (t cos²θ)^(1/3), with t = l sin θ.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbasht._grids import Colatitudes, Floats, Integers
+from numbasht._layouts import Problem
+from numbasht._tables.groups import GroupTable
+
+_MARGIN, _SKIRT = 4.0, 11.0
+
+
+def half_width(highest_order: int) -> int:
+    """Room for the even orders in a row of modes: whole cache lines, and no large power of two."""
+    return 8 * ((highest_order // 16 + 1) | 1)
+
+
+class PairTable:
+    """Pairs from the equator to the poles. `rings[pair]` is its ring and that ring's partner, or -1.
+
+    With `resampled`, the rings only feed a resampling in θ: any two can share an FFT, and none may drop
+    an order.
+    """
+
+    def __init__(self, problem: Problem, colatitudes: Colatitudes, resampled: bool = False) -> None:
+        count = len(colatitudes)
+        if colatitudes.mirrored or resampled:
+            first = np.arange((count + 1) // 2)[::-1]
+            second = np.where(2 * first + 1 == count, -1, count - 1 - first)
+        else:
+            first, second = np.argsort(-colatitudes.sin, kind="stable"), np.full(count, -1)
+        self.rings: Integers = np.stack([first, second], axis=1)
+        self.cos: Floats = colatitudes.cos[first]
+        self.sin: Floats = colatitudes.sin[first]
+        t = (problem.L - 1) * self.sin
+        bound = t + _MARGIN + _SKIRT * np.cbrt(t * self.cos**2) + abs(problem.spin)
+        bound = np.maximum.accumulate(bound[::-1])[::-1] + (problem.L if resampled else 0)
+        self.limits: Integers = np.minimum(bound.astype(np.int64), problem.mmax)
+        self.half_width = half_width(problem.mmax)
+
+    def __len__(self) -> int:
+        return len(self.rings)
+
+    @property
+    def channel_size(self) -> int:
+        """Complex numbers in one channel's modes."""
+        return 4 * self.half_width * len(self)
+
+
+class Tiling(NamedTuple):
+    """How a Legendre kernel cuts up its work."""
+
+    pairs: int  # in a tile
+    pairs_in_step: int  # that share one form of the recurrence
+    stretches: int
+    step_multiple: int  # of a stretch's length
+    wake_interval: int
+
+
+def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[Integers, Integers]:
+    """The first step and the length of the stretches, for each group and tile."""
+    sin, cos = pairs.sin[:: tiling.pairs], pairs.cos[:: tiling.pairs]
+    bases, steps = groups.bases[:, None], groups.steps[:, None]
+    # The bound is a cubic in t^(1/3); this is Cardano's root.
+    half, third = np.maximum(bases - _MARGIN, 0.0) / 2, _SKIRT * np.cbrt(cos**2) / 3
+    root = np.sqrt(half**2 + third**3)
+    degree = (np.cbrt(root + half) - np.cbrt(root - half)) ** 3 / np.maximum(sin, 1e-30)
+    firsts = np.clip((degree - bases) // 2 - 1, 0, steps).astype(np.int64)
+    firsts = np.maximum.accumulate(firsts, axis=1)
+    lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
+    held = groups.orders.min(axis=1)[:, None] <= pairs.limits[:: tiling.pairs]
+    return firsts, np.where(held, lengths, -1)
+
+
+def first_polar_pair(pairs: PairTable, tiling: Tiling) -> int:
+    """Where the recurrence changes from cos²θ to sin²θ: as near to 45° as the tiling allows."""
+    equatorial = np.count_nonzero(pairs.sin**2 >= 0.5)
+    return tiling.pairs_in_step * max(1, round(equatorial / tiling.pairs_in_step))

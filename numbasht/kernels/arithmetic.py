@@ -1,0 +1,73 @@
+"""Small numerical helpers: complex shortcuts, roots of unity and double-double numbers."""
+
+from __future__ import annotations
+
+import math
+
+from numbasht.kernels.language import fma, inline
+
+Wide = tuple[float, float]  # the unevaluated sum of two floats, good to about 1e-31
+
+_COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, -1, -1))
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8, -1, -1))
+
+
+@inline
+def scaled(z: complex, factor: float) -> complex:
+    """z times a real number. Numba's own product would treat the factor as complex."""
+    return complex(z.real * factor, z.imag * factor)
+
+
+@inline
+def times_i(z: complex) -> complex:
+    return complex(-z.imag, z.real)
+
+
+@inline
+def conj(z: complex) -> complex:
+    return complex(z.real, -z.imag)
+
+
+@inline
+def alternating(n: int) -> float:
+    """(-1)**n."""
+    return -1.0 if n & 1 else 1.0
+
+
+@inline
+def half_turns(numerator: int, denominator: int) -> complex:
+    """exp(iπ numerator / denominator) for numerator >= 0, with the angle reduced exactly."""
+    unit = 1.0 / denominator
+    quarters = int(2.0 * numerator * unit + 0.5)
+    angle = (2 * numerator - quarters * denominator) * unit * (math.pi / 2)
+    cos, sin = _COSINE[0], _SINE[0]
+    for n in range(1, 9):
+        cos = cos * (angle * angle) + _COSINE[n]
+        sin = sin * (angle * angle) + _SINE[n]
+    z = complex(-sin * angle, cos) if quarters & 1 else complex(cos, sin * angle)
+    return -z if quarters & 2 else z
+
+
+@inline
+def _renormalised(high: float, low: float) -> Wide:
+    total = high + low
+    return total, low - (total - high)
+
+
+@inline
+def wide_sum(a: Wide, b: Wide) -> Wide:
+    total = a[0] + b[0]
+    share = total - a[0]
+    return _renormalised(total, (a[0] - (total - share)) + (b[0] - share) + a[1] + b[1])
+
+
+@inline
+def wide_product(a: Wide, b: Wide) -> Wide:
+    high = fma(a[0], b[0], 0.0)  # a bare product could be fused into the sum that follows
+    return _renormalised(high, fma(a[0], b[0], -high) + (a[0] * b[1] + a[1] * b[0]))
+
+
+@inline
+def wide_quotient(a: Wide, b: Wide) -> Wide:
+    high = a[0] / b[0]
+    return _renormalised(high, (fma(-high, b[0], a[0]) + a[1] - high * b[1]) / b[0])

@@ -1,0 +1,68 @@
+"""What a launch is made of: a kernel's recipe, and its arguments laid out as 8-byte words."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`factory(*constants)` gives the function to compile. The pair also names it in the disk cache."""
+
+    factory: Callable[..., Callable[..., None]]
+    constants: tuple[Any, ...] = ()
+
+    @property
+    def name(self) -> str:
+        words = [getattr(part, "__name__", str(part)) for part in (self.factory, *self.constants)]
+        return "_".join(words)
+
+    def build(self) -> Callable[..., None]:
+        return self.factory(*self.constants)
+
+
+class Memory:
+    """Memory at a fixed address. `owner` keeps it alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
+        self.address, self.nbytes, self.owner = address, nbytes, owner
+
+
+class Port:
+    """An address that is given anew for each run, as those of a caller's arrays are."""
+
+    address = 0
+
+
+def leaves(args: tuple[Any, ...]) -> Iterator[Any]:
+    for field in args:
+        if isinstance(field, tuple):
+            yield from leaves(field)
+        else:
+            yield field
+
+
+def _word(field: Any) -> int:
+    if isinstance(field, Memory | Port):
+        return field.address
+    if isinstance(field, float):
+        return int(struct.unpack("q", struct.pack("d", field))[0])
+    return 0 if field is None else int(field)
+
+
+class Arguments:
+    """A kernel's named tuple as it lies in memory. It keeps what it points to alive."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self._fields = list(leaves(args))
+        self.words = (ctypes.c_int64 * len(self._fields))(*map(_word, self._fields))
+        self.address = ctypes.addressof(self.words)
+        self._ports = [(at, field) for at, field in enumerate(self._fields) if isinstance(field, Port)]
+
+    def read_ports(self) -> None:
+        for at, port in self._ports:
+            self.words[at] = port.address

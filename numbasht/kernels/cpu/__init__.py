@@ -1,0 +1,1 @@
+"""CPU kernels: explicit vectors, run by a pool of threads."""

@@ -1,0 +1,90 @@
+"""Compile CPU kernels to C functions, which Python threads call without the GIL.
+
+Numba's `parallel=True` is not used: it kills forked children, or aborts on calls from two threads.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite
+import numba
+from numba import types
+from numba.core import serialize
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+
+from numbasht.kernels import cache
+from numbasht.kernels.binding import Kernel
+from numbasht.kernels.language import I64, Longs, compiles, inline, numba_type
+
+# (arguments, counter, tasks, budget): run tasks from the shared counter, at most `budget` of them
+Compiled = Callable[[int, int, int, int], None]
+_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+_compiled: dict[Kernel, tuple[Compiled, CFunc]] = {}
+_compiling = threading.Lock()
+
+
+def _claim(counter: Longs) -> int:
+    counter[0] += 1
+    return int(counter[0] - 1)
+
+
+@compiles(_claim, lambda counter: types.int64(counter))
+def _claim_atomically(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.atomic_rmw("add", args[0], I64(1), "monotonic")
+
+
+class _DiskCache:
+    """Stands in for Numba's cache, which misses edits to helpers and fails where nothing is writable."""
+
+    def __init__(self, name: str) -> None:
+        host = cpu_target.target_context.codegen().magic_tuple()
+        self._key = (name, numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, host)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        stored = cache.read("cpu", self._key)
+        if stored is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        cache.write("cpu", self._key, serialize.dumps(result._reduce()))
+
+
+def _compile(kernel: Kernel, args: Any) -> CFunc:
+    task = inline(kernel.build())
+
+    def work(arguments: Any, counter: Longs, tasks: int, budget: int) -> None:
+        own = arguments[0]
+        for _ in range(budget):
+            number = _claim(counter)
+            if number >= tasks:
+                break
+            task(own, number)
+
+    # The symbol's name must tell kernels apart, as they may have been compiled by different processes.
+    work.__name__ = work.__qualname__ = kernel.name
+    parameters = types.CPointer(numba_type(args)), types.CPointer(types.int64), types.int64, types.int64
+    function = CFunc(work, (parameters, types.void), {}, {"error_model": "numpy"})
+    function._cache = _DiskCache(kernel.name)
+    function.compile()
+    return function
+
+
+def compiled(kernel: Kernel, args: Any) -> Compiled:
+    """The C function for `kernel`, given an example of its arguments."""
+    if kernel not in _compiled:
+        with _compiling:
+            if kernel not in _compiled:
+                function = _compile(kernel, args)
+                _compiled[kernel] = _PROTOTYPE(function.address), function
+    return _compiled[kernel][0]

@@ -1,0 +1,86 @@
+"""Explicit vectors of float64. LLVM splits one of any length over the host's registers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import models, register_model
+
+from numbasht.kernels.language import F64, I32, Doubles, compiles
+
+
+class Registers(NamedTuple):
+    lanes: int
+    number: int
+
+
+def host_registers() -> Registers:
+    features = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
+    for feature, registers in ("+avx512f", (8, 32)), ("+avx", (4, 16)), ("+neon", (2, 32)):
+        if feature in features.split(","):
+            return Registers(*registers)
+    return Registers(2, 16)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"numbasht.Vector({lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(F64, vector.lanes))
+
+
+def _address(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index], inbounds=True), vector.as_pointer())
+
+
+def load_vector(pointer: Doubles, index: int, lanes: int) -> Any:
+    """`lanes` must be a bare constant."""
+    return pointer[index : index + lanes].copy()
+
+
+def _load_signature(pointer: Any, index: Any, lanes: Any) -> Any:
+    if isinstance(lanes, types.IntegerLiteral):
+        return Vector(lanes.literal_value)(pointer, types.int64, lanes)
+    return None
+
+
+@compiles(load_vector, _load_signature)
+def _load_vector(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = context.get_value_type(signature.return_type)
+    return builder.load(_address(builder, args[0], args[1], vector), align=8)
+
+
+def store_vector(pointer: Doubles, index: int, vector: Any) -> None:
+    pointer[index : index + len(vector)] = vector
+
+
+@compiles(store_vector, lambda pointer, index, vector: types.void(pointer, types.int64, vector))
+def _store_vector(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    builder.store(args[2], _address(builder, args[0], args[1], args[2].type), align=8)
+
+
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """a b + c, where b is a vector, and a and c are vectors or floats."""
+    return a * b + c
+
+
+@compiles(multiply_add, lambda a, b, c: b(a, b, c))
+def _multiply_add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = args[1].type
+
+    def spread(value: Any) -> Any:
+        if value.type == vector:
+            return value
+        first = builder.insert_element(vector(ir.Undefined), value, I32(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(I32, vector.count)([0] * vector.count))
+
+    kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{vector.count}f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), list(map(spread, args)))

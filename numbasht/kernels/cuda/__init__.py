@@ -1,0 +1,1 @@
+"""CUDA kernels. Importing them needs neither a GPU nor numba-cuda."""

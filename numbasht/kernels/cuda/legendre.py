@@ -1,0 +1,262 @@
+"""The Legendre product: a group's recurrence, run on the fly, times 8 complex columns of each parity.
+
+The columns are the group's orders, for as many channels as fill them. Lanes run different stretches of
+the recurrence from stored start values, so each p goes from its register straight into the tile product.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numbasht.kernels.cuda import simt
+from numbasht.kernels.cuda.tiles import TILE_PRODUCTS
+from numbasht.kernels.language import (
+    Complexes,
+    Doubles,
+    advance,
+    divide,
+    inline,
+    load,
+    local_complexes,
+    local_doubles,
+    store,
+)
+from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
+from numbasht.kernels.records import NEVER, NO_ORDER, Groups, Legendre
+
+SYNTHESIS_STRETCHES, ANALYSIS_STRETCHES = 4, 8
+STEPS_AT_ONCE = 2
+PARTIAL_SUMS = 256 * STEPS_AT_ONCE  # real numbers that one warp of the analysis makes at once
+
+
+def analysis_shared_bytes(warps: int) -> int:
+    return 2 * 8 * warps * PARTIAL_SUMS
+
+
+class Column(NamedTuple):
+    channel: int
+    order: int
+    origin: int  # of its weights
+
+
+@inline
+def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int]:
+    """The block's group, first channel and part. The longest groups come first."""
+    channels_log2 = 3 - groups.size_log2
+    rest, part = divide(simt.block(), parts)
+    group, channel_set = divide(rest, ((channels - 1) >> channels_log2) + 1)
+    return group, channel_set << channels_log2, part
+
+
+@inline
+def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> Column:
+    """One of the block's 8 columns. Past the last channel it is empty, and points at the first's weights."""
+    slot, channel = index & ((1 << groups.size_log2) - 1), first_channel + (index >> groups.size_log2)
+    order = groups.orders[(group << groups.size_log2) + slot]
+    if channel >= channels:
+        channel, order = first_channel, NO_ORDER
+    origin = ((channel * groups.steps + groups.offsets[group]) << (groups.size_log2 + 1)) + slot
+    return Column(channel, order, origin)
+
+
+@inline
+def _variable(args: Legendre, pair: int) -> float:
+    value = (args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos)[pair]
+    return value * value
+
+
+@inline
+def _coefficients(args: Legendre, group: int, pair: int, step: int) -> Complexes:
+    form = args.groups.steps if pair >= args.starts.polar_from else 0
+    return advance(args.groups.recurrence, form + args.groups.offsets[group] + step)
+
+
+def _recurrences(count: int, spacing: int, stretches: int) -> tuple[Callable[..., int], Callable[..., None]]:
+    """Functions for a lane's `count` recurrences: one stretch of every `spacing`-th pair.
+
+    Their state is p[r] = (p[k-1], p[k]), held as a complex number.
+    """
+
+    @inline
+    def wake(
+        args: Legendre, p: Complexes, group: int, pair: int, stretch: int, length: int, step: int
+    ) -> int:
+        """Load the recurrences that start at this step of the stretch, and return when the next one does."""
+        starts, soonest = args.starts, NEVER
+        entry = group * starts.tiles * starts.tile_pairs + pair
+        for r in range(count):
+            value = load(starts.values, (entry + spacing * r) * stretches + stretch)
+            when = max(starts.wakes[entry + spacing * r] - stretch * length, 0)
+            p[r] = value if when == step else p[r]
+            soonest = min(soonest, when if when > step else NEVER)
+        return soonest
+
+    @inline
+    def step_on(p: Complexes, u: Doubles, ab: complex) -> None:
+        for r in range(count):
+            p[r] = complex(p[r].imag, (ab.real * u[r] + ab.imag) * p[r].imag + p[r].real)
+
+    return wake, step_on
+
+
+def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre], None]:
+    multiply = TILE_PRODUCTS[tile_product]
+    count, sum_count = warp_pairs // 8, warp_pairs
+    wake, step_on = _recurrences(count, 8, SYNTHESIS_STRETCHES)
+
+    @inline
+    def accumulate(sums: Doubles, p: Complexes, even: complex, odd: complex) -> None:
+        for rows in range(count // 2):
+            top, bottom = p[2 * rows].imag, p[2 * rows + 1].imag
+            multiply(advance(sums, 16 * rows), top, bottom, even.real)
+            multiply(advance(sums, 16 * rows + 4), top, bottom, even.imag)
+            multiply(advance(sums, 16 * rows + 8), top, bottom, odd.real)
+            multiply(advance(sums, 16 * rows + 12), top, bottom, odd.imag)
+
+    @inline
+    def store_column(args: Legendre, column: Column, pair: int, sums: Doubles) -> None:
+        for r in range(count):
+            at = 16 * (r >> 1) + 2 * (r & 1)
+            even, odd = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
+            store_parts(args, column.channel, pair + 8 * r, column.order, even, odd)
+
+    def kernel(args: Legendre) -> None:
+        """modes[pair, column] = Σ p[k](pair) weights[k, column].
+
+        A block owns a tile of pairs for one group, and a warp `warp_pairs` of them. Lane 4 g + t runs
+        stretch t for every 8th pair from g, and ends with their sums for columns t and t + 4.
+        """
+        groups, starts = args.groups, args.starts
+        group, channel, tile = block_task(groups, args.channels, starts.tiles)
+        g, stretch = (simt.thread() >> 2) & 7, simt.thread() & 3
+        pair = tile * starts.tile_pairs + (simt.thread() >> 5) * warp_pairs + g
+        length = starts.lengths[group * starts.tiles + tile]
+        if length < 0:
+            return
+        first = starts.firsts[group * starts.tiles + tile] + stretch * length
+        row = 1 << groups.size_log2
+        origin = column_at(groups, args.channels, group, channel, (g >> 1) + 4 * (g & 1)).origin
+        weights = advance(args.weights, origin + 2 * row * first)
+        coefficients = _coefficients(args, group, pair, first)
+
+        sums, p, u = local_doubles(sum_count), local_complexes(count), local_doubles(count)
+        for index in range(sum_count):
+            sums[index] = 0.0
+        for r in range(count):
+            p[r], u[r] = 0j, _variable(args, pair + 8 * r)
+        upcoming = load(weights, 0), load(weights, row), load(coefficients, 0)
+        step, next_wake = 0, 0
+        while step < length:
+            if step == next_wake:
+                next_wake = wake(args, p, group, pair, stretch, length, step)
+            for _ in range(STEPS_AT_ONCE):
+                even, odd, ab = upcoming
+                weights, coefficients = advance(weights, 2 * row), advance(coefficients, 1)
+                upcoming = load(weights, 0), load(weights, row), load(coefficients, 0)
+                accumulate(sums, p, even, odd)
+                step_on(p, u, ab)
+            step += STEPS_AT_ONCE
+        store_column(args, column_at(groups, args.channels, group, channel, stretch), pair, sums)
+        store_column(
+            args, column_at(groups, args.channels, group, channel, stretch + 4), pair, advance(sums, 1)
+        )
+
+    return kernel
+
+
+@inline
+def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> None:
+    groups = args.groups
+    column = column_at(groups, args.channels, group, channel, simt.thread() & 7)
+    row = simt.thread() >> 3
+    while row < 2 * (groups.offsets[group + 1] - groups.offsets[group]):
+        store(args.weights, slab_origin + column.origin + (row << groups.size_log2), 0j)
+        row += simt.threads() >> 3
+
+
+def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
+    multiply = TILE_PRODUCTS[tile_product]
+    count, threads = warp_pairs // 4, 32 * warps
+    shares = -(-PARTIAL_SUMS // threads)
+    wake, step_on = _recurrences(count, 4, ANALYSIS_STRETCHES)
+
+    @inline
+    def load_column(args: Legendre, column: Column, pair: int, even: Complexes, odd: Complexes) -> None:
+        for r in range(count):  # all the loads first, so that they overlap
+            even[r], odd[r] = load_rows(args, column.channel, pair + 4 * r, column.order)
+        for r in range(count):
+            even[r], odd[r] = parts_from_rows(args, pair + 4 * r, even[r], odd[r])
+
+    @inline
+    def sum_over_pairs(p: Complexes, even: Complexes, odd: Complexes, partial: Complexes) -> None:
+        sums = local_doubles(8)
+        for index in range(8):
+            sums[index] = 0.0
+        for r in range(count):
+            multiply(sums, even[r].real, even[r].imag, p[r].imag)
+            multiply(advance(sums, 4), odd[r].real, odd[r].imag, p[r].imag)
+        for index in range(4):  # 2 * parity + the stretch's last bit
+            at = 4 * (index >> 1) + (index & 1)
+            store(partial, 32 * index, complex(sums[at], sums[at + 2]))
+
+    @inline
+    def add_partials(args: Legendre, partials: Doubles, origin: int, length: int, wanted: bool) -> None:
+        """Sum over the warps. A thread takes the same part, lane and so column in each of its shares."""
+        for share in range(shares):
+            at = share * threads + simt.thread()
+            if wanted and (PARTIAL_SUMS % threads == 0 or at < PARTIAL_SUMS):
+                total = partials[at]
+                for warp in range(1, warps):
+                    total += partials[warp * PARTIAL_SUMS + at]
+                stretch = (at & 6) + ((at >> 6) & 1)
+                row = 2 * (stretch * length + (at >> 8)) + ((at >> 7) & 1)
+                simt.add_to(
+                    args.weight_parts, 2 * (origin + (row << args.groups.size_log2)) + (at & 1), total
+                )
+
+    def kernel(args: Legendre) -> None:
+        """weights[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
+
+        A block owns one slab of one group and takes its tiles in turn, so sums always have the same
+        order. A warp keeps the modes of `warp_pairs` pairs in registers. Lane 4 g + t holds column g and
+        runs stretch g, for every 4th pair from t. Warps meet in two shared buffers, used in turn.
+        """
+        groups, starts = args.groups, args.starts
+        group, channel, slab = block_task(groups, args.channels, args.slabs)
+        lane, warp = simt.thread() & 31, simt.thread() >> 5
+        stretch = lane >> 2
+        slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
+        _clear_sums(args, group, channel, slab_origin)
+        summed = column_at(groups, args.channels, group, channel, (simt.thread() >> 3) & 7)
+
+        p, u = local_complexes(count), local_doubles(count)
+        even, odd = local_complexes(count), local_complexes(count)
+        tile, buffer = slab, 0
+        while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
+            first, length = (
+                starts.firsts[group * starts.tiles + tile],
+                starts.lengths[group * starts.tiles + tile],
+            )
+            pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3)
+            load_column(args, column_at(groups, args.channels, group, channel, stretch), pair, even, odd)
+            for r in range(count):
+                p[r], u[r] = 0j, _variable(args, pair + 4 * r)
+            coefficients = _coefficients(args, group, pair, first + stretch * length)
+            upcoming = load(coefficients, 0)
+            step, next_wake = 0, 0
+            while step < length:
+                if step == next_wake:
+                    next_wake = wake(args, p, group, pair, stretch, length, step)
+                partial = advance(simt.shared_complexes(), ((buffer + warp * PARTIAL_SUMS) >> 1) + lane)
+                for ahead in range(STEPS_AT_ONCE):
+                    ab, upcoming = upcoming, load(coefficients, step + ahead + 1)
+                    sum_over_pairs(p, even, odd, advance(partial, 128 * ahead))
+                    step_on(p, u, ab)
+                simt.barrier()
+                origin = slab_origin + summed.origin + ((first + step) << (groups.size_log2 + 1))
+                add_partials(
+                    args, advance(simt.shared_doubles(), buffer), origin, length, summed.order != NO_ORDER
+                )
+                step, buffer = step + STEPS_AT_ONCE, warps * PARTIAL_SUMS - buffer
+            tile += args.slabs
+
+    return kernel

@@ -1,0 +1,167 @@
+"""The little language that kernels are written in.
+
+A kernel is a plain Python function of one named tuple, whose fields are integers, floats, raw pointers
+or other such tuples. Numba compiles it for either device. Given NumPy arrays in place of the pointers
+it also runs as it stands, which is how the CUDA kernels are tested without a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, register_jitable
+
+Bytes: TypeAlias = Annotated[Any, types.uint8]
+Singles: TypeAlias = Annotated[Any, types.float32]
+Doubles: TypeAlias = Annotated[Any, types.float64]
+Complexes: TypeAlias = Annotated[Any, types.complex128]
+Ints: TypeAlias = Annotated[Any, types.int32]
+Longs: TypeAlias = Annotated[Any, types.int64]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+F64, I32, I64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+
+
+def inline(function: Function) -> Function:
+    """Let kernels call `function`. It stays an ordinary Python function."""
+    register_jitable(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    return function
+
+
+def compiles(function: Callable[..., Any], signature: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Decorate `emit(context, builder, signature, args)`, which writes the LLVM code for `function`.
+
+    `signature` maps the arguments' types to the call's signature, or to None if they do not fit.
+    """
+
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, args: tuple[Any, ...], kws: dict[str, Any]) -> Any:
+            return signature(*args)
+
+    def register(emit: Function) -> Function:
+        infer_global(function, types.Function(Template))
+        lower_builtin(function, types.VarArg(types.Any))(emit)
+        return emit
+
+    return register
+
+
+def field_types(record: type) -> list[Any]:
+    return list(get_type_hints(record, include_extras=True).values())
+
+
+def _annotated_type(annotation: Any) -> Any:
+    if hasattr(annotation, "__metadata__"):
+        return types.CPointer(annotation.__metadata__[0])
+    if get_origin(annotation) is tuple:
+        return types.Tuple(list(map(_annotated_type, get_args(annotation))))
+    if issubclass(annotation, tuple):
+        return types.BaseTuple.from_types(list(map(_annotated_type, field_types(annotation))), annotation)
+    return {int: types.int64, float: types.float64}[annotation]
+
+
+def numba_type(args: tuple[Any, ...]) -> Any:
+    """The Numba type of a named tuple, from its annotations, or of a plain tuple of named ones."""
+    if type(args) is tuple:
+        return types.Tuple([numba_type(part) for part in args])
+    return _annotated_type(type(args))
+
+
+def advance(pointer: Any, count: int) -> Any:
+    return pointer[count:]
+
+
+@compiles(advance, lambda pointer, count: pointer(pointer, types.int64))
+def _advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [args[1]], inbounds=True)
+
+
+def _pair_pointer(builder: Any, pointer: Any, index: Any) -> tuple[Any, int]:
+    """A complex number's address as a vector's, and the alignment that the target may assume."""
+    address = builder.bitcast(
+        builder.gep(pointer, [index], inbounds=True), ir.VectorType(F64, 2).as_pointer()
+    )
+    return address, 16 if builder.module.triple.startswith("nvptx") else 8
+
+
+def load(pointer: Complexes, index: int) -> complex:
+    """`pointer[index]` in one 16-byte access, where indexing would make two."""
+    return complex(pointer[index])
+
+
+@compiles(load, lambda pointer, index: types.complex128(pointer, types.int64))
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address, alignment = _pair_pointer(builder, *args)
+    pair = builder.load(address, align=alignment)
+    return cgutils.pack_struct(builder, [builder.extract_element(pair, I32(part)) for part in range(2)])
+
+
+def store(pointer: Complexes, index: int, value: complex) -> None:
+    pointer[index] = value
+
+
+@compiles(store, lambda pointer, index, value: types.void(pointer, types.int64, types.complex128))
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    pair = ir.VectorType(F64, 2)(ir.Undefined)
+    for part in range(2):
+        pair = builder.insert_element(pair, builder.extract_value(args[2], part), I32(part))
+    address, alignment = _pair_pointer(builder, args[0], args[1])
+    builder.store(pair, address, align=alignment)
+
+
+def fma(a: float, b: float, c: float) -> float:
+    """a b + c, rounded once."""
+    return float(Fraction(a) * Fraction(b) + Fraction(c))
+
+
+@compiles(fma, lambda a, b, c: types.float64(types.float64, types.float64, types.float64))
+def _fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(F64, [F64] * 3), "llvm.fma.f64")
+    return builder.call(function, args)
+
+
+def divide(a: int, b: int) -> tuple[int, int]:
+    """`divmod` for 0 <= a, b < 2**32. A GPU takes five times as long over 64 bits."""
+    if not (0 <= a < 2**32 and 0 < b < 2**32):
+        raise OverflowError(f"divide({a}, {b})")
+    return divmod(a, b)
+
+
+@compiles(divide, lambda a, b: types.UniTuple(types.int64, 2)(types.uint32, types.uint32))
+def _divide(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    parts = builder.udiv(*args), builder.urem(*args)
+    return cgutils.pack_array(builder, [builder.zext(part, I64) for part in parts])
+
+
+def local_doubles(count: int) -> Doubles:
+    """A thread's own array, not initialised. `count` must be a bare constant."""
+    return np.full(count, np.nan)
+
+
+def local_complexes(count: int) -> Complexes:
+    return np.full(count, np.nan, complex)
+
+
+def _local(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    element = context.get_data_type(signature.return_type.dtype)
+    array = cgutils.alloca_once(builder, ir.ArrayType(element, signature.args[0].literal_value))
+    if not builder.module.triple.startswith("nvptx"):
+        array.align = 64
+    return builder.gep(array, [I32(0), I32(0)])
+
+
+def _local_signature(dtype: Any) -> Callable[[Any], Any]:
+    return lambda count: types.CPointer(dtype)(count) if isinstance(count, types.IntegerLiteral) else None
+
+
+compiles(local_doubles, _local_signature(types.float64))(_local)
+compiles(local_complexes, _local_signature(types.complex128))(_local)

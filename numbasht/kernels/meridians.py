@@ -1,0 +1,160 @@
+"""Turn ring modes into functions round a meridian, so that the line FFTs can resample them in θ.
+
+Continued past the poles, an order is even or odd in θ as m + spin is. Neighbouring orders therefore
+share one circle: it holds even + odd at θ, and even - odd at -θ.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numbasht.kernels.arithmetic import scaled
+from numbasht.kernels.language import Complexes, Doubles, Longs, inline, load, store
+from numbasht.kernels.modes import Spectra, column_of, mode_index, rings_from_rows, rows_from_rings
+from numbasht.kernels.records import Pairs
+
+
+class Meridian(NamedTuple):
+    """A set of rings, and their modes."""
+
+    pairs: Pairs
+    rings: Longs  # [pair, 2]: each ring's point on the circle, or -1
+    modes: Complexes
+    points: int
+    shifted: int
+
+
+class Winding(NamedTuple):
+    meridian: Meridian
+    circles: Complexes  # [channel, circle, point]
+    circle_count: int
+    spin: int
+    real: int
+    scale: float
+    pole_scale: float
+
+
+class Nyquist(NamedTuple):
+    spectra: Spectra
+    frequency: int
+
+
+class Poles(NamedTuple):
+    """The odd orders' values on the poles of `coarse`, and what they add to the rings of `fine`."""
+
+    coarse: Meridian
+    fine: Meridian
+    response: Doubles  # [pole, fine ring]
+    locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and its row
+    spin: int
+    real: int
+
+
+@inline
+def _read_rings(meridian: Meridian, real: int, channel: int, pair: int, m: int) -> tuple[complex, complex]:
+    pairs = meridian.pairs
+    if m > pairs.limits[pair]:
+        return 0j, 0j
+    at = mode_index(pairs, channel, pair, m)
+    rows = load(meridian.modes, at), load(meridian.modes, at + 2 * pairs.half_width)
+    north, south = rings_from_rows(rows[0], rows[1], real)
+    return north, south if pairs.mirrored[pair] else 0j
+
+
+@inline
+def _write_rings(
+    meridian: Meridian, real: int, channel: int, pair: int, m: int, rings: tuple[complex, complex]
+) -> None:
+    pairs = meridian.pairs
+    if m <= pairs.limits[pair]:
+        first, second = rows_from_rings(rings[0], rings[1], real)
+        at = mode_index(pairs, channel, pair, m)
+        store(meridian.modes, at, first)
+        store(meridian.modes, at + 2 * pairs.half_width, second)
+
+
+@inline
+def _opposite(meridian: Meridian, point: int) -> int:
+    return meridian.points - meridian.shifted - point if point + meridian.shifted else 0
+
+
+@inline
+def _wind_ring(args: Winding, origin: int, point: int, even: complex, odd: complex) -> None:
+    opposite = _opposite(args.meridian, point)
+    if point == opposite:
+        store(args.circles, origin + point, scaled(even, args.pole_scale))
+    elif point >= 0:
+        store(args.circles, origin + point, scaled(even + odd, args.scale))
+        store(args.circles, origin + opposite, scaled(even - odd, args.scale))
+
+
+@inline
+def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, complex]:
+    if point < 0:
+        return 0j, 0j
+    opposite = _opposite(args.meridian, point)
+    here, there = load(args.circles, origin + point), load(args.circles, origin + opposite)
+    if point == opposite:
+        return scaled(here, args.pole_scale), 0j
+    return scaled(here + there, args.scale), scaled(here - there, args.scale)
+
+
+@inline
+def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
+    meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
+    even = _read_rings(meridian, args.real, channel, pair, 2 * circle + (args.spin & 1))
+    odd = _read_rings(meridian, args.real, channel, pair, 2 * circle + 1 - (args.spin & 1))
+    _wind_ring(args, origin, meridian.rings[2 * pair], even[0], odd[0])
+    _wind_ring(args, origin, meridian.rings[2 * pair + 1], even[1], odd[1])
+
+
+@inline
+def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
+    """The adjoint of `wind`."""
+    meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
+    north = _unwind_ring(args, origin, meridian.rings[2 * pair])
+    south = _unwind_ring(args, origin, meridian.rings[2 * pair + 1])
+    for odd in range(2):
+        m = 2 * circle + (odd ^ (args.spin & 1))
+        rings = (north[1], south[1]) if odd else (north[0], south[0])
+        if args.real and m == 0:  # its neighbour on the circle leaves rounding errors behind
+            rings = complex(rings[0].real, 0.0), complex(rings[1].real, 0.0)
+        _write_rings(meridian, args.real, channel, pair, m, rings)
+
+
+@inline
+def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
+    """A circle's highest frequency is also its negative, so each of the two gets half."""
+    spectra = args.spectra
+    at = channel * spectra.map_stride + 2 * row * spectra.half_width
+    at += column_of(args.frequency, spectra.half_width)
+    store(spectra.modes, at, scaled(load(spectra.modes, at), 0.5))
+
+
+@inline
+def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
+    fine, m = args.fine, 2 * circle + 1 - (args.spin & 1)
+    north, south = _read_rings(fine, args.real, channel, pair, m)
+    for pole in range(2):
+        if args.locations[2 * pole] >= 0:
+            rings = _read_rings(args.coarse, args.real, channel, args.locations[2 * pole], m)
+            value = rings[1] if args.locations[2 * pole + 1] else rings[0]
+            north += scaled(value, args.response[2 * (pole * fine.pairs.total + pair)])
+            south += scaled(value, args.response[2 * (pole * fine.pairs.total + pair) + 1])
+    _write_rings(fine, args.real, channel, pair, m, (north, south))
+
+
+@inline
+def collect_poles(args: Poles, circle: int, _row: int, channel: int) -> None:
+    """The adjoint of `spread_poles`."""
+    fine, m = args.fine, 2 * circle + 1 - (args.spin & 1)
+    for pole in range(2):
+        if args.locations[2 * pole] >= 0:
+            total = 0j
+            for pair in range(fine.pairs.total):
+                north, south = _read_rings(fine, args.real, channel, pair, m)
+                at = 2 * (pole * fine.pairs.total + pair)
+                total += scaled(north, args.response[at]) + scaled(south, args.response[at + 1])
+            north, south = _read_rings(args.coarse, args.real, channel, args.locations[2 * pole], m)
+            rings = (north, total) if args.locations[2 * pole + 1] else (total, south)
+            _write_rings(args.coarse, args.real, channel, args.locations[2 * pole], m, rings)

@@ -1,0 +1,91 @@
+"""Copy coefficients between a caller's layout and the groups' own, one (m, l) at a time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
+from numbasht.kernels.language import Complexes, Longs, inline, load, store
+from numbasht.kernels.modes import read_complex, write_complex
+from numbasht.kernels.records import Numbers
+
+
+class Packing(NamedTuple):
+    flm: Numbers
+    coefficients: Complexes
+    origins: Longs  # [m]: where degree 0 would be
+    channel_stride: int
+    group_size: int
+    L: int
+    mmax: int
+    spin: int
+    lowest_degree: int
+    signs: int
+    packed: int
+    component_size: int  # of one array in the caller's layout; packed spin fields have two, E and B
+
+
+@inline
+def _signs(m: int, spin: int) -> tuple[float, float]:
+    """What ₛY_lm and ₛY_l,-m are multiplied by on their way to a scalar order."""
+    return alternating(max(m + spin, 0) + m), alternating(max(m - spin, 0) + spin)
+
+
+@inline
+def _position(args: Packing, m: int, l: int, map_index: int) -> int:
+    if args.packed:
+        return map_index * args.signs * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
+    return map_index * args.component_size + l * (2 * args.L - 1) + args.L - 1 + m
+
+
+@inline
+def _read(args: Packing, at: int, m: int) -> complex:
+    """A real field's coefficient, which has no imaginary part at m = 0."""
+    value = read_complex(args.flm, at)
+    return value if m else complex(value.real, 0.0)
+
+
+@inline
+def pack(args: Packing, m: int, l: int, map_index: int) -> None:
+    if l < max(m, args.lowest_degree):
+        return
+    at = _position(args, m, l, map_index)
+    own = map_index * args.signs * args.channel_stride + args.origins[m] + l * args.group_size
+    if args.signs == 1:
+        store(args.coefficients, own, _read(args, at, m))
+        return
+    if args.packed:
+        e, b = _read(args, at, m), _read(args, at + args.component_size, m)
+        plus, minus = -(e + times_i(b)), scaled(conj(e - times_i(b)), -alternating(m))
+    else:
+        plus, minus = read_complex(args.flm, at), read_complex(args.flm, at - 2 * m)
+    plus_sign, minus_sign = _signs(m, args.spin)
+    store(args.coefficients, own, scaled(plus, plus_sign))
+    store(args.coefficients, own + args.channel_stride, scaled(minus, minus_sign))
+
+
+@inline
+def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
+    """The adjoint of `pack`. It also writes the zeros of the caller's layout."""
+    plus, minus = 0j, 0j
+    if m <= args.mmax and l >= max(m, args.lowest_degree):
+        own = map_index * args.signs * args.channel_stride + args.origins[m] + l * args.group_size
+        plus = load(args.coefficients, own)
+        if args.signs == 1:
+            plus = plus if m else complex(plus.real, 0.0)
+            minus = scaled(conj(plus), alternating(m))
+        else:
+            plus_sign, minus_sign = _signs(m, args.spin)
+            plus = scaled(plus, plus_sign)
+            minus = scaled(load(args.coefficients, own + args.channel_stride), minus_sign) if m else plus
+    at = _position(args, m, l, map_index)
+    if not args.packed:
+        write_complex(args.flm, at, plus)
+        if m:
+            write_complex(args.flm, at - 2 * m, minus)
+    elif l >= m and args.signs == 1:
+        write_complex(args.flm, at, plus)
+    elif l >= m:
+        mirror = scaled(conj(minus), alternating(m))
+        write_complex(args.flm, at, scaled(plus + mirror, -0.5))
+        write_complex(args.flm, at + args.component_size, scaled(times_i(plus - mirror), 0.5))

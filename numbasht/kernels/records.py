@@ -1,0 +1,95 @@
+"""The tables and buffers that the stages share, and the arguments of the stages that both devices have.
+
+A *channel* is one set of orders m >= 0: a real map has one, a complex map two (m and -m). A *pair* is
+a ring and its mirror image, if it has one. A *step* k of a recurrence covers two degrees.
+
+    coefficients, weights   complex [channel, 2 * step + parity, slot]   steps of all groups, end to end
+    modes                   complex [channel, pair, 2, column]           see `modes.py`
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, Singles
+
+PADDING_STEPS = 20  # zero steps after each group, which the Legendre kernels may run into
+NO_ORDER = 1 << 30  # the order of an empty slot, above every ring's limit
+NEVER = 1 << 30  # the waking step of a recurrence that stays negligible
+
+
+class Groups(NamedTuple):
+    """Orders that share a recurrence. Slot j holds the order whose scalar order is base + 2 j."""
+
+    bases: Longs  # [group]
+    orders: Longs  # [group, slot]
+    offsets: Longs  # [group + 1]: the first step, padding included
+    recurrence: Complexes  # [form, step]: (a, b) for cos²θ, then for sin²θ
+    factors: Complexes  # [2 * step + parity]: what a degree gives to its own weight, and takes from l + 2
+    total: int
+    size_log2: int
+    steps: int  # of all groups together
+
+
+class Pairs(NamedTuple):
+    """Ring pairs from the equator to the poles, padded with empty ones to whole tiles."""
+
+    cos: Doubles
+    sin: Doubles
+    limits: Longs  # the highest order that is not negligible; -1 for padding
+    mirrored: Longs
+    total: int  # without the padding
+    half_width: int  # of a row of modes
+
+
+class Starts(NamedTuple):
+    """Where each recurrence starts, so that the hot loops need no scaling and skip what is negligible.
+
+    A tile of pairs runs `stretches` stretches of `lengths` steps, from step `firsts` on. A pair is zero
+    until `wakes` steps after that. `values` holds (p[k-1], p[k]) at a stretch's first step awake.
+    """
+
+    firsts: Longs  # [group, tile]
+    lengths: Longs  # [group, tile]: -1 if no ring of the tile holds any of the orders
+    wakes: Ints  # [group, padded pair]
+    values: Complexes  # [group, padded pair, stretch]
+    tiles: int
+    tile_pairs: int
+    stretches: int
+    interval: int  # pairs wake only at multiples of this many steps
+    polar_from: int  # pairs from here on use the sin²θ form
+
+
+class Numbers(NamedTuple):
+    """A caller's array, whose precision is only known at run time. The pointers are one address."""
+
+    doubles: Doubles
+    complexes: Complexes
+    singles: Singles
+    single: int
+
+
+class Sweeps(NamedTuple):
+    groups: Groups
+    coefficients: Complexes
+    weights: Complexes  # [slab, channel, ...]
+    carries: Doubles  # scratch
+    L: int
+    spin: int
+    lowest_degree: int
+    signs: int  # channels for each map
+    channels: int
+    slabs: int
+
+
+class Legendre(NamedTuple):
+    groups: Groups
+    pairs: Pairs
+    starts: Starts
+    weights: Complexes
+    weight_parts: Doubles  # the same address
+    modes: Complexes
+    pair_scales: Doubles  # multiply the modes: quadrature weights, or ones
+    real: int
+    channels: int
+    slabs: int

@@ -1,0 +1,79 @@
+"""Sums and norms of whole arrays, for iterating. Each map of a batch has its own scalars."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numbasht.kernels.language import Complexes, Doubles, inline, load, store
+from numbasht.kernels.modes import read_real, seen_part, write_real
+from numbasht.kernels.records import Numbers
+
+
+class Refinement(NamedTuple):
+    out: Complexes
+    estimate: Complexes
+    first_estimate: Complexes
+    round_trip: Complexes
+    size: int
+
+
+class Copy(NamedTuple):
+    out: Numbers
+    source: Numbers
+    size: int
+    skip_unseen: int
+
+
+class Update(NamedTuple):
+    """out = keep * out + step * direction, where keep = 0 ignores what `out` held."""
+
+    out: Doubles
+    direction: Doubles
+    scalars: Doubles  # [map, 2]: keep, step
+    size: int
+
+
+class Squares(NamedTuple):
+    """Partial sums of squares. Sum i takes `terms` entries, `term_stride` apart, from i * sum_stride."""
+
+    values: Doubles
+    sums: Doubles
+    size: int
+    sum_count: int
+    terms: int
+    sum_stride: int
+    term_stride: int
+    counted_once: int  # the entries after these count twice
+
+
+@inline
+def refine(args: Refinement, index: int, _row: int, channel: int) -> None:
+    at = channel * args.size + index
+    store(args.out, at, load(args.estimate, at) + (load(args.first_estimate, at) - load(args.round_trip, at)))
+
+
+@inline
+def copy(args: Copy, index: int, _row: int, map_index: int) -> None:
+    value = read_real(args.source, map_index * args.size + index)
+    write_real(args.out, map_index * args.size + index, seen_part(value) if args.skip_unseen else value)
+
+
+@inline
+def update(args: Update, index: int, _row: int, map_index: int) -> None:
+    at, keep, step = (
+        map_index * args.size + index,
+        args.scalars[2 * map_index],
+        args.scalars[2 * map_index + 1],
+    )
+    args.out[at] = (keep * args.out[at] if keep != 0 else 0.0) + step * args.direction[at]
+
+
+@inline
+def sum_squares(args: Squares, number: int, _row: int, layer: int) -> None:
+    total = 0.0
+    for term in range(args.terms):
+        index = number * args.sum_stride + term * args.term_stride
+        if index < args.size:
+            value = args.values[layer * args.size + index]
+            total += value * value * (1.0 if index < args.counted_once else 2.0)
+    args.sums[layer * args.sum_count + number] = total

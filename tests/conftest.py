@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from numbasht._backends import gpus
+from tests.emulator import emulated
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := gpus.why_not()):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2718)
+
+
+@pytest.fixture(params=["cpu", GPU])
+def method(request):
+    """The `method` of each real backend."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "emulated", GPU])
+def any_method(request):
+    """The same, and the CUDA kernels in the emulator, which needs tiny sizes."""
+    if request.param == "emulated":
+        with emulated():
+            yield "cuda"
+    else:
+        yield request.param
+
+
+@pytest.fixture
+def data_folder():
+    """The WMAP 7-year W-band maps at nside 32 (NASA / WMAP Science Team), which are not in the repository."""
+    folder = os.environ.get("NUMBASHT_TEST_DATA")
+    if not folder or not Path(folder, "wmap_w_iqu.fits").exists():
+        pytest.skip("NUMBASHT_TEST_DATA does not name a folder with the WMAP maps")
+    return Path(folder)
