@@ -149,7 +149,7 @@ class Plan:
         self._arguments = (L, spin, nside, sampling, method, reality)
         precision = {None: None, True: "float32", False: "float64"}[self._single]
         options |= {"shape": problem.shape, "dtype": precision, "device": device, "batch": batch}
-        self._options = options | {"config": config, "tune": tune}
+        self._options: dict[str, Any] = options | {"config": config, "tune": tune}
         ordinal = _selection.choose_ordinal(kind, device)
         if config is None:
             config = _selection.default_config(problem, ordinal, batch)
@@ -174,9 +174,10 @@ class Plan:
     def __repr__(self) -> str:
         problem, ordinal = self._problem, self._sphere.backend.ordinal
         grid = f"nside={problem.nside}" if problem.nside else f"shape={problem.grid.shape}"
+        place = "cpu" if ordinal is None else f"cuda:{ordinal}"
         return (
             f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.sampling} {grid} "
-            f"on {'cpu' if ordinal is None else f'cuda:{ordinal}'}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
+            f"on {place}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ blocks run their threads in opposite orders, so that a missing barrier shows.
 """
 
 import bisect
+import contextvars
 import ctypes
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import get_args, get_origin
 from unittest import mock
 
@@ -109,7 +110,7 @@ def _run_grid(function, args, blocks, threads, shared_bytes):
             shared, order = np.full(shared_bytes, 0xFF, np.uint8), reversed if block % 2 else iter
             workers = [greenlet(lambda _: function(args)) for _ in range(threads)]
             for index, worker in enumerate(workers):
-                worker.index = index
+                worker.index, worker.gr_context = index, contextvars.copy_context()
             warps = [workers[first : first + 32] for first in range(0, threads, 32)]
             while any([_advance_warp(lanes, order) for lanes in order(warps)]):
                 pass
@@ -122,7 +123,7 @@ class Event:
     hold_back = wait = record
 
 
-class EmulatedDevice(ExitStack):
+class EmulatedDevice(nullcontext):
     """What `kernels.cuda.driver.Device` offers. `bound` lists every launch that was prepared."""
 
     table_stream = host_stream = 0

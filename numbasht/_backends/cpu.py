@@ -91,7 +91,7 @@ class Tasks:
 
 
 class _FftBatch(NamedTuple):
-    place: tuple[int, int, int, int]  # a `rings.Batch` without its buffer
+    place: list[Any]  # a `rings.Batch` without its buffer
     runs: list[tuple[int, int, int]]  # start and end in the buffer, and the length of the lines there
 
 
@@ -108,7 +108,7 @@ def _fft_batches(lengths: list[int], maps: int, points: int) -> Iterator[_FftBat
                 *np.unique(-np.array(lengths[line:end]), return_counts=True), strict=True
             ):
                 runs.append((at, at := at - int(length * repeats) * count, -int(length)))
-            yield _FftBatch((line, end - line, first_map, count), runs)
+            yield _FftBatch([line, end - line, first_map, count], runs)
         line = end
 
 
@@ -132,7 +132,7 @@ class RingFfts:
         counter = (ctypes.c_int64 * 2)()
         words[0], arguments, counters = bins.ctypes.data, ctypes.addressof(words), ctypes.addressof(counter)
         for place, runs in batches:
-            words[1:5], counter[:] = place, (0, 0)
+            words[1:5], counter[:] = place, [0, 0]
             self._before(arguments, counters, 1, 1)
             for start, end, length in runs:
                 lines = bins[start:end].reshape(-1, length)

@@ -144,8 +144,8 @@ class CudaBackend(Backend):
 
     def line_ffts(self, lines: Integers) -> LineFfts:
         table = FftTable(lines, self.config.fft_points, self.config.fft_shared_points)
-        uploads = map(self.upload, (table.passes, table.roots, table.positions))
-        tables = rings.FftTables(*uploads, self.table(16 * table.spectrum_points))
+        passes, roots, positions = map(self.upload, (table.passes, table.roots, table.positions))
+        tables = rings.FftTables(passes, roots, positions, self.table(16 * table.spectrum_points))
         if len(table.chirps):
             chirps = partial(
                 self._fft_steps, tables, self.upload(table.chirps), table.field(table.chirps, "size")

@@ -116,10 +116,8 @@ def open_device(ordinal: int | None) -> Device:
             if ordinal >= (count := driver.device_count()):
                 raise ValueError(f"device must be less than {count}, the number of GPUs; got {ordinal}")
             if (capability := driver.capability_of(ordinal)) < LOWEST_CAPABILITY:
-                raise RuntimeError(
-                    f"numbasht cannot use GPU {ordinal}: it has compute capability {capability[0]}.{capability[1]}"
-                    f", and {LOWEST_CAPABILITY[0]}.{LOWEST_CAPABILITY[1]} is needed"
-                )
+                found, needed = ("{}.{}".format(*each) for each in (capability, LOWEST_CAPABILITY))
+                raise RuntimeError(f"GPU {ordinal} has compute capability {found}; numbasht needs {needed}")
             _devices[ordinal] = driver.Device(ordinal)
     return _devices[ordinal]
 

@@ -33,9 +33,16 @@ class Coefficients:
     @cached_property
     def groups(self) -> Groups:
         table, backend, steps = self.table, self.backend, int(self.table.offsets[-1])
-        indices = map(backend.upload, (table.bases, table.orders, table.offsets))
-        filled = backend.table(32 * steps), backend.table(32 * steps)
-        groups = Groups(*indices, *filled, len(table), table.size.bit_length() - 1, steps)
+        groups = Groups(
+            bases=backend.upload(table.bases),
+            orders=backend.upload(table.orders),
+            offsets=backend.upload(table.offsets),
+            recurrence=backend.table(32 * steps),
+            factors=backend.table(32 * steps),
+            total=len(table),
+            size_log2=table.size.bit_length() - 1,
+            steps=steps,
+        )
         args = recurrence.RecurrenceTable(groups)
         backend.fill_tables([backend.each(recurrence.fill_recurrence, args, (len(table), 1, 1), slow=True)])
         return groups
@@ -155,13 +162,13 @@ class Rings:
         return modes.Spectra(ring_modes, self.table.half_width, self.map_bytes // 16)
 
     def fft(self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool) -> list[Step]:
-        space, before, after = self.problem.maps, [], []
-        if self.problem.nest:
-            own = numbers(self.backend.workspace("ring order", 8 * space.parts * maps))
-            step, f = self._reorder(f if adjoint else own, own if adjoint else f, maps, adjoint), own
-            before, after = ([step], []) if adjoint else ([], [step])
-        pixels = modes.Pixels(f, space.is_complex, space.parts, skip_unseen)
-        return before + self._ffts(self._spectra(ring_modes), pixels, maps, adjoint) + after
+        space, nest = self.problem.maps, self.problem.nest
+        in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
+        pixels = modes.Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen)
+        ffts = self._ffts(self._spectra(ring_modes), pixels, maps, adjoint)
+        if nest and adjoint:
+            return [self._reorder(f, in_ring_order, maps, to_ring=True), *ffts]
+        return [*ffts, self._reorder(in_ring_order, f, maps, to_ring=False)] if nest else ffts
 
     def _reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Step:
         space, nside = self.problem.maps, self.problem.nside or 1

@@ -116,7 +116,7 @@ def _on_host(operator: Operator, array: Any, single: bool | None, out: Any, stre
             if values.dtype.kind == "c" and not source.is_complex:
                 _warn_if_imaginary(source.name, values)
                 values = values.real
-            values = np.require(values, dtype_in, "CA")
+            values = np.require(values, dtype_in, ("C", "A"))
         buffers = Buffer(values.ctypes.data, single_in, True), Buffer(result.ctypes.data, single, True)
         operator.run(*buffers, count, chunk, operator.backend.host_stream if stream is None else stream)
     if out is not None:

@@ -127,7 +127,7 @@ class LeastSquares(Operator):
                 gain, count = np.maximum(gain, _ratio(np.ones(maps), step, active)), count + 1
                 self._report(float(np.sqrt(_ratio(misfit, data, active).max())))
             self.iterations = max(self.iterations, count)
-            self.residuals += np.sqrt(_ratio(misfit, data, np.True_)).tolist()
+            self.residuals += np.sqrt(_ratio(misfit, data, np.ones(maps, bool))).tolist()
             self.converged += (
                 np.isfinite(data) & ((misfit <= bound * data) | (slope <= bound * first_slope))
             ).tolist()
