@@ -44,6 +44,7 @@ class Problem:
     mmax: int
     packed: bool
     nest: bool
+    spin_count: int = 1
 
     @cached_property
     def grid(self) -> Grid:
@@ -60,8 +61,9 @@ class Problem:
         return (2,) if self.packed and self.spin else ()
 
     @property
-    def lowest_degree(self) -> int:
-        return max(self.L_lower, abs(self.spin))
+    def spins(self) -> tuple[int, ...]:
+        """Those that the maps of a batch take in turn."""
+        return tuple(range(self.spin, self.spin - self.spin_count, -1))
 
     @cached_property
     def maps(self) -> Space:

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 import numbasht
+from numbasht import _selection
 from numbasht._backends import gpus
+from numbasht._layouts import make_problem
+from numbasht._operators.apply import apply
+from numbasht._operators.spherical import Sphere, Transform
 from numbasht._planner import Blocks, tile_products
 from tests import references
 from tests.conftest import GPU
@@ -93,3 +97,15 @@ def test_iteration_nested_order_and_single_precision_match_the_cpu(configured, r
     f = noise(rng, 192, real=True).astype(np.float32)
     result = configured(SMALL_TILES, 11, 0, 4, "healpix", **options).forward(f, iter=2)
     assert error(result, numbasht.Plan(11, 0, 4, "healpix", "cpu", **options).forward(f, iter=2)) < 1e-14
+
+
+@pytest.mark.parametrize(("sampling", "nside"), [("healpix", 2), ("mw", None)])
+def test_maps_of_several_spins_share_launches(any_method, rng, sampling, nside):
+    problem = dataclasses.replace(make_problem(5, 2, nside, sampling), spin_count=4)
+    ordinal = _selection.choose_ordinal(any_method, None)
+    sphere = Sphere(problem, _selection.make_backend(ordinal, _selection.default_config(problem, ordinal, 4)))
+    flm, f = noise(rng, (4, 5, 9)), noise(rng, (4, *problem.maps.shape))
+    for name, values in ("inverse", flm), ("forward", f):
+        plans = [numbasht.Plan(5, spin, nside, sampling, "cpu") for spin in (2, 1, 0, -1)]
+        expected = np.array([getattr(plan, name)(one) for plan, one in zip(plans, values, strict=True)])
+        assert error(apply(Transform(sphere, name), values), expected) < 1e-14

@@ -196,7 +196,7 @@ class CpuBackend(Backend):
         return 1
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step:
-        nanoseconds = args.groups.steps * args.channels * (100.0 + 50.0 * abs(args.spin))
+        nanoseconds = args.groups.steps * args.channels * (100.0 + 50.0 * args.groups.spins.largest)
         return Tasks(Kernel(sweeps.sweeps, (adjoint,)), args, args.groups.total * args.channels, nanoseconds)
 
     def legendre(self, args: Legendre, adjoint: bool) -> Step:

@@ -127,7 +127,7 @@ class CudaBackend(Backend):
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step:
         blocks, threads = self._column_sets(args.groups.total, args.channels), self.config.sweep_threads
-        carries = self.workspace("carries", 8 * sweeps.CARRIES * (8 + abs(args.spin)) * blocks)
+        carries = self.workspace("carries", 8 * sweeps.CARRIES * (8 + args.groups.spins.largest) * blocks)
         kernel, args = Kernel(sweeps.sweeps, (adjoint,)), args._replace(carries=carries)
         return self.device.bind(kernel, args, Bounds(256, 2), blocks, threads, sweeps.shared_bytes(threads))
 

@@ -41,7 +41,12 @@ class _Side:
     ) -> list[Step]:
         problem, count = self.rings.problem, self.circle_count
         args = meridians.Winding(
-            self.meridian(ring_modes), circles, count, problem.spin, problem.real, *self._scales
+            self.meridian(ring_modes),
+            circles,
+            count,
+            self.rings.coefficients.spins,
+            problem.real,
+            *self._scales,
         )
         box = count, len(self.rings.table), maps * problem.signs
         winding = self.rings.backend.each(meridians.unwind if adjoint else meridians.wind, args, box)
@@ -89,7 +94,9 @@ class Resampler:
         steps += target.to_spectra(target_modes, circles, spectra, maps, adjoint=True)
         if resampling.pole_response.any():
             both = self._coarse.meridian(coarse_modes), self._fine.meridian(fine_modes)
-            poles = meridians.Poles(*both, *self._pole_tables, problem.spin, problem.real)
+            poles = meridians.Poles(
+                *both, *self._pole_tables, self._fine.rings.coefficients.spins, problem.real
+            )
             if adjoint:
                 steps.append(backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True))
             else:

@@ -15,7 +15,7 @@ from numbasht._tables.lines import column, ring_lines
 from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
 from numbasht.kernels import modes, nested, packing, recurrence, vectors
 from numbasht.kernels.binding import Memory, Port
-from numbasht.kernels.records import Groups, Legendre, Numbers, Pairs, Starts, Sweeps
+from numbasht.kernels.records import Groups, Legendre, Numbers, Pairs, Spins, Starts, Sweeps
 
 
 def numbers(memory: Memory | Port, single: bool = False) -> Numbers:
@@ -31,9 +31,15 @@ class Coefficients:
         self.map_bytes = 16 * self.table.channel_size * problem.signs
 
     @cached_property
+    def spins(self) -> Spins:
+        spins = np.array(self.problem.spins, np.int64)
+        return Spins(self.backend.upload(spins), spins.size, int(np.abs(spins).max()), self.problem.signs)
+
+    @cached_property
     def groups(self) -> Groups:
         table, backend, steps = self.table, self.backend, int(self.table.offsets[-1])
         groups = Groups(
+            spins=self.spins,
             bases=backend.upload(table.bases),
             orders=backend.upload(table.orders),
             offsets=backend.upload(table.offsets),
@@ -54,15 +60,17 @@ class Coefficients:
     def pack(self, flm: Numbers, coefficients: Memory, maps: int, adjoint: bool) -> Step:
         p, table = self.problem, self.table
         component_size = p.coefficients.size // (2 if p.components else 1)
-        layout = p.L, p.mmax, p.spin, p.lowest_degree, p.signs, p.packed, component_size
-        args = packing.Packing(flm, coefficients, self._origins, table.channel_size, table.size, *layout)
+        layout = p.L, p.mmax, p.L_lower, p.packed, component_size
+        args = packing.Packing(
+            flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout
+        )
         orders = p.L if adjoint and not p.packed else p.mmax + 1
         return self.backend.each(packing.unpack if adjoint else packing.pack, args, (orders, p.L, maps))
 
     def sweep(self, coefficients: Memory, weights: Memory, maps: int, slabs: int, adjoint: bool) -> Step:
         """The two buffers may be one. The adjoint spoils `weights`."""
         p = self.problem
-        sizes = p.L, p.spin, p.lowest_degree, p.signs, maps * p.signs, slabs
+        sizes = p.L, p.L_lower, maps * p.signs, slabs
         return self.backend.sweeps(Sweeps(self.groups, coefficients, weights, None, *sizes), adjoint)
 
     def refine(self, out: Memory, estimate: Memory, first: Memory, round_trip: Memory, maps: int) -> Step:

@@ -12,18 +12,20 @@ from numbasht.kernels.records import NO_ORDER, PADDING_STEPS
 class GroupTable:
     """Order m becomes the scalar order μ = |m - |spin||, and `size` values of μ, two apart, form a group.
 
-    Orders below |spin| repeat the μ of those above it, so they form groups of their own.
+    Orders below |spin| repeat the μ of those above it, so they form groups of their own. Several spins
+    use the same groups, each with its own orders in the slots.
     """
 
     def __init__(self, problem: Problem, size: int) -> None:
-        m, s = np.arange(problem.mmax + 1), abs(problem.spin)
+        m, s = np.arange(problem.mmax + 1), np.abs(problem.spins)[:, None]
         scalar_order = np.abs(m - s)
         slot = scalar_order // 2 % size
         keys, group = np.unique(2 * (scalar_order - 2 * slot) + (m < s), return_inverse=True)
+        group = group.reshape(slot.shape)
         self.size = size
         self.bases: Integers = keys // 2
-        self.orders: Integers = np.full((keys.size, size), NO_ORDER)
-        self.orders[group, slot] = m
+        self.orders: Integers = np.full((len(s), keys.size, size), NO_ORDER)
+        self.orders[np.arange(len(s))[:, None], group, slot] = m
         self.steps: Integers = (problem.L - self.bases + 1) // 2
         self.offsets: Integers = np.concatenate([[0], np.cumsum(self.steps + PADDING_STEPS)])
         self.origins: Integers = (2 * self.offsets[group] - self.bases[group]) * size + slot

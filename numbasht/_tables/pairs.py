@@ -39,7 +39,7 @@ class PairTable:
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
         t = (problem.L - 1) * self.sin
-        bound = t + _MARGIN + _SKIRT * np.cbrt(t * self.cos**2) + abs(problem.spin)
+        bound = t + _MARGIN + _SKIRT * np.cbrt(t * self.cos**2) + max(map(abs, problem.spins))
         bound = np.maximum.accumulate(bound[::-1])[::-1] + (problem.L if resampled else 0)
         self.limits: Integers = np.minimum(bound.astype(np.int64), problem.mmax)
         self.half_width = half_width(problem.mmax)
@@ -74,7 +74,7 @@ def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[I
     firsts = np.clip((degree - bases) // 2 - 1, 0, steps).astype(np.int64)
     firsts = np.maximum.accumulate(firsts, axis=1)
     lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
-    held = groups.orders.min(axis=1)[:, None] <= pairs.limits[:: tiling.pairs]
+    held = groups.orders.min(axis=(0, 2))[:, None] <= pairs.limits[:: tiling.pairs]
     return firsts, np.where(held, lengths, -1)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.language import Complexes, Doubles, Longs, inline, load, store
 from numbasht.kernels.modes import Spectra, column_of, mode_index, rings_from_rows, rows_from_rings
-from numbasht.kernels.records import Pairs
+from numbasht.kernels.records import Pairs, Spins, spin_of
 
 
 class Meridian(NamedTuple):
@@ -28,7 +28,7 @@ class Winding(NamedTuple):
     meridian: Meridian
     circles: Complexes  # [channel, circle, point]
     circle_count: int
-    spin: int
+    spins: Spins
     real: int
     scale: float
     pole_scale: float
@@ -46,7 +46,7 @@ class Poles(NamedTuple):
     fine: Meridian
     response: Doubles  # [pole, fine ring]
     locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and its row
-    spin: int
+    spins: Spins
     real: int
 
 
@@ -71,6 +71,11 @@ def _write_rings(
         at = mode_index(pairs, channel, pair, m)
         store(meridian.modes, at, first)
         store(meridian.modes, at + 2 * pairs.half_width, second)
+
+
+@inline
+def _order(spins: Spins, channel: int, circle: int, odd: int) -> int:
+    return 2 * circle + (odd ^ (spin_of(spins, channel) & 1))
 
 
 @inline
@@ -102,8 +107,8 @@ def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, compl
 @inline
 def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
     meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
-    even = _read_rings(meridian, args.real, channel, pair, 2 * circle + (args.spin & 1))
-    odd = _read_rings(meridian, args.real, channel, pair, 2 * circle + 1 - (args.spin & 1))
+    even = _read_rings(meridian, args.real, channel, pair, _order(args.spins, channel, circle, 0))
+    odd = _read_rings(meridian, args.real, channel, pair, _order(args.spins, channel, circle, 1))
     _wind_ring(args, origin, meridian.rings[2 * pair], even[0], odd[0])
     _wind_ring(args, origin, meridian.rings[2 * pair + 1], even[1], odd[1])
 
@@ -115,7 +120,7 @@ def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
     north = _unwind_ring(args, origin, meridian.rings[2 * pair])
     south = _unwind_ring(args, origin, meridian.rings[2 * pair + 1])
     for odd in range(2):
-        m = 2 * circle + (odd ^ (args.spin & 1))
+        m = _order(args.spins, channel, circle, odd)
         rings = (north[1], south[1]) if odd else (north[0], south[0])
         if args.real and m == 0:  # its neighbour on the circle leaves rounding errors behind
             rings = complex(rings[0].real, 0.0), complex(rings[1].real, 0.0)
@@ -133,7 +138,7 @@ def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
 
 @inline
 def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
-    fine, m = args.fine, 2 * circle + 1 - (args.spin & 1)
+    fine, m = args.fine, _order(args.spins, channel, circle, 1)
     north, south = _read_rings(fine, args.real, channel, pair, m)
     for pole in range(2):
         if args.locations[2 * pole] >= 0:
@@ -147,7 +152,7 @@ def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
 @inline
 def collect_poles(args: Poles, circle: int, _row: int, channel: int) -> None:
     """The adjoint of `spread_poles`."""
-    fine, m = args.fine, 2 * circle + 1 - (args.spin & 1)
+    fine, m = args.fine, _order(args.spins, channel, circle, 1)
     for pole in range(2):
         if args.locations[2 * pole] >= 0:
             total = 0j

@@ -7,20 +7,19 @@ from typing import NamedTuple
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Longs, inline, load, store
 from numbasht.kernels.modes import read_complex, write_complex
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.records import Numbers, Spins, spin_number
 
 
 class Packing(NamedTuple):
     flm: Numbers
     coefficients: Complexes
-    origins: Longs  # [m]: where degree 0 would be
+    spins: Spins
+    origins: Longs  # [spin, m]: where degree 0 would be
     channel_stride: int
     group_size: int
     L: int
     mmax: int
-    spin: int
-    lowest_degree: int
-    signs: int
+    L_lower: int
     packed: int
     component_size: int  # of one array in the caller's layout; packed spin fields have two, E and B
 
@@ -34,8 +33,18 @@ def _signs(m: int, spin: int) -> tuple[float, float]:
 @inline
 def _position(args: Packing, m: int, l: int, map_index: int) -> int:
     if args.packed:
-        return map_index * args.signs * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
+        return map_index * args.spins.signs * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
     return map_index * args.component_size + l * (2 * args.L - 1) + args.L - 1 + m
+
+
+@inline
+def _own_place(args: Packing, m: int, l: int, map_index: int) -> tuple[int, int]:
+    """The map's spin, and the index among the groups' coefficients, or -1 if they lack this one."""
+    channel = map_index * args.spins.signs
+    number = spin_number(args.spins, channel)
+    spin, origin = args.spins.values[number], args.origins[number * (args.mmax + 1) + min(m, args.mmax)]
+    held = m <= args.mmax and l >= max(abs(spin), args.L_lower)
+    return spin, channel * args.channel_stride + origin + l * args.group_size if held else -1
 
 
 @inline
@@ -47,11 +56,11 @@ def _read(args: Packing, at: int, m: int) -> complex:
 
 @inline
 def pack(args: Packing, m: int, l: int, map_index: int) -> None:
-    if l < max(m, args.lowest_degree):
+    spin, own = _own_place(args, m, l, map_index) if l >= m else (0, -1)
+    if own < 0:
         return
     at = _position(args, m, l, map_index)
-    own = map_index * args.signs * args.channel_stride + args.origins[m] + l * args.group_size
-    if args.signs == 1:
+    if args.spins.signs == 1:
         store(args.coefficients, own, _read(args, at, m))
         return
     if args.packed:
@@ -59,7 +68,7 @@ def pack(args: Packing, m: int, l: int, map_index: int) -> None:
         plus, minus = -(e + times_i(b)), scaled(conj(e - times_i(b)), -alternating(m))
     else:
         plus, minus = read_complex(args.flm, at), read_complex(args.flm, at - 2 * m)
-    plus_sign, minus_sign = _signs(m, args.spin)
+    plus_sign, minus_sign = _signs(m, spin)
     store(args.coefficients, own, scaled(plus, plus_sign))
     store(args.coefficients, own + args.channel_stride, scaled(minus, minus_sign))
 
@@ -68,14 +77,14 @@ def pack(args: Packing, m: int, l: int, map_index: int) -> None:
 def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
     """The adjoint of `pack`. It also writes the zeros of the caller's layout."""
     plus, minus = 0j, 0j
-    if m <= args.mmax and l >= max(m, args.lowest_degree):
-        own = map_index * args.signs * args.channel_stride + args.origins[m] + l * args.group_size
+    spin, own = _own_place(args, m, l, map_index) if l >= m else (0, -1)
+    if own >= 0:
         plus = load(args.coefficients, own)
-        if args.signs == 1:
+        if args.spins.signs == 1:
             plus = plus if m else complex(plus.real, 0.0)
             minus = scaled(conj(plus), alternating(m))
         else:
-            plus_sign, minus_sign = _signs(m, args.spin)
+            plus_sign, minus_sign = _signs(m, spin)
             plus = scaled(plus, plus_sign)
             minus = scaled(load(args.coefficients, own + args.channel_stride), minus_sign) if m else plus
     at = _position(args, m, l, map_index)
@@ -83,7 +92,7 @@ def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
         write_complex(args.flm, at, plus)
         if m:
             write_complex(args.flm, at - 2 * m, minus)
-    elif l >= m and args.signs == 1:
+    elif l >= m and args.spins.signs == 1:
         write_complex(args.flm, at, plus)
     elif l >= m:
         mirror = scaled(conj(minus), alternating(m))

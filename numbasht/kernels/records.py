@@ -11,24 +11,51 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, Singles
+from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, Singles, advance, divide, inline
 
 PADDING_STEPS = 20  # zero steps after each group, which the Legendre kernels may run into
 NO_ORDER = 1 << 30  # the order of an empty slot, above every ring's limit
 NEVER = 1 << 30  # the waking step of a recurrence that stays negligible
 
 
+class Spins(NamedTuple):
+    """The maps of a batch take these spins in turn. Only Wigner transforms have more than one."""
+
+    values: Longs
+    total: int
+    largest: int  # in magnitude
+    signs: int  # channels for each map
+
+
+@inline
+def spin_number(spins: Spins, channel: int) -> int:
+    return 0 if spins.total == 1 else divide(channel >> (spins.signs - 1), spins.total)[1]
+
+
+@inline
+def spin_of(spins: Spins, channel: int) -> int:
+    return spins.values[spin_number(spins, channel)]
+
+
 class Groups(NamedTuple):
     """Orders that share a recurrence. Slot j holds the order whose scalar order is base + 2 j."""
 
+    spins: Spins
     bases: Longs  # [group]
-    orders: Longs  # [group, slot]
+    orders: Longs  # [spin, group, slot]
     offsets: Longs  # [group + 1]: the first step, padding included
     recurrence: Complexes  # [form, step]: (a, b) for cos²θ, then for sin²θ
     factors: Complexes  # [2 * step + parity]: what a degree gives to its own weight, and takes from l + 2
     total: int
     size_log2: int
     steps: int  # of all groups together
+
+
+@inline
+def orders_of(groups: Groups, group: int, channel: int) -> Longs:
+    return advance(
+        groups.orders, (spin_number(groups.spins, channel) * groups.total + group) << groups.size_log2
+    )
 
 
 class Pairs(NamedTuple):
@@ -75,9 +102,7 @@ class Sweeps(NamedTuple):
     weights: Complexes  # [slab, channel, ...]
     carries: Doubles  # scratch
     L: int
-    spin: int
-    lowest_degree: int
-    signs: int  # channels for each map
+    L_lower: int
     channels: int
     slabs: int
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.language import inline
-from numbasht.kernels.records import Sweeps
+from numbasht.kernels.records import Sweeps, spin_of
 
 
 @inline
@@ -37,15 +37,16 @@ def rotated(value: complex, carry: complex, cos: float, sin: float) -> tuple[com
 
 @inline
 def negative_orders(args: Sweeps, channel: int) -> bool:
-    return (channel & (args.signs - 1)) == 1
+    return (channel & (args.groups.spins.signs - 1)) == 1
 
 
 @inline
 def spin_sine_sign(args: Sweeps, channel: int) -> float:
-    return -1.0 if (args.spin < 0) != negative_orders(args, channel) else 1.0
+    return -1.0 if (spin_of(args.groups.spins, channel) < 0) != negative_orders(args, channel) else 1.0
 
 
 @inline
 def lowest_degree(args: Sweeps, channel: int, m: int) -> int:
     """The first degree that a column holds; L or more if it is empty, as m = -0 is."""
-    return args.L if m == 0 and negative_orders(args, channel) else max(m, args.lowest_degree)
+    lowest = max(m, abs(spin_of(args.groups.spins, channel)), args.L_lower)
+    return args.L if m == 0 and negative_orders(args, channel) else lowest

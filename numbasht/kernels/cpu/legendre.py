@@ -6,9 +6,9 @@ A task owns one channel of one group of 8 orders, so each row of weights is 32 r
 from collections.abc import Callable
 
 from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
-from numbasht.kernels.language import Doubles, advance, divide, inline, load, local_doubles
+from numbasht.kernels.language import Doubles, Longs, advance, divide, inline, load, local_doubles
 from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
-from numbasht.kernels.records import NEVER, Legendre
+from numbasht.kernels.records import NEVER, Legendre, orders_of
 
 GROUP_SIZE, COLUMNS = 8, 32
 ROWS = 6  # of a register tile
@@ -93,27 +93,27 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             store_vector(sums, column + 5 * COLUMNS, s5)
 
     @inline
-    def load_tile(args: Legendre, parts: Doubles, group: int, channel: int, pair: int) -> None:
+    def load_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, pair: int) -> None:
         for r in range(PAIRS):
             for slot in range(GROUP_SIZE):
                 even, odd = 0j, 0j
                 if adjoint:
-                    rows = load_rows(args, channel, pair + r, args.groups.orders[GROUP_SIZE * group + slot])
+                    rows = load_rows(args, channel, pair + r, orders[slot])
                     even, odd = parts_from_rows(args, pair + r, rows[0], rows[1])
                 own = advance(parts, COLUMNS * r + 2 * slot)
                 own[0], own[1], own[16], own[17] = even.real, even.imag, odd.real, odd.imag
 
     @inline
-    def store_tile(args: Legendre, parts: Doubles, group: int, channel: int, pair: int) -> None:
+    def store_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, pair: int) -> None:
         for r in range(PAIRS):
             for slot in range(GROUP_SIZE):
-                own, m = advance(parts, COLUMNS * r + 2 * slot), args.groups.orders[GROUP_SIZE * group + slot]
+                own, m = advance(parts, COLUMNS * r + 2 * slot), orders[slot]
                 store_parts(args, channel, pair + r, m, complex(own[0], own[1]), complex(own[16], own[17]))
 
     def task(args: Legendre, number: int) -> None:
         groups, starts = args.groups, args.starts
         group, channel = divide(number, args.channels)
-        offset = groups.offsets[group]
+        offset, orders = groups.offsets[group], orders_of(groups, group, channel)
         weights = advance(args.weight_parts, COLUMNS * (channel * groups.steps + offset))
         state, block, parts = local_doubles(_STATE), local_doubles(_BLOCK), local_doubles(_TILE)
         if adjoint:
@@ -129,7 +129,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             pair, next_wake = PAIRS * tile, 0
             form = groups.steps if pair >= starts.polar_from else 0
             _begin_tile(args, state, pair)
-            load_tile(args, parts, group, channel, pair)
+            load_tile(args, parts, orders, channel, pair)
             for step in range(0, length, STEPS):
                 if step == next_wake:
                     next_wake = _wake(args, state, group * starts.tiles * PAIRS + pair, step)
@@ -143,6 +143,6 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                     for r in range(0, PAIRS, ROWS):
                         accumulate(advance(parts, COLUMNS * r), advance(block, r), own, steps)
             if not adjoint:
-                store_tile(args, parts, group, channel, pair)
+                store_tile(args, parts, orders, channel, pair)
 
     return task

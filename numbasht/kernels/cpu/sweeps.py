@@ -16,7 +16,7 @@ from numbasht.kernels.language import (
     local_doubles,
     store,
 )
-from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps
+from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
 from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises
@@ -36,14 +36,10 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int], None]:
     @inline
     def sweep_spin(args: Sweeps, values: Complexes, l: int, rows: int, group: int, channel: int) -> None:
         """`values` points at the first row in the order of travel, whose degree is l."""
-        cos, sin, s, sign = (
-            local_doubles(CHUNK),
-            local_doubles(CHUNK),
-            abs(args.spin),
-            spin_sine_sign(args, channel),
-        )
+        cos, sin = local_doubles(CHUNK), local_doubles(CHUNK)
+        s, sign = abs(spin_of(args.groups.spins, channel)), spin_sine_sign(args, channel)
         for slot in range(GROUP_SIZE):
-            m = args.groups.orders[GROUP_SIZE * group + slot]
+            m = orders_of(args.groups, group, channel)[slot]
             count = 0 if m == NO_ORDER else min(m, s)
             for done in range(count):
                 sweep, carry = count - 1 - done if adjoint else done, 0j
@@ -97,16 +93,14 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int], None]:
     @inline
     def copy_degrees(args: Sweeps, source: Complexes, target: Complexes, group: int, channel: int) -> None:
         """Copy the degrees that each column holds, and clear the rest."""
-        groups = args.groups
+        groups, lowest = args.groups, local_doubles(GROUP_SIZE)
         base = groups.bases[group]
+        for slot in range(GROUP_SIZE):
+            lowest[slot] = lowest_degree(args, channel, orders_of(groups, group, channel)[slot])
         for row in range(2 * (groups.offsets[group + 1] - groups.offsets[group])):
             for slot in range(GROUP_SIZE):
-                held = (
-                    lowest_degree(args, channel, groups.orders[GROUP_SIZE * group + slot])
-                    <= base + row
-                    < args.L
-                )
-                store(target, GROUP_SIZE * row + slot, load(source, GROUP_SIZE * row + slot) if held else 0j)
+                at, held = GROUP_SIZE * row + slot, lowest[slot] <= base + row < args.L
+                store(target, at, load(source, at) if held else 0j)
 
     def task(args: Sweeps, number: int) -> None:
         groups = args.groups

@@ -21,7 +21,7 @@ from numbasht.kernels.language import (
     store,
 )
 from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
-from numbasht.kernels.records import NEVER, NO_ORDER, Groups, Legendre
+from numbasht.kernels.records import NEVER, NO_ORDER, Groups, Legendre, orders_of
 
 SYNTHESIS_STRETCHES, ANALYSIS_STRETCHES = 4, 8
 STEPS_AT_ONCE = 2
@@ -51,9 +51,9 @@ def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int
 def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> Column:
     """One of the block's 8 columns. Past the last channel it is empty, and points at the first's weights."""
     slot, channel = index & ((1 << groups.size_log2) - 1), first_channel + (index >> groups.size_log2)
-    order = groups.orders[(group << groups.size_log2) + slot]
-    if channel >= channels:
-        channel, order = first_channel, NO_ORDER
+    used = channel < channels
+    channel = channel if used else first_channel
+    order = orders_of(groups, group, channel)[slot] if used else NO_ORDER
     origin = ((channel * groups.steps + groups.offsets[group]) << (groups.size_log2 + 1)) + slot
     return Column(channel, order, origin)
 

@@ -21,7 +21,7 @@ from numbasht.kernels.language import (
     local_doubles,
     store,
 )
-from numbasht.kernels.records import NO_ORDER, Sweeps
+from numbasht.kernels.records import NO_ORDER, Sweeps, spin_of
 from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 SEGMENT = 8
@@ -102,15 +102,18 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
 
     @inline
     def sweep_spin(
-        args: Sweeps, values: Complexes, l: int, m: int, sign: float, saved: Doubles, first: bool
+        args: Sweeps, values: Complexes, l: int, m: int, channel: int, saved: Doubles, first: bool
     ) -> None:
-        cos, sin, s = local_doubles(SEGMENT), local_doubles(SEGMENT), abs(args.spin)
-        for count in range(s):
-            sweep = s - 1 - count if adjoint else count
+        cos, sin, spins = local_doubles(SEGMENT), local_doubles(SEGMENT), args.groups.spins
+        for count in range(spins.largest):
+            s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
+            sweep = spins.largest - 1 - count if adjoint else count
             for e in range(SEGMENT):
                 cos[e], unsigned = _cos_sin(spin_rotation(l + travel * e, m, s, sweep))
                 sin[e] = sign * unsigned
-            _sweep_neighbours(values, cos, sin, sweep < m, advance(saved, CARRIES * (8 + sweep)), first)
+            _sweep_neighbours(
+                values, cos, sin, sweep < min(m, s), advance(saved, CARRIES * (8 + sweep)), first
+            )
 
     @inline
     def sweep_orders(args: Sweeps, values: Complexes, l: int, base: int, saved: Doubles, first: bool) -> None:
@@ -149,8 +152,8 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
         lowest, end = lowest_degree(args, channel, m) - base, args.L - base
         owned = first_channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
         m = 0 if m == NO_ORDER else m
-        sign, factors = spin_sine_sign(args, channel), advance(groups.factors, 2 * groups.offsets[group])
-        saved = advance(args.carries, simt.block() * CARRIES * (8 + abs(args.spin)))
+        factors = advance(groups.factors, 2 * groups.offsets[group])
+        saved = advance(args.carries, simt.block() * CARRIES * (8 + groups.spins.largest))
         slab_stride = (args.channels * groups.steps) << (groups.size_log2 + 1)
         source = advance(args.weights if adjoint else args.coefficients, origin)
         target = advance(args.coefficients if adjoint else args.weights, origin)
@@ -169,9 +172,9 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             if adjoint:
                 change_basis(values, factors, row, rows, saved, first)
                 sweep_orders(args, values, base + row, base, saved, first)
-                sweep_spin(args, values, base + row, m, sign, saved, first)
+                sweep_spin(args, values, base + row, m, channel, saved, first)
             else:
-                sweep_spin(args, values, base + row, m, sign, saved, first)
+                sweep_spin(args, values, base + row, m, channel, saved, first)
                 sweep_orders(args, values, base + row, base, saved, first)
                 change_basis(values, factors, row, rows, saved, first)
             for e in range(SEGMENT):
