@@ -70,8 +70,9 @@ def _accumulate(c, *operands):
     c[: products.size] += products
 
 
-def _add_to(pointer, index, value):
-    pointer[index] += value
+def _add_to(pointer, value, wanted):
+    if wanted:
+        pointer[0] += value
 
 
 def _advance_warp(lanes, order):

@@ -17,7 +17,7 @@ from tests.conftest import GPU
 from tests.emulator import emulated
 from tests.references import error, noise, random_flm
 
-SMALL_TILES = {"synthesis": Blocks(16, 2, 2), "analysis": Blocks(16, 2, 2)}
+SMALL_TILES = {"synthesis": Blocks(16, 2, 2), "analysis": Blocks(8, 4, 2)}
 
 
 @pytest.fixture(params=["emulated", GPU])

@@ -127,9 +127,9 @@ class CudaBackend(Backend):
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step:
         blocks, threads = self._column_sets(args.groups.total, args.channels), self.config.sweep_threads
-        carries = self.workspace("carries", 8 * sweeps.CARRIES * (8 + args.groups.spins.largest) * blocks)
+        carries = self.workspace("carries", 16 * sweeps.CARRIES * sweeps.exchanges(args) * blocks)
         kernel, args = Kernel(sweeps.sweeps, (adjoint,)), args._replace(carries=carries)
-        return self.device.bind(kernel, args, Bounds(256, 2), blocks, threads, sweeps.shared_bytes(threads))
+        return self.device.bind(kernel, args, Bounds(512, 1), blocks, threads, sweeps.shared_bytes(threads))
 
     def legendre(self, args: Legendre, adjoint: bool) -> Step:
         shape, product = self.config.analysis if adjoint else self.config.synthesis, self.config.tile_product

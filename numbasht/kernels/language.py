@@ -142,6 +142,18 @@ def _divide(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.pack_array(builder, [builder.zext(part, I64) for part in parts])
 
 
+def narrow(value: int) -> int:
+    """Promise that 0 <= value < 2**32. Numba's integers have 64 bits, which costs a GPU twice the work."""
+    if not 0 <= value < 2**32:
+        raise OverflowError(f"narrow({value})")
+    return value
+
+
+@compiles(narrow, lambda value: types.int64(types.uint32))
+def _narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.zext(args[0], I64)
+
+
 def local_doubles(count: int) -> Doubles:
     """A thread's own array, not initialised. `count` must be a bare constant."""
     return np.full(count, np.nan)

@@ -100,7 +100,7 @@ class Sweeps(NamedTuple):
     groups: Groups
     coefficients: Complexes
     weights: Complexes  # [slab, channel, ...]
-    carries: Doubles  # scratch
+    carries: Complexes  # scratch
     L: int
     L_lower: int
     channels: int

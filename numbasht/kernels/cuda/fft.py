@@ -17,6 +17,7 @@ from numbasht.kernels.language import (
     inline,
     load,
     local_complexes,
+    narrow,
     store,
 )
 
@@ -31,9 +32,9 @@ _COS_TWO_FIFTHS, _SIN_TWO_FIFTHS = math.cos(0.8 * math.pi), math.sin(0.8 * math.
 @inline
 def cell(index: int) -> int:
     """Where an element is kept: permuted within its 8, so that every stride meets all the banks."""
-    high = (index & 0xFFFFFF) >> 3
+    high = narrow(index) >> 3
     high ^= high >> 6
-    return (index & 0xFFFFFF) ^ ((high ^ (high >> 3)) & 7)
+    return narrow(index ^ ((high ^ (high >> 3)) & 7))
 
 
 @inline

@@ -18,6 +18,7 @@ from numbasht.kernels.language import (
     load,
     local_complexes,
     local_doubles,
+    narrow,
     store,
 )
 from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
@@ -25,11 +26,12 @@ from numbasht.kernels.records import NEVER, NO_ORDER, Groups, Legendre, orders_o
 
 SYNTHESIS_STRETCHES, ANALYSIS_STRETCHES = 4, 8
 STEPS_AT_ONCE = 2
-PARTIAL_SUMS = 256 * STEPS_AT_ONCE  # real numbers that one warp of the analysis makes at once
+_ROW = 36  # a warp's 32 pairs of partial sums, padded so that two rows meet different banks
+_PARTIALS = 4 * _ROW * STEPS_AT_ONCE  # complex numbers that one warp of the analysis posts at once
 
 
 def analysis_shared_bytes(warps: int) -> int:
-    return 2 * 8 * warps * PARTIAL_SUMS
+    return 2 * 16 * warps * _PARTIALS
 
 
 class Column(NamedTuple):
@@ -83,11 +85,13 @@ def _recurrences(count: int, spacing: int, stretches: int) -> tuple[Callable[...
         """Load the recurrences that start at this step of the stretch, and return when the next one does."""
         starts, soonest = args.starts, NEVER
         entry = group * starts.tiles * starts.tile_pairs + pair
+        values, wakes = advance(starts.values, entry * stretches + stretch), advance(starts.wakes, entry)
+        begin = stretch * length
         for r in range(count):
-            value = load(starts.values, (entry + spacing * r) * stretches + stretch)
-            when = max(starts.wakes[entry + spacing * r] - stretch * length, 0)
-            p[r] = value if when == step else p[r]
-            soonest = min(soonest, when if when > step else NEVER)
+            value = load(values, spacing * r * stretches)
+            when = narrow(max(narrow(wakes[spacing * r]), narrow(begin)) - begin)
+            p[r] = value if when == narrow(step) else p[r]
+            soonest = min(narrow(soonest), when if when > narrow(step) else NEVER)
         return soonest
 
     @inline
@@ -163,6 +167,15 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
     return kernel
 
 
+class Pending(NamedTuple):
+    """Where the partial sums in shared memory belong."""
+
+    target: Doubles
+    stretch_stride: int
+    step_stride: int
+    wanted: bool
+
+
 @inline
 def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> None:
     groups = args.groups
@@ -175,8 +188,8 @@ def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> N
 
 def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
     multiply = TILE_PRODUCTS[tile_product]
-    count, threads = warp_pairs // 4, 32 * warps
-    shares = -(-PARTIAL_SUMS // threads)
+    count, shares = warp_pairs // 4, STEPS_AT_ONCE * 4 // warps
+    assert warps in (4, 8)
     wake, step_on = _recurrences(count, 4, ANALYSIS_STRETCHES)
 
     @inline
@@ -194,24 +207,19 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         for r in range(count):
             multiply(sums, even[r].real, even[r].imag, p[r].imag)
             multiply(advance(sums, 4), odd[r].real, odd[r].imag, p[r].imag)
-        for index in range(4):  # 2 * parity + the stretch's last bit
-            at = 4 * (index >> 1) + (index & 1)
-            store(partial, 32 * index, complex(sums[at], sums[at + 2]))
+        for index in range(4):  # 2 * parity + part; each entry holds two stretches
+            store(partial, _ROW * index, complex(sums[2 * index], sums[2 * index + 1]))
 
     @inline
-    def add_partials(args: Legendre, partials: Doubles, origin: int, length: int, wanted: bool) -> None:
-        """Sum over the warps. A thread takes the same part, lane and so column in each of its shares."""
-        for share in range(shares):
-            at = share * threads + simt.thread()
-            if wanted and (PARTIAL_SUMS % threads == 0 or at < PARTIAL_SUMS):
-                total = partials[at]
-                for warp in range(1, warps):
-                    total += partials[warp * PARTIAL_SUMS + at]
-                stretch = (at & 6) + ((at >> 6) & 1)
-                row = 2 * (stretch * length + (at >> 8)) + ((at >> 7) & 1)
-                simt.add_to(
-                    args.weight_parts, 2 * (origin + (row << args.groups.size_log2)) + (at & 1), total
-                )
+    def add_partials(partials: Complexes, pending: Pending, share: int) -> None:
+        """Sum two stretches of one entry over the warps, and add them to the weights."""
+        own = advance(partials, 4 * _ROW * share)
+        total = load(own, 0)
+        for warp in range(1, warps):
+            total += load(own, warp * _PARTIALS)
+        target = advance(pending.target, share * pending.step_stride)
+        simt.add_to(target, total.real, pending.wanted)
+        simt.add_to(advance(target, pending.stretch_stride), total.imag, pending.wanted)
 
     def kernel(args: Legendre) -> None:
         """weights[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
@@ -226,37 +234,47 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         stretch = lane >> 2
         slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
         _clear_sums(args, group, channel, slab_origin)
-        summed = column_at(groups, args.channels, group, channel, (simt.thread() >> 3) & 7)
+        # What this thread sums over the warps: a part, a lane's entry, a parity and, with 8 warps, a step.
+        part, entry, row = simt.thread() & 1, (simt.thread() >> 1) & 31, simt.thread() >> 6
+        summed = column_at(groups, args.channels, group, channel, entry >> 2)
+        sums = advance(
+            args.weight_parts, 2 * (slab_origin + summed.origin + (row << groups.size_log2)) + part
+        )
+        posted = advance(simt.shared_complexes(), _ROW * (2 * row + part) + entry)
+        own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
+        pending = Pending(sums, 0, 4 << groups.size_log2, False)
 
         p, u = local_complexes(count), local_doubles(count)
         even, odd = local_complexes(count), local_complexes(count)
         tile, buffer = slab, 0
         while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
-            first, length = (
-                starts.firsts[group * starts.tiles + tile],
-                starts.lengths[group * starts.tiles + tile],
-            )
+            first = starts.firsts[group * starts.tiles + tile]
+            length = starts.lengths[group * starts.tiles + tile]
             pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3)
             load_column(args, column_at(groups, args.channels, group, channel, stretch), pair, even, odd)
             for r in range(count):
                 p[r], u[r] = 0j, _variable(args, pair + 4 * r)
             coefficients = _coefficients(args, group, pair, first + stretch * length)
+            target = advance(sums, (first + 2 * (entry & 3) * length) * pending.step_stride)
             upcoming = load(coefficients, 0)
             step, next_wake = 0, 0
             while step < length:
                 if step == next_wake:
                     next_wake = wake(args, p, group, pair, stretch, length, step)
-                partial = advance(simt.shared_complexes(), ((buffer + warp * PARTIAL_SUMS) >> 1) + lane)
                 for ahead in range(STEPS_AT_ONCE):
-                    ab, upcoming = upcoming, load(coefficients, step + ahead + 1)
-                    sum_over_pairs(p, even, odd, advance(partial, 128 * ahead))
+                    if ahead < shares:  # the last round's sums, in the shadow of this round's products
+                        add_partials(advance(posted, warps * _PARTIALS - buffer), pending, ahead)
+                    coefficients = advance(coefficients, 1)
+                    ab, upcoming = upcoming, load(coefficients, 0)
+                    sum_over_pairs(p, even, odd, advance(own, buffer + 4 * _ROW * ahead))
                     step_on(p, u, ab)
                 simt.barrier()
-                origin = slab_origin + summed.origin + ((first + step) << (groups.size_log2 + 1))
-                add_partials(
-                    args, advance(simt.shared_doubles(), buffer), origin, length, summed.order != NO_ORDER
-                )
-                step, buffer = step + STEPS_AT_ONCE, warps * PARTIAL_SUMS - buffer
+                stride = pending.step_stride
+                pending = Pending(target, narrow(length * stride), stride, summed.order != NO_ORDER)
+                target = advance(target, STEPS_AT_ONCE * stride)
+                step, buffer = narrow(step + STEPS_AT_ONCE), narrow(warps * _PARTIALS - buffer)
             tile += args.slabs
+        for share in range(shares):
+            add_partials(advance(posted, warps * _PARTIALS - buffer), pending, share)
 
     return kernel

@@ -2,11 +2,12 @@
 
 A block owns 8 columns of one group, and walks along their degrees a tile at a time: downwards, or
 upwards for the adjoint. A thread owns a segment of 8 degrees of one column, in the order of travel.
-For each sweep it finds how its segment maps an incoming carry, the first warp chains those maps, and
-the thread then rotates its values with the true carry.
+For each sweep it finds how its segment maps an incoming carry, the block chains those maps, and the
+thread then rotates its values with the true carry.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.cuda import simt
@@ -21,15 +22,28 @@ from numbasht.kernels.language import (
     local_doubles,
     store,
 )
-from numbasht.kernels.records import NO_ORDER, Sweeps, spin_of
+from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, spin_of
 from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 SEGMENT = 8
-CARRIES = 32  # real numbers that a sweep hands from tile to tile: 8 columns, 2 parities, 2 parts
+CARRIES = 16  # that a sweep hands from tile to tile: 8 columns of 2 parities
+_WARP_LINKS = 24  # complex numbers in which a warp posts its own outgoing carries and its gains
+
+
+class Relay(NamedTuple):
+    """A tile makes one exchange for each sweep, numbered in the order that they happen."""
+
+    saved: Complexes  # [exchange]: the carries out of the previous tile
+    done: int  # exchanges of earlier tiles
+
+
+@inline
+def exchanges(args: Sweeps) -> int:
+    return (1 << args.groups.size_log2) + args.groups.spins.largest
 
 
 def shared_bytes(threads: int) -> int:
-    return threads * 6 * 8
+    return 2 * 16 * _WARP_LINKS * (threads // 32)
 
 
 @inline
@@ -48,45 +62,63 @@ def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
 
 
 @inline
-def _exchange(gains: complex, carries: Complexes, saved: Doubles, first_tile: bool) -> None:
-    """Turn each segment's own outgoing carries, one for each parity, into its incoming ones.
+def _shuffled(value: complex, lane: int) -> complex:
+    return complex(simt.shuffle(value.real, lane), simt.shuffle(value.imag, lane))
 
-    A segment passes on its own carry plus its gain times the one that it receives.
-    """
-    thread, threads = simt.thread(), simt.threads()
-    carry = saved[thread] if thread < CARRIES and not first_tile else 0.0
-    store(simt.shared_complexes(), 2 * thread, carries[0])
-    store(simt.shared_complexes(), 2 * thread + 1, carries[1])
-    store(simt.shared_complexes(), 2 * threads + thread, gains)
-    simt.barrier()
-    if thread < CARRIES:
-        own, gain = local_doubles(8), local_doubles(8)
-        for batch in range(threads >> 6):
-            cells = advance(simt.shared_doubles(), 8 * CARRIES * batch + thread)
-            factors = advance(simt.shared_doubles(), 4 * (threads + CARRIES * batch) + (thread >> 1))
-            for segment in range(8):
-                own[segment], gain[segment] = cells[CARRIES * segment], factors[(CARRIES >> 1) * segment]
-            for segment in range(8):
-                cells[CARRIES * segment] = carry
-                carry = own[segment] + gain[segment] * carry
-        saved[thread] = carry
-    simt.barrier()
-    carries[0] = load(simt.shared_complexes(), 2 * thread)
-    carries[1] = load(simt.shared_complexes(), 2 * thread + 1)
+
+def _exchange(chains: int) -> Callable[..., None]:
+    @inline
+    def exchange(carries: Complexes, gains: Doubles, relay: Relay, number: int) -> None:
+        """Turn each segment's own outgoing carries, one for each chain, into its incoming ones.
+
+        A segment passes on its own carry plus its gain times the one that it receives. Such maps
+        compose: by shuffles over a warp's 4 segments, and over warps in two buffers used in turn.
+        """
+        lane, warp, warps = simt.thread() & 31, simt.thread() >> 5, simt.threads() >> 5
+        column, incoming = lane & 7, local_complexes(2)
+        links = advance(simt.shared_complexes(), _WARP_LINKS * warps * ((relay.done + number) & 1) + column)
+        saved = advance(relay.saved, CARRIES * number)
+        for chain in range(chains):
+            incoming[chain] = 0j if relay.done == 0 else load(saved, 8 * chain + column)
+        for level in range(2):
+            for chain in range(chains):
+                before = (lane - (8 << level)) & 31
+                carry, gain = _shuffled(carries[chain], before), simt.shuffle(gains[chain], before)
+                if lane >= 8 << level:
+                    carries[chain] += scaled(carry, gains[chain])
+                    gains[chain] *= gain
+        if lane >= 24:
+            for chain in range(chains):
+                store(links, _WARP_LINKS * warp + 8 * chain, carries[chain])
+            store(links, _WARP_LINKS * warp + 16, complex(gains[0], gains[1]))
+        simt.barrier()
+        for earlier in range(warp):
+            both = load(links, _WARP_LINKS * earlier + 16)
+            for chain in range(chains):
+                own = load(links, _WARP_LINKS * earlier + 8 * chain)
+                incoming[chain] = own + scaled(incoming[chain], both.imag if chain else both.real)
+        for chain in range(chains):
+            outgoing = carries[chain] + scaled(incoming[chain], gains[chain])
+            if simt.thread() >= simt.threads() - 8:
+                store(saved, 8 * chain + column, outgoing)
+            received = _shuffled(outgoing, (lane - 8) & 31)
+            carries[chain] = received if lane >= 8 else incoming[chain]
+
+    return exchange
 
 
 def _sweep(gap: int) -> Callable[..., None]:
+    exchange = _exchange_two if gap == 2 else _exchange(1)
+
     @inline
-    def sweep(
-        values: Complexes, cos: Doubles, sin: Doubles, active: bool, saved: Doubles, first: bool
-    ) -> None:
+    def sweep(values: Complexes, cos: Doubles, sin: Doubles, active: bool, relay: Relay, number: int) -> None:
         carries, gains = local_complexes(2), local_doubles(2)
         for chain in range(2):
-            carries[chain], gains[chain] = 0j, 1.0
-        for e in range(SEGMENT):
+            carries[chain], gains[chain] = scaled(values[chain], cos[chain]), sin[chain]
+        for e in range(gap, SEGMENT):
             carries[e & (gap - 1)] = rotated(values[e], carries[e & (gap - 1)], cos[e], sin[e])[1]
             gains[e & (gap - 1)] *= sin[e]
-        _exchange(complex(gains[0], gains[1]), carries, saved, first)
+        exchange(carries, gains, relay, number)
         if active:
             for e in range(SEGMENT):
                 values[e], carries[e & (gap - 1)] = rotated(values[e], carries[e & (gap - 1)], cos[e], sin[e])
@@ -94,6 +126,7 @@ def _sweep(gap: int) -> Callable[..., None]:
     return sweep
 
 
+_exchange_two = _exchange(2)
 _sweep_neighbours, _sweep_alternate = _sweep(1), _sweep(2)
 
 
@@ -101,9 +134,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     travel = 1 if adjoint else -1
 
     @inline
-    def sweep_spin(
-        args: Sweeps, values: Complexes, l: int, m: int, channel: int, saved: Doubles, first: bool
-    ) -> None:
+    def sweep_spin(args: Sweeps, values: Complexes, l: int, m: int, channel: int, relay: Relay) -> None:
         cos, sin, spins = local_doubles(SEGMENT), local_doubles(SEGMENT), args.groups.spins
         for count in range(spins.largest):
             s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
@@ -111,12 +142,11 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             for e in range(SEGMENT):
                 cos[e], unsigned = _cos_sin(spin_rotation(l + travel * e, m, s, sweep))
                 sin[e] = sign * unsigned
-            _sweep_neighbours(
-                values, cos, sin, sweep < min(m, s), advance(saved, CARRIES * (8 + sweep)), first
-            )
+            number = count + (1 << args.groups.size_log2 if adjoint else 0)
+            _sweep_neighbours(values, cos, sin, sweep < min(m, s), relay, number)
 
     @inline
-    def sweep_orders(args: Sweeps, values: Complexes, l: int, base: int, saved: Doubles, first: bool) -> None:
+    def sweep_orders(args: Sweeps, values: Complexes, l: int, base: int, relay: Relay) -> None:
         """The 8 columns of a segment need the same rotations, so each works out one and shares it."""
         cos, sin = local_doubles(SEGMENT), local_doubles(SEGMENT)
         lane, last_slot = simt.thread() & 31, (1 << args.groups.size_log2) - 1
@@ -126,19 +156,22 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             for e in range(SEGMENT):
                 cos[e], sin[e] = simt.shuffle(own[0], (lane & 24) + e), simt.shuffle(own[1], (lane & 24) + e)
             active = sweep < (lane & last_slot)
-            _sweep_alternate(values, cos, sin, active, advance(saved, CARRIES * (1 + sweep)), first)
+            _sweep_alternate(
+                values, cos, sin, active, relay, count + (1 if adjoint else args.groups.spins.largest)
+            )
 
     @inline
     def change_basis(
-        values: Complexes, factors: Complexes, row: int, rows: int, saved: Doubles, first: bool
+        args: Sweeps, values: Complexes, factors: Complexes, row: int, rows: int, relay: Relay
     ) -> None:
         """Between λ_lm and the recurrence's p[k]: an even degree also draws on the next but one."""
-        own, carries = local_complexes(SEGMENT), local_complexes(2)
+        own, carries, gains = local_complexes(SEGMENT), local_complexes(2), local_doubles(2)
         for e in range(SEGMENT):
             own[e] = load(factors, min(max(row + travel * e, 0), rows - 1))
         for chain in range(2):
             carries[chain] = scaled(values[6 + chain], own[6 + chain].imag if adjoint else 1.0)
-        _exchange(0j, carries, saved, first)
+            gains[chain] = 0.0
+        _exchange_two(carries, gains, relay, 0 if adjoint else exchanges(args) - 1)
         for e in range(SEGMENT):
             incoming = scaled(carries[e & 1], 1.0 if adjoint else own[e].imag)
             carries[e & 1] = scaled(values[e], own[e].imag if adjoint else 1.0)
@@ -148,19 +181,19 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
         groups = args.groups
         group, first_channel, _ = block_task(groups, args.channels, 1)
         channel, m, origin = column_at(groups, args.channels, group, first_channel, simt.thread() & 7)
-        base, rows = groups.bases[group], 2 * (groups.offsets[group + 1] - groups.offsets[group])
-        lowest, end = lowest_degree(args, channel, m) - base, args.L - base
+        base, padded = groups.bases[group], 2 * (groups.offsets[group + 1] - groups.offsets[group])
+        lowest, end, rows = lowest_degree(args, channel, m) - base, args.L - base, padded - 2 * PADDING_STEPS
         owned = first_channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
         m = 0 if m == NO_ORDER else m
         factors = advance(groups.factors, 2 * groups.offsets[group])
-        saved = advance(args.carries, simt.block() * CARRIES * (8 + groups.spins.largest))
+        relay = Relay(advance(args.carries, simt.block() * CARRIES * exchanges(args)), 0)
         slab_stride = (args.channels * groups.steps) << (groups.size_log2 + 1)
         source = advance(args.weights if adjoint else args.coefficients, origin)
         target = advance(args.coefficients if adjoint else args.weights, origin)
 
         values, travelled = local_complexes(SEGMENT), 0
         while travelled < rows:
-            position, first = travelled + SEGMENT * (simt.thread() >> 3), travelled == 0
+            position = travelled + SEGMENT * (simt.thread() >> 3)
             row = position if adjoint else rows - 1 - position
             for e in range(SEGMENT):
                 values[e] = 0j
@@ -170,18 +203,25 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
                     value = load(source, slab * slab_stride + (min(max(at, 0), rows - 1) << groups.size_log2))
                     values[e] += value if (adjoint or at >= lowest) and at < end else 0j
             if adjoint:
-                change_basis(values, factors, row, rows, saved, first)
-                sweep_orders(args, values, base + row, base, saved, first)
-                sweep_spin(args, values, base + row, m, channel, saved, first)
+                change_basis(args, values, factors, row, rows, relay)
+                sweep_orders(args, values, base + row, base, relay)
+                sweep_spin(args, values, base + row, m, channel, relay)
             else:
-                sweep_spin(args, values, base + row, m, channel, saved, first)
-                sweep_orders(args, values, base + row, base, saved, first)
-                change_basis(values, factors, row, rows, saved, first)
+                sweep_spin(args, values, base + row, m, channel, relay)
+                sweep_orders(args, values, base + row, base, relay)
+                change_basis(args, values, factors, row, rows, relay)
             for e in range(SEGMENT):
                 at = row + travel * e
                 if owned and 0 <= at < rows:
                     kept = not adjoint or lowest <= at < end
                     store(target, at << groups.size_log2, values[e] if kept else 0j)
-            travelled += simt.threads()
+            travelled, relay = travelled + simt.threads(), Relay(relay.saved, relay.done + exchanges(args))
+            if exchanges(args) == 1:
+                simt.barrier()  # otherwise one lies between saving a carry and loading it
+
+        row = rows + (simt.thread() >> 3)
+        while owned and row < padded:
+            store(target, row << groups.size_log2, 0j)
+            row += simt.threads() >> 3
 
     return kernel
