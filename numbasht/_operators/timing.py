@@ -1,0 +1,53 @@
+"""How long each step of an operator takes, for the tuner and the benchmarks."""
+
+from __future__ import annotations
+
+import time
+from itertools import pairwise
+
+import numpy as np
+
+from numbasht._backends.base import Backend, Step
+from numbasht._backends.cuda import CudaBackend
+from numbasht._backends.stages import numbers
+from numbasht._operators.base import Operator
+from numbasht.kernels.binding import Memory
+
+
+def _one_run(backend: Backend, steps: list[Step], stream: int) -> list[float]:
+    if isinstance(backend, CudaBackend):
+        events = [backend.device.new_event(timing=True) for _ in range(len(steps) + 1)]
+        for step in steps:  # keeps the card busy, so that the host's launch time stays out of the spans
+            step(stream)
+        events[0].record(stream)
+        for step, event in zip(steps, events[1:], strict=True):
+            step(stream)
+            event.record(stream)
+        events[-1].wait()
+        return [end.seconds_since(start) for start, end in pairwise(events)]
+    times = [time.perf_counter()]
+    for step in steps:
+        step(stream)
+        times.append(time.perf_counter())
+    return list(np.diff(times))
+
+
+def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
+    """Zeros would draw less power than real data, and run faster."""
+    noise = np.random.default_rng(0).normal(size=min(memory.nbytes // 8, 1 << 18))
+    for start in range(0, memory.nbytes, noise.nbytes):
+        size = min(noise.nbytes, memory.nbytes - start)
+        backend.copy_in(Memory(memory.address + start, size), noise.ctypes.data, size, stream)
+
+
+def step_times(operator: Operator, maps: int = 1, repeats: int = 5) -> list[tuple[str, float]]:
+    """Each step's name and median time in seconds, on double-precision noise."""
+    backend, stream = operator.backend, operator.backend.host_stream
+    with backend.turn(stream):
+        source, target = (
+            backend.allocate(8 * space.parts * maps) for space in (operator.source, operator.target)
+        )
+        _fill_with_noise(backend, source, stream)
+        steps = operator.steps(numbers(source), numbers(target), maps)
+        runs = [_one_run(backend, steps, stream) for _ in range(repeats + 1)][1:]
+    return [(step.name, float(seconds)) for step, seconds in zip(steps, np.median(runs, axis=0), strict=True)]
