@@ -12,7 +12,8 @@ import numpy as np
 
 from numbasht import _arrays, _selection
 from numbasht._checks import flag, integer, warn
-from numbasht._layouts import Problem, make_problem
+from numbasht._harmonic import checked_iterations
+from numbasht._layouts import make_problem
 from numbasht._operators.apply import apply
 from numbasht._operators.least_squares import LeastSquares
 from numbasht._operators.spherical import Sphere, Transform
@@ -38,16 +39,6 @@ class Solution(NamedTuple):
     residual: Any
     iterations: int
     converged: Any
-
-
-def checked_iterations(problem: Problem, iterations: Any) -> int:
-    iterations = integer("iter", iterations, 0)
-    if iterations and problem.nside and 3 * problem.nside < problem.L:
-        warn(
-            f"iter diverges for L above 3 * nside (L={problem.L}, nside={problem.nside}); "
-            "use iter=0, a lower L, or Plan.solve"
-        )
-    return iterations
 
 
 @contextmanager

@@ -2,51 +2,45 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from numbasht import _arrays, _cache, _selection
+from numbasht import _arrays, _selection
+from numbasht._checks import integer
+from numbasht._dispatch import dispatch
+from numbasht._harmonic import Harmonic, checked_iterations
 from numbasht._layouts import Problem, make_problem
-from numbasht._operators.apply import apply
-from numbasht._operators.spherical import Sphere, Transform
-from numbasht._plan import checked_iterations
-
-_remembered_problem = lru_cache(256, typed=True)(make_problem)
+from numbasht._linear import Call, constant_when_compiled, memoised
 
 
-def _problem(L: Any, spin: Any, nside: Any, sampling: Any, reality: Any, L_lower: Any, nest: Any) -> Problem:
-    try:
-        return _remembered_problem(L, spin, nside, sampling, reality, L_lower=L_lower, nest=nest)
-    except TypeError:  # perhaps only unhashable; if not, this gives the message
-        return make_problem(L, spin, nside, sampling, reality, L_lower=L_lower, nest=nest)
+@memoised
+def _problem_call(problem: Problem, name: str, kind: str, iterations: int, single: bool | None) -> Call:
+    return Call(Harmonic(problem, name, iterations), kind, single)
 
 
 def transform(
     problem: Problem, name: str, array: Any, kind: str, iterations: int = 0, single: bool | None = None
 ) -> Any:
     """One of a plan's four linear methods, on the backend that `kind` of method takes for this array."""
-    space = problem.maps if name in ("forward", "inverse_adjoint") else problem.coefficients
-    if (library := _arrays.device_library(array)) is not None:
-        batch = (
-            array.size
-            if isinstance(getattr(array, "size", None), int)
-            else np.prod(library.view(array).shape)
-        )
-        batch = max(1, int(batch) // space.size)
-        ordinal = None if kind == "cpu" else library.ordinal(array)
-    else:
-        array = array if _arrays.is_tensor(array) else _arrays.host_array(space.name, array)
-        batch = max(1, int(np.prod(array.shape)) // space.size)
-        stay = kind == "auto" and not _selection.gpu_pays(problem, batch)
-        ordinal = None if stay else _selection.choose_ordinal(kind, None)
-    config = _selection.default_config(problem, ordinal, batch)
-    return _cache.run_cached(
-        (problem, ordinal, config),
-        lambda: Sphere(problem, _selection.make_backend(ordinal, config)),
-        lambda sphere: apply(Transform(sphere, name, iterations), array, single),
-    )
+    return dispatch(_problem_call(problem, name, kind, iterations, single), array)
+
+
+@memoised
+def _remembered_call(
+    name: str, kind: str, iterations: Any, dtype: Any, L_lower: Any, nest: Any, *arguments: Any
+) -> Call:
+    problem = make_problem(*arguments, L_lower=L_lower, nest=nest)
+    return Call(Harmonic(problem, name, integer("iter", iterations, 0)), kind, _arrays.is_single(dtype))
+
+
+@constant_when_compiled
+def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
+    kind = _selection.method_kind(method)
+    if iterations is None:
+        iterations = 3 if method.lower() == "jax_healpy" else 0
+    call = _remembered_call(name, kind, iterations, *arguments)
+    if iterations:
+        checked_iterations(call.linear.workload[0], iterations)
+    return call
 
 
 def forward(
@@ -107,10 +101,8 @@ def forward(
     >>> print(flm.shape, flm[0, 7].real.round(6))
     (8, 15) 3.544908
     """
-    kind, problem = _selection.method_kind(method), _problem(L, spin, nside, sampling, reality, L_lower, nest)
-    iterations = (3 if method.lower() == "jax_healpy" else 0) if iter is None else iter
-    return transform(
-        problem, "forward", f, kind, checked_iterations(problem, iterations), _arrays.is_single(dtype)
+    return dispatch(
+        _call("forward", method, iter, dtype, L_lower, nest, L, spin, nside, sampling, reality), f
     )
 
 
@@ -147,5 +139,4 @@ def inverse(
     >>> print(numbasht.inverse(flm, 4, nside=1, sampling="healpix", reality=True).round(12))
     [1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1.]
     """
-    kind, problem = _selection.method_kind(method), _problem(L, spin, nside, sampling, reality, L_lower, nest)
-    return transform(problem, "inverse", flm, kind, 0, _arrays.is_single(dtype))
+    return dispatch(_call("inverse", method, 0, dtype, L_lower, nest, L, spin, nside, sampling, reality), flm)

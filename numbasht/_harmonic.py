@@ -1,0 +1,94 @@
+"""The description of the spherical transforms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from numbasht._backends.base import Backend
+from numbasht._checks import integer, warn
+from numbasht._foreign import Array, namespace
+from numbasht._layouts import Problem, Space
+from numbasht._linear import Linear, indices
+from numbasht._operators.spherical import Sphere, Transform
+
+
+def checked_iterations(problem: Problem, iterations: object) -> int:
+    count = integer("iter", iterations, 0)
+    if count and problem.nside and 3 * problem.nside < problem.L:
+        warn(
+            f"iter diverges for L above 3 * nside (L={problem.L}, nside={problem.nside}); "
+            "use iter=0, a lower L, or Plan.solve"
+        )
+    return count
+
+
+def counted_as_read(problem: Problem, flm: Array) -> Array:
+    """`after_adjoint` for an operator that reads coefficients: of a real field, m > 0 stands for -m too."""
+    if problem.packed:
+        return flm * (1 + (indices(0, flm.shape[-1], flm) >= problem.L))
+    return flm * (1 + namespace(flm).sign(indices(1 - problem.L, problem.L, flm))) if problem.real else flm
+
+
+def shared_as_written(problem: Problem, flm: Array) -> Array:
+    """`before_adjoint` for an operator that writes coefficients: a real field's m < 0 are copies."""
+    if problem.packed:
+        return flm * (1 + (indices(0, flm.shape[-1], flm) < problem.L)) / 2
+    if not problem.real:
+        return flm
+    signs = 1 - 2 * (indices(1 - problem.L, problem.L, flm) % 2)
+    return (flm + namespace(flm).flip(flm, (-1,)).conj() * signs) / 2
+
+
+@dataclass(frozen=True)
+class Harmonic(Linear):
+    """`name` is that of one of a plan's four linear methods."""
+
+    problem: Problem
+    name: str
+    iterations: int = 0
+
+    def __post_init__(self) -> None:
+        if self.name.startswith("forward"):
+            self.problem.check_analysis()
+
+    @property
+    def _analyses(self) -> bool:
+        return self.name in ("forward", "inverse_adjoint")
+
+    @cached_property
+    def source(self) -> Space:
+        return self.problem.maps if self._analyses else self.problem.coefficients
+
+    @cached_property
+    def target(self) -> Space:
+        return self.problem.coefficients if self._analyses else self.problem.maps
+
+    @property
+    def adjoint(self) -> Harmonic:
+        direction, _, adjoint = self.name.partition("_")
+        return Harmonic(self.problem, direction if adjoint else f"{direction}_adjoint", self.iterations)
+
+    @property
+    def key(self) -> Problem:
+        return self.problem
+
+    @property
+    def workload(self) -> tuple[Problem, int]:
+        return self.problem, 1
+
+    def build(self, backend: Backend) -> Sphere:
+        return Sphere(self.problem, backend)
+
+    def operator(self, built: Sphere) -> Transform:
+        return Transform(built, self.name, self.iterations)
+
+    @property
+    def skips_unseen(self) -> bool:
+        return self.name == "forward"
+
+    def before_adjoint(self, cotangent: Array) -> Array:
+        return shared_as_written(self.problem, cotangent) if self._analyses else cotangent
+
+    def after_adjoint(self, cotangent: Array) -> Array:
+        return cotangent if self._analyses else counted_as_read(self.problem, cotangent)
