@@ -16,7 +16,9 @@ import base64
 import dataclasses
 import io
 import math
+import operator
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
@@ -138,22 +140,34 @@ def from_token(token: str) -> Call:
 def constant_when_compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compile` runs such a function once, on plain arguments, instead of tracing it."""
     function.__dict__["_dynamo_marked_constant"] = True  # `assume_constant_result`, without the import
-    return function
+
+    def specialised(*arguments: Any) -> Result:
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            # The compiler makes a symbol of an integer that has changed, and `index` makes it a number again.
+            return function(*[operator.index(each) if type(each) is int else each for each in arguments])
+        return function(*arguments)
+
+    return specialised
 
 
 def memoised(function: Callable[..., Result]) -> Callable[..., Result]:
     """For a pure function of a user's unchecked arguments, passed by position."""
-    remembered = lru_cache(256, typed=True)(function)
+    return constant_when_compiled(remembered(function))
+
+
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`lru_cache`, for arguments that may be unhashable."""
+    cached = lru_cache(256, typed=True)(function)
 
     @wraps(function)
     def lookup(*arguments: Any) -> Result:
         try:
-            return remembered(*arguments)
+            return cached(*arguments)
         except TypeError:  # perhaps only unhashable; if not, the function gives the message
             pass
         return function(*arguments)
 
-    return constant_when_compiled(lookup)
+    return lookup
 
 
 _lent: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()

@@ -5,16 +5,18 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbasht import _arrays, _selection
 from numbasht._checks import flag, integer, warn
-from numbasht._harmonic import checked_iterations
+from numbasht._dispatch import dispatch, dispatch_now
+from numbasht._harmonic import Harmonic, checked_iterations
 from numbasht._layouts import make_problem
-from numbasht._operators.apply import apply
+from numbasht._linear import Call, constant_when_compiled, from_token, lend
 from numbasht._operators.least_squares import LeastSquares
 from numbasht._operators.spherical import Sphere, Transform
 
@@ -39,6 +41,18 @@ class Solution(NamedTuple):
     residual: Any
     iterations: int
     converged: Any
+
+
+@lru_cache(256)
+def _remembered_call(token: str, name: str, iterations: int) -> Call:
+    call = from_token(token)
+    return replace(call, linear=Harmonic(call.linear.workload[0], name, iterations))
+
+
+@constant_when_compiled
+def _method_call(token: str, name: str, iterations: Any) -> Call:
+    """The call of one of a plan's methods, given the token of another."""
+    return _remembered_call(token, name, checked_iterations(from_token(token).linear.workload[0], iterations))
 
 
 @contextmanager
@@ -146,6 +160,11 @@ class Plan:
             config = _selection.default_config(problem, ordinal, batch)
         self._sphere = Sphere(problem, _selection.make_backend(ordinal, config))
         Transform(self._sphere, "inverse").reserve(1, staged=False)
+        call = Call(
+            Harmonic(problem, "inverse"), self.backend, self._single, ordinal, config, id(self._sphere)
+        )
+        lend(call, self._sphere)
+        self._token = call.token
 
     @property
     def backend(self) -> str:
@@ -176,8 +195,8 @@ class Plan:
         options = {name: value for name, value in self._options.items() if name != "config"}
         return partial(Plan, **options), self._arguments
 
-    def _apply(self, name: str, array: Any, iterations: int, out: Any, stream: Any) -> Any:
-        return apply(Transform(self._sphere, name, iterations), array, self._single, out, stream)
+    def _apply(self, name: str, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
+        return dispatch(_method_call(self._token, name, iterations), array, out, stream)
 
     def inverse(self, flm: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Synthesise maps: the sum of ``flm * sYlm``.
@@ -210,7 +229,7 @@ class Plan:
         >>> print(numbasht.Plan(4, sampling="gl").forward(np.ones((4, 7)))[0, 3].real.round(6))
         3.544908
         """
-        return self._apply("forward", f, checked_iterations(self._problem, iter), out, stream)
+        return self._apply("forward", f, iter, out, stream)
 
     def inverse_adjoint(self, f: Any, *, out: Any = None, stream: Any = None) -> Any:
         """The adjoint of `inverse`: the sum over pixels of ``conj(sYlm) * f``, with no weights.
@@ -235,7 +254,7 @@ class Plan:
         >>> numbasht.Plan(4, nside=2, sampling="healpix").forward_adjoint(np.ones((4, 7)), iter=2).shape
         (48,)
         """
-        return self._apply("forward_adjoint", flm, checked_iterations(self._problem, iter), out, stream)
+        return self._apply("forward_adjoint", flm, iter, out, stream)
 
     def solve(self, f: Any, *, tol: float = 1e-10, maxiter: int = 500, progress: bool = False) -> Solution:
         """Find the coefficients that minimise ``norm(f - inverse(flm))``, by conjugate gradients.
@@ -266,7 +285,7 @@ class Plan:
         maxiter = integer("maxiter", maxiter, 1)
         with _progress_bar(flag("progress", progress)) as report:
             solver = LeastSquares(self._sphere, float(tol), maxiter, report)
-            flm = apply(solver, f, self._single)
+            flm = dispatch_now(solver, f, self._single)
         batch = tuple(flm.shape)[: -len(solver.target.shape)]
         residual, converged = (
             np.reshape(solver.residuals, batch),

@@ -9,7 +9,7 @@ from numbasht._checks import integer
 from numbasht._dispatch import dispatch
 from numbasht._harmonic import Harmonic, checked_iterations
 from numbasht._layouts import Problem, make_problem
-from numbasht._linear import Call, constant_when_compiled, memoised
+from numbasht._linear import Call, constant_when_compiled, memoised, remembered
 
 
 @memoised
@@ -24,7 +24,7 @@ def transform(
     return dispatch(_problem_call(problem, name, kind, iterations, single), array)
 
 
-@memoised
+@remembered
 def _remembered_call(
     name: str, kind: str, iterations: Any, dtype: Any, L_lower: Any, nest: Any, *arguments: Any
 ) -> Call:

@@ -1,0 +1,63 @@
+"""The shapes and derivatives of a call, written once for every framework.
+
+Derivatives are over the reals, which is PyTorch's convention. JAX conjugates on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from numbasht._foreign import Array, namespace
+from numbasht._linear import Call
+from numbasht._operators.apply import batch_shape, dtype_of
+from numbasht.kernels.modes import UNSEEN, UNSEEN_TOLERANCE
+
+Apply = Callable[[Call, Array], Array]
+
+
+def _dtype_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def is_single(array: Array) -> bool:
+    return _dtype_name(array).endswith(("float32", "complex64", "f4", "c8"))  # the last two: big-endian
+
+
+def is_complex(array: Array) -> bool:
+    return _dtype_name(array).startswith("complex")
+
+
+def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The result's shape and dtype, or a ValueError if `array` has the wrong shape."""
+    source, target = call.linear.source, call.linear.target
+    single = is_single(array) if call.single is None else call.single
+    return batch_shape(source, tuple(array.shape)) + target.shape, dtype_of(target, single)
+
+
+@lru_cache(256)
+def _adjoint(call: Call, single: bool) -> Call:
+    return replace(call, linear=call.linear.adjoint, single=single)
+
+
+def transpose(apply: Apply, call: Call, cotangent: Array, single: bool) -> Array:
+    """The transpose of a call whose input was in `single` precision or not. It is differentiable in turn."""
+    linear = call.linear
+    return linear.after_adjoint(apply(_adjoint(call, single), linear.before_adjoint(cotangent)))
+
+
+def where_seen(pixels: Array, change: Array) -> Array:
+    """`change`, with zero for each real number of `pixels` that is UNSEEN."""
+    if is_complex(pixels):
+        return where_seen(pixels.real, change.real) + 1j * where_seen(pixels.imag, change.imag)
+    return namespace(change).where(abs(pixels - UNSEEN) <= UNSEEN_TOLERANCE, 0, change)
+
+
+def check_version(name: str, version: str, oldest: tuple[int, ...], purpose: str) -> None:
+    if tuple(int(part) for part in version.split(".")[: len(oldest)]) < oldest:
+        needed = ".".join(map(str, oldest))
+        raise RuntimeError(f"numbasht needs {name} {needed} or later for {purpose}; got {version}")

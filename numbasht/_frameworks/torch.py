@@ -1,0 +1,81 @@
+"""One custom operator, which takes the call as its token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from numbasht._foreign import Array
+from numbasht._frameworks import rules
+from numbasht._frameworks.tracking import is_transformed
+from numbasht._linear import Call, from_token, run
+from numbasht._operators.apply import batch_shape
+
+rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
+
+
+# Unsafe in a CUDA graph, as a plan's workspace is ordered by events from outside it, and may move.
+@torch.library.custom_op(
+    "numbasht::apply",
+    mutates_args=(),
+    schema="(Tensor array, str token) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+def operator(array: Array, token: str) -> Array:
+    return run(from_token(token), array)
+
+
+@operator.register_fake
+def _empty_result(array: Array, token: str) -> Array:
+    shape, dtype = rules.result_type(from_token(token), array)
+    return array.new_empty(shape, dtype=getattr(torch, dtype.name))
+
+
+@operator.register_vmap
+def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tuple[Array, int]:
+    array = array.movedim(axes[0], 0)
+    batch_shape(
+        from_token(token).linear.source, tuple(array.shape[1:])
+    )  # the mapped axis is not the sphere's
+    return operator(array, token), 0
+
+
+class _Derivatives(torch.autograd.Function):
+    """`torch.func` and forward mode need this class. The compiler needs the bare operator."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(array: Array, token: str) -> Array:
+        return operator(array, token)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Array, str], output: Array) -> None:
+        array, token = inputs
+        ctx.call, ctx.dtype, ctx.single = from_token(token), array.dtype, rules.is_single(array)
+        if ctx.call.linear.skips_unseen:
+            ctx.save_for_backward(array)
+            ctx.save_for_forward(array)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
+        gradient = rules.transpose(apply, ctx.call, cotangent, ctx.single)
+        return _where_seen(ctx, (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Array, _token: None) -> Array:
+        return apply(ctx.call, _where_seen(ctx, tangent))
+
+
+def _where_seen(ctx: Any, change: Array) -> Array:
+    return rules.where_seen(ctx.saved_tensors[0].detach(), change) if ctx.call.linear.skips_unseen else change
+
+
+operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)
+
+
+def apply(call: Call, array: Array) -> Array:
+    if not torch.compiler.is_compiling() and is_transformed():
+        return _Derivatives.apply(array, call.token)
+    return operator(array, call.token)

@@ -1,0 +1,24 @@
+"""Whether PyTorch is watching a tensor. If not, the kernels take its memory with no operator in between."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def is_transformed() -> bool:
+    """Inside `torch.func` or forward-mode differentiation."""
+    torch = sys.modules["torch"]
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_tracked(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return bool(
+        torch.compiler.is_compiling()
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or is_transformed()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or not torch._C._has_storage(tensor)  # the batches of `autograd.grad(is_grads_batched=True)`
+    )
