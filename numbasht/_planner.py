@@ -75,7 +75,7 @@ def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
 
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
-    analysis = Blocks(32, 4, 2)
+    analysis = Blocks(40, 4, 2)
     groups = -(-sizes.orders // 8)
     return CudaConfig(
         tile_product=tile_products(limits.capability)[0],
@@ -86,7 +86,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
             slabs_to_fill(limits, analysis, groups * sizes.channels), -(-sizes.pairs // analysis.pairs)
         ),
         sweep_threads=128 if sizes.L <= 88 else 256,
-        fft_points=min(8192, limits.shared_bytes // 16),
+        fft_points=min(4096, limits.shared_bytes // 16),
         fft_shared_points=limits.shared_bytes // 16,
         fft_threads=768,
     )

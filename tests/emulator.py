@@ -70,9 +70,8 @@ def _accumulate(c, *operands):
     c[: products.size] += products
 
 
-def _add_to(pointer, value, wanted):
-    if wanted:
-        pointer[0] += value
+def _add_to(pointer, value):
+    pointer[0] += value
 
 
 def _advance_warp(lanes, order):

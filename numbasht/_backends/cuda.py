@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -105,7 +106,13 @@ class CudaBackend(Backend):
     def each(
         self, body: Callable[..., None], args: Any, box: tuple[int, int, int], *, slow: bool = False
     ) -> Step:
-        width_log2, height_log2, threads = (5, 0, 32) if slow else (8, 0, 256) if box[1] == 1 else (4, 4, 256)
+        width_log2, height_log2, threads = (
+            (5, 0, 32)
+            if slow
+            else (8, 0, 256)
+            if box[1] == 1
+            else (*eval(os.environ.get("TILE", "(4,4)")), 256)
+        )
         tiled = Box(*box, width_log2, height_log2)
         across, down = tiles_across(tiled)
         kernel = Kernel(elements.each, (body,))
@@ -144,8 +151,8 @@ class CudaBackend(Backend):
 
     def line_ffts(self, lines: Integers) -> LineFfts:
         table = FftTable(lines, self.config.fft_points, self.config.fft_shared_points)
-        passes, roots, positions = map(self.upload, (table.passes, table.roots, table.positions))
-        tables = rings.FftTables(passes, roots, positions, self.table(16 * table.spectrum_points))
+        passes, roots, cells = map(self.upload, (table.passes, table.roots, table.cells))
+        tables = rings.FftTables(passes, roots, cells, self.table(16 * table.spectrum_points))
         if len(table.chirps):
             chirps = partial(
                 self._fft_steps, tables, self.upload(table.chirps), table.field(table.chirps, "size")

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._grids import Integers
 from numbasht._tables.lines import column
-from numbasht.kernels.cuda.fft import FORWARD, TRANSPOSED, TURN
+from numbasht.kernels.cuda.fft import FORWARD, TRANSPOSED, TURN, cell
 from numbasht.kernels.cuda.rings import Piece
 from numbasht.kernels.modes import LINE_FIELDS
 
@@ -52,7 +52,7 @@ class FftTable:
 
     def __init__(self, lines: Integers, preferred: int, most: int) -> None:
         self._passes: list[tuple[int, int, int, int]] = []
-        self._roots, self._positions = [np.ones(1, complex)], [np.zeros(1, np.int64)]
+        self._roots, self._cells = [np.ones(1, complex)], [np.zeros(1, np.int64)]
         self._roots_at: dict[tuple[int, int], int] = {}
         self._passes_at: dict[tuple[int, bool], int] = {}
         self._table_at: dict[int, int] = {}
@@ -70,9 +70,9 @@ class FftTable:
             np.sort(np.unique(self.field(chirped, "table"), return_index=True)[1])
         ]
         self.passes = np.array(self._passes, np.int64)
-        self.roots, self.positions = (
+        self.roots, self.cells = (
             np.concatenate(self._roots),
-            np.concatenate(self._positions).astype(np.int32),
+            np.concatenate(self._cells).astype(np.int32),
         )
 
     @staticmethod
@@ -84,8 +84,8 @@ class FftTable:
         key = bins if size == bins else -(bins + (size << 20))
         if key not in self._table_at:
             if size == bins:
-                self._table_at[key] = sum(map(len, self._positions))
-                self._positions.append(_scrambled_positions(size))
+                self._table_at[key] = sum(map(len, self._cells))
+                self._cells.append(np.array([cell(at) for at in _scrambled_positions(size).tolist()]))
             else:
                 self._table_at[key] = self.spectrum_points
                 self.spectrum_points += size

@@ -8,10 +8,10 @@ so that a group's orders lie side by side.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Longs, advance, divide, inline, load, store
+from numbasht.kernels.language import Complexes, Longs, advance, divide, inline, load, narrow, store
 from numbasht.kernels.records import Legendre, Numbers, Pairs
 
 UNSEEN = -1.6375e30
@@ -37,11 +37,28 @@ class Spectra(NamedTuple):
     map_stride: int
 
 
+class Rows(NamedTuple):
+    """One line's modes."""
+
+    plus: Complexes
+    minus: Complexes
+    half_width: int
+
+
 class Pixels(NamedTuple):
     numbers: Numbers
     interleaved: int  # 1 if the array is complex
     map_stride: int  # in real numbers
     skip_unseen: int
+
+
+class Parts(NamedTuple):
+    """One line's pixels, in either precision. A line with no imaginary part has its real one twice."""
+
+    real: Any
+    imaginary: Any
+    stride: int
+    both: bool
 
 
 class Aliasing(NamedTuple):
@@ -51,7 +68,7 @@ class Aliasing(NamedTuple):
 
 @inline
 def column_of(m: int, half_width: int) -> int:
-    return (m >> 1) + (m & 1) * half_width
+    return narrow((narrow(m) >> 1) + (m & 1) * half_width)
 
 
 @inline
@@ -111,9 +128,14 @@ def line_at(row: Longs) -> Line:
 
 
 @inline
-def line_index(spectra: Spectra, line: Line, map_index: int, m: int) -> int:
-    row = line.plus if m >= 0 else line.minus
-    return map_index * spectra.map_stride + row + column_of(abs(m), spectra.half_width)
+def rows_of(spectra: Spectra, line: Line, map_index: int) -> Rows:
+    own = advance(spectra.modes, map_index * spectra.map_stride)
+    return Rows(advance(own, line.plus), advance(own, line.minus), spectra.half_width)
+
+
+@inline
+def mode_at(rows: Rows, m: int) -> Complexes:
+    return advance(rows.plus if m >= 0 else rows.minus, column_of(abs(m), rows.half_width))
 
 
 @inline
@@ -124,13 +146,20 @@ def first_alias(line: Line, bin_index: int) -> tuple[int, float]:
 
 
 @inline
-def spread_bin(spectra: Spectra, line: Line, map_index: int, bin_index: int, value: complex) -> None:
+def spread_bin(rows: Rows, line: Line, bin_index: int, value: complex) -> None:
     """Give every order that falls in a bin its value."""
+    if bin_index == 0:
+        store(rows.minus, 0, value)
+    if line.limit < line.length:  # nearly every line: at most one order of each sign
+        below = narrow(line.length - bin_index)
+        if narrow(bin_index) <= narrow(line.limit):
+            store(rows.plus, column_of(bin_index, rows.half_width), value)
+        if below <= narrow(line.limit):
+            store(rows.minus, column_of(below, rows.half_width), scaled(value, alternating(line.shifted)))
+        return
     m, sign = first_alias(line, bin_index)
     while m <= line.limit:
-        store(spectra.modes, line_index(spectra, line, map_index, m), scaled(value, sign))
-        if m == 0:
-            store(spectra.modes, map_index * spectra.map_stride + line.minus, scaled(value, sign))
+        store(mode_at(rows, m), 0, scaled(value, sign))
         m, sign = m + line.length, sign * alternating(line.shifted)
 
 
@@ -139,12 +168,12 @@ def alias_modes(args: Aliasing, bin_index: int, line_number: int, map_index: int
     """What a ring FFT and its adjoint do to one bin's modes, apart from a factor of the ring's length."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))
     if bin_index < line.length:
-        total = 0j
+        rows, total = rows_of(args.spectra, line, map_index), 0j
         m, sign = first_alias(line, bin_index)
         while m <= line.limit:
-            total += scaled(load(args.spectra.modes, line_index(args.spectra, line, map_index, m)), sign)
+            total += scaled(load(mode_at(rows, m), 0), sign)
             m, sign = m + line.length, sign * alternating(line.shifted)
-        spread_bin(args.spectra, line, map_index, bin_index, total)
+        spread_bin(rows, line, bin_index, total)
 
 
 @inline
@@ -176,14 +205,17 @@ def write_complex(numbers: Numbers, index: int, value: complex) -> None:
 
 
 @inline
-def read_pixel(pixels: Pixels, line: Line, map_index: int, pixel: int) -> complex:
-    origin = map_index * pixels.map_stride
-    if pixels.interleaved:
-        return read_complex(pixels.numbers, ((origin + line.real_part) >> 1) + pixel)
-    real = read_real(pixels.numbers, origin + line.real_part + pixel)
-    if line.imaginary_part < 0:
-        return complex(real, 0.0)
-    return complex(real, read_real(pixels.numbers, origin + line.imaginary_part + pixel))
+def parts_of(numbers: Any, pixels: Pixels, line: Line, map_index: int) -> Parts:
+    """`numbers` is `pixels.numbers.singles` or `doubles`, so that a caller chooses outside its loop."""
+    own, both = advance(numbers, map_index * pixels.map_stride), line.imaginary_part >= 0
+    imaginary = advance(own, line.imaginary_part if both else line.real_part)
+    return Parts(advance(own, line.real_part), imaginary, 1 + pixels.interleaved, both)
+
+
+@inline
+def read_pixel(parts: Parts, pixel: int) -> complex:
+    at = narrow(pixel * parts.stride)
+    return complex(float(parts.real[at]), float(parts.imaginary[at]))
 
 
 @inline
@@ -192,16 +224,16 @@ def seen_part(value: float) -> float:
 
 
 @inline
-def seen(pixels: Pixels, value: complex) -> complex:
-    return complex(seen_part(value.real), seen_part(value.imag)) if pixels.skip_unseen else value
+def cleaned(pixels: Pixels, line: Line, value: complex) -> complex:
+    """What `read_pixel` gave, without UNSEEN values or a part that the line lacks."""
+    if pixels.skip_unseen:
+        value = complex(seen_part(value.real), seen_part(value.imag))
+    return value if line.imaginary_part >= 0 else complex(value.real, 0.0)
 
 
 @inline
-def write_pixel(pixels: Pixels, line: Line, map_index: int, pixel: int, value: complex) -> None:
-    origin = map_index * pixels.map_stride
-    if pixels.interleaved:
-        write_complex(pixels.numbers, ((origin + line.real_part) >> 1) + pixel, value)
-    else:
-        write_real(pixels.numbers, origin + line.real_part + pixel, value.real)
-        if line.imaginary_part >= 0:
-            write_real(pixels.numbers, origin + line.imaginary_part + pixel, value.imag)
+def write_pixel(parts: Parts, pixel: int, value: complex) -> None:
+    at = narrow(pixel * parts.stride)
+    parts.real[at] = value.real
+    if parts.both:
+        parts.imaginary[at] = value.imag

@@ -12,12 +12,15 @@ from numbasht.kernels.language import Complexes, Longs, advance, inline, load, l
 from numbasht.kernels.modes import (
     LINE_FIELDS,
     Line,
+    Parts,
     Pixels,
     Spectra,
+    cleaned,
     line_at,
-    line_index,
+    mode_at,
+    parts_of,
     read_pixel,
-    seen,
+    rows_of,
     write_pixel,
 )
 
@@ -62,37 +65,54 @@ def _wraps(line: Line) -> tuple[int, int]:
 
 @inline
 def fold_modes(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
+    rows = rows_of(args.spectra, line, map_index)
     for k in range(line.length):
         store(bins, k, 0j)
     for wrap in range(*_wraps(line)):
         origin, sign = wrap * line.length, alternating(wrap & line.shifted)
         for m in range(max(origin, -line.limit), min(origin + line.length, line.limit + 1)):
-            mode = load(args.spectra.modes, line_index(args.spectra, line, map_index, m))
-            store(bins, m - origin, load(bins, m - origin) + scaled(mode, sign))
+            store(bins, m - origin, load(bins, m - origin) + scaled(load(mode_at(rows, m), 0), sign))
     _shift(bins, line, False)
 
 
 @inline
 def unfold_modes(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
+    rows = rows_of(args.spectra, line, map_index)
     _shift(bins, line, True)
     for wrap in range(*_wraps(line)):
         origin, sign = wrap * line.length, alternating(wrap & line.shifted)
         for m in range(max(origin, -line.limit), min(origin + line.length, line.limit + 1)):
-            mode = scaled(load(bins, m - origin), sign)
-            store(args.spectra.modes, line_index(args.spectra, line, map_index, m), mode)
-    store(args.spectra.modes, map_index * args.spectra.map_stride + line.minus, load(bins, 0))
+            store(mode_at(rows, m), 0, scaled(load(bins, m - origin), sign))
+    store(rows.minus, 0, load(bins, 0))
+
+
+@inline
+def _write(parts: Parts, line: Line, bins: Complexes) -> None:
+    for pixel in range(line.length):
+        write_pixel(parts, pixel, load(bins, pixel))
 
 
 @inline
 def write_pixels(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
+    if args.pixels.numbers.single:
+        _write(parts_of(args.pixels.numbers.singles, args.pixels, line, map_index), line, bins)
+    else:
+        _write(parts_of(args.pixels.numbers.doubles, args.pixels, line, map_index), line, bins)
+
+
+@inline
+def _read(pixels: Pixels, parts: Parts, line: Line, bins: Complexes) -> None:
     for pixel in range(line.length):
-        write_pixel(args.pixels, line, map_index, pixel, load(bins, pixel))
+        store(bins, pixel, cleaned(pixels, line, read_pixel(parts, pixel)))
 
 
 @inline
 def read_pixels(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
-    for pixel in range(line.length):
-        store(bins, pixel, seen(args.pixels, read_pixel(args.pixels, line, map_index, pixel)))
+    pixels = args.pixels
+    if pixels.numbers.single:
+        _read(pixels, parts_of(pixels.numbers.singles, pixels, line, map_index), line, bins)
+    else:
+        _read(pixels, parts_of(pixels.numbers.doubles, pixels, line, map_index), line, bins)
 
 
 def ring_copies(copy: Callable[..., None]) -> Callable[[tuple[Batch, RingCopies], int], None]:

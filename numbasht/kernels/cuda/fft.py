@@ -100,21 +100,26 @@ def _pass(radix: int, butterfly: Callable[[Complexes], None]) -> Callable[..., N
                 v[q] *= power
 
     @inline
+    def cell_of(first: int, stride: int, q: int) -> int:
+        # Odd radices come first, so the others have strides that are powers of two. `cell` is linear in XOR.
+        return cell(first + q * stride) if radix & 1 else cell(first) ^ cell(q * stride)
+
+    @inline
     def run(work: Complexes, size: int, stride: int, roots: Complexes, transposed: bool) -> None:
         v, index, count = local_complexes(radix), simt.thread(), divide(size, radix)[0]
         while index < count:
-            above, below = divide(index, stride)
-            first, root = above * stride * radix + below, load(roots, below)
+            below = divide(index, stride)[1] if radix & 1 else narrow(index & (stride - 1))
+            first, root = narrow((index - below) * radix + below), load(roots, below)
             for q in range(radix):
-                v[q] = load(work, cell(first + q * stride))
+                v[q] = load(work, cell_of(first, stride, q))
             if transposed:
                 twiddle(v, root)
             butterfly(v)
             if stride > 1 and not transposed:
                 twiddle(v, root)
             for q in range(radix):
-                store(work, cell(first + q * stride), v[q])
-            index += simt.threads()
+                store(work, cell_of(first, stride, q), v[q])
+            index = narrow(index + simt.threads())
 
     return run
 
@@ -135,16 +140,16 @@ def spectrum_index(position: int, size: int) -> int:
 def _turn(work: Complexes, size: int, spectrum: Complexes) -> None:
     """Conjugating here makes the transposed passes an inverse transform, with a conjugated result."""
     v, index = local_complexes(8), simt.thread()
-    while index < size >> 3:
+    while index < narrow(size >> 3):
         for q in range(8):
             v[q] = load(work, cell(8 * index) ^ q)
         _dft8(v)
         for q in range(8):
-            v[q] = conj(v[q] * load(spectrum, q * (size >> 3) + index))
+            v[q] = conj(v[q] * load(spectrum, narrow(q * (size >> 3) + index)))
         _dft8(v)
         for q in range(8):
             store(work, cell(8 * index) ^ q, v[q])
-        index += simt.threads()
+        index = narrow(index + simt.threads())
 
 
 @inline

@@ -218,8 +218,9 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         for warp in range(1, warps):
             total += load(own, warp * _PARTIALS)
         target = advance(pending.target, share * pending.step_stride)
-        simt.add_to(target, total.real, pending.wanted)
-        simt.add_to(advance(target, pending.stretch_stride), total.imag, pending.wanted)
+        total = total if pending.wanted else 0j  # a branch would keep these sums apart from the products
+        simt.add_to(target, total.real)
+        simt.add_to(advance(target, pending.stretch_stride), total.imag)
 
     def kernel(args: Legendre) -> None:
         """weights[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
@@ -234,6 +235,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         stretch = lane >> 2
         slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
         _clear_sums(args, group, channel, slab_origin)
+        simt.barrier()
         # What this thread sums over the warps: a part, a lane's entry, a parity and, with 8 warps, a step.
         part, entry, row = simt.thread() & 1, (simt.thread() >> 1) & 31, simt.thread() >> 6
         summed = column_at(groups, args.channels, group, channel, entry >> 2)
@@ -244,7 +246,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
         pending = Pending(sums, 0, 4 << groups.size_log2, False)
 
-        p, u = local_complexes(count), local_doubles(count)
+        p, u, upcoming = local_complexes(count), local_doubles(count), local_complexes(STEPS_AT_ONCE)
         even, odd = local_complexes(count), local_complexes(count)
         tile, buffer = slab, 0
         while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
@@ -256,7 +258,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                 p[r], u[r] = 0j, _variable(args, pair + 4 * r)
             coefficients = _coefficients(args, group, pair, first + stretch * length)
             target = advance(sums, (first + 2 * (entry & 3) * length) * pending.step_stride)
-            upcoming = load(coefficients, 0)
+            for ahead in range(STEPS_AT_ONCE):
+                upcoming[ahead] = load(coefficients, ahead)
             step, next_wake = 0, 0
             while step < length:
                 if step == next_wake:
@@ -264,10 +267,9 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                 for ahead in range(STEPS_AT_ONCE):
                     if ahead < shares:  # the last round's sums, in the shadow of this round's products
                         add_partials(advance(posted, warps * _PARTIALS - buffer), pending, ahead)
-                    coefficients = advance(coefficients, 1)
-                    ab, upcoming = upcoming, load(coefficients, 0)
                     sum_over_pairs(p, even, odd, advance(own, buffer + 4 * _ROW * ahead))
-                    step_on(p, u, ab)
+                    step_on(p, u, upcoming[ahead])
+                    upcoming[ahead] = load(coefficients, step + STEPS_AT_ONCE + ahead)
                 simt.barrier()
                 stride = pending.step_stride
                 pending = Pending(target, narrow(length * stride), stride, summed.order != NO_ORDER)

@@ -21,17 +21,22 @@ from numbasht.kernels.language import (
     inline,
     load,
     local_complexes,
+    narrow,
     store,
 )
 from numbasht.kernels.modes import (
     LINE_FIELDS,
     Line,
+    Parts,
     Pixels,
+    Rows,
     Spectra,
+    cleaned,
+    column_of,
     line_at,
-    line_index,
+    parts_of,
     read_pixel,
-    seen,
+    rows_of,
     spread_bin,
     write_pixel,
 )
@@ -46,7 +51,7 @@ class Piece(NamedTuple):
     size: int  # of the FFT: `bins` if it is plain, more if it is a convolution
     passes: int  # offsets into the tables
     chirp_passes: int
-    table: int  # the chirp's spectrum, or for a plain FFT each bin's scrambled position
+    table: int  # the chirp's spectrum, or for a plain FFT the cell where each bin ends up
 
 
 PIECE_FIELDS = LINE_FIELDS + len(Piece._fields)
@@ -55,7 +60,7 @@ PIECE_FIELDS = LINE_FIELDS + len(Piece._fields)
 class FftTables(NamedTuple):
     passes: Longs
     roots: Complexes
-    positions: Ints
+    cells: Ints
     chirp_spectra: Complexes
 
 
@@ -75,30 +80,50 @@ def _chirped(piece: Piece) -> bool:
     return piece.size != piece.bins
 
 
-@inline
-def _phase(line: Line, piece: Piece, index: int, half_steps: int) -> complex:
-    """exp(iπ half_steps / n), times the chirp exp(iπ index² / bins) if the piece has one."""
-    return half_turns(half_steps + (piece.splits * index * index if _chirped(piece) else 0), line.length)
+class Twist(NamedTuple):
+    """The phase exp(iπ (offset + slope k) / n) of bin k, times the chirp exp(iπ k² / bins) if there is one."""
+
+    offset: int
+    slope: int
 
 
 @inline
-def _put(work: Complexes, line: Line, piece: Piece, first: int, values: Complexes, slope: int) -> None:
-    """Store a thread's bins, each shifted by `slope` half steps for each bin."""
+def _bin(first: int, n: int) -> int:
+    return narrow(first + n * simt.threads())
+
+
+@inline
+def _twist(values: Complexes, state: Complexes, line: Line, piece: Piece, twist: Twist, first: int) -> None:
+    """Give a thread's next bins their phases, by a recurrence that starts afresh in every other batch.
+
+    `state` holds the phase, its ratio to the next one, and the ratio of those ratios.
+    """
+    if not (twist.slope or twist.offset or _chirped(piece)):
+        return
+    if not first & (IN_FLIGHT * simt.threads()):  # the number of threads is a power of two
+        spacing, curve = simt.threads(), piece.splits if _chirped(piece) else 0
+        state[0] = half_turns(twist.offset + (twist.slope + curve * first) * first, line.length)
+        state[1] = half_turns((twist.slope + curve * (2 * first + spacing)) * spacing, line.length)
+        state[2] = half_turns(2 * curve * spacing * spacing, line.length) if curve else 1 + 0j
     for n in range(IN_FLIGHT):
-        index = first + n * simt.threads()
-        if index < piece.bins:
-            value = values[n]
-            if slope or _chirped(piece):
-                value *= _phase(line, piece, index, slope * index)
-            store(work, cell(index), value)
+        values[n] *= state[0]
+        state[0] *= state[1]
+        state[1] *= state[2]
+
+
+@inline
+def _put(work: Complexes, piece: Piece, first: int, values: Complexes) -> None:
+    for n in range(IN_FLIGHT):
+        if _bin(first, n) < narrow(piece.bins):
+            store(work, cell(_bin(first, n)), values[n])
 
 
 @inline
 def _run(args: RingFfts, work: Complexes, piece: Piece) -> None:
-    index, tables = piece.bins + simt.thread(), args.tables
-    while index < piece.size:
+    index, tables = narrow(piece.bins + simt.thread()), args.tables
+    while index < narrow(piece.size):
         store(work, cell(index), 0j)
-        index += simt.threads()
+        index = _bin(index, 1)
     spectrum = advance(tables.chirp_spectra, piece.table if _chirped(piece) else 0)
     transform(work, piece.size, advance(tables.passes, piece.passes), tables.roots, spectrum)
 
@@ -106,79 +131,114 @@ def _run(args: RingFfts, work: Complexes, piece: Piece) -> None:
 @inline
 def _take(args: RingFfts, work: Complexes, piece: Piece, first: int, values: Complexes) -> None:
     """Load a thread's results, short of the chirp."""
+    last = narrow(piece.bins - 1)
+    if _chirped(piece):
+        for n in range(IN_FLIGHT):
+            values[n] = conj(load(work, cell(min(_bin(first, n), last))))
+    else:
+        cells = advance(args.tables.cells, piece.table)
+        for n in range(IN_FLIGHT):
+            values[n] = load(work, narrow(cells[min(_bin(first, n), last)]))
+
+
+@inline
+def _fold(rows: Rows, line: Line, piece: Piece, first: int, wrap: int, terms: Complexes) -> None:
+    """Load the orders k + wrap * bins. Those past the limit read a valid address, so that no load branches."""
+    row, limit = rows.minus if wrap < 0 else rows.plus, narrow(line.limit)
+    origin, direction = abs(wrap) * piece.bins, -1 if wrap < 0 else 1
     for n in range(IN_FLIGHT):
-        index = min(first + n * simt.threads(), piece.bins - 1)
-        if _chirped(piece):
-            values[n] = conj(load(work, cell(index)))
-        else:
-            values[n] = load(work, cell(args.tables.positions[piece.table + index]))
+        m = narrow(origin + direction * min(_bin(first, n), narrow(piece.bins - 1)))
+        value = load(row, column_of(min(m, limit), rows.half_width))
+        terms[n] = value if m <= limit else 0j
+
+
+@inline
+def _write(parts: Parts, piece: Piece, first: int, values: Complexes) -> None:
+    for n in range(IN_FLIGHT):
+        if _bin(first, n) < narrow(piece.bins):
+            write_pixel(parts, piece.splits * _bin(first, n) + piece.residue, values[n])
+
+
+@inline
+def _write_pixels(
+    pixels: Pixels, line: Line, piece: Piece, map_index: int, first: int, values: Complexes
+) -> None:
+    if pixels.numbers.single:
+        _write(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, values)
+    elif not pixels.interleaved:
+        _write(parts_of(pixels.numbers.doubles, pixels, line, map_index), piece, first, values)
+    else:  # whole sectors, where writing each part in turn would write half of each twice
+        own = advance(pixels.numbers.complexes, (map_index * pixels.map_stride + line.real_part) >> 1)
+        for n in range(IN_FLIGHT):
+            if _bin(first, n) < narrow(piece.bins):
+                store(own, narrow(piece.splits * _bin(first, n) + piece.residue), values[n])
 
 
 @inline
 def synthesise_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
-    values, terms = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT)
-    slope = 2 * piece.residue + line.shifted
+    values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
+    rows, slope = rows_of(args.spectra, line, map_index), 2 * piece.residue + line.shifted
     below, above = divide(line.limit + piece.bins - 1, piece.bins)[0], divide(line.limit, piece.bins)[0]
-    step = half_turns(slope, piece.splits)  # from one wrap of the orders round the bins to the next
+    # The orders that share a bin are summed by Horner's rule, which leaves out the lowest one's phase.
+    step = half_turns(slope, piece.splits)
+    twist = Twist(slope * below * (2 * line.length - piece.bins), slope)
     first = simt.thread()
-    while first < piece.bins:
-        for n in range(IN_FLIGHT):
-            values[n] = 0j
-        factor = conj(half_turns(slope * below, piece.splits))
-        for wrap in range(-below, above + 1):
+    while first < narrow(piece.bins):
+        _fold(rows, line, piece, first, above, values)
+        for wrap in range(above - 1, -below - 1, -1):
+            _fold(rows, line, piece, first, wrap, terms)
             for n in range(IN_FLIGHT):
-                m, terms[n] = first + n * simt.threads() + wrap * piece.bins, 0j
-                if abs(m) <= line.limit and first + n * simt.threads() < piece.bins:
-                    terms[n] = load(args.spectra.modes, line_index(args.spectra, line, map_index, m))
-            for n in range(IN_FLIGHT):
-                values[n] += terms[n] * factor
-            factor *= step
-        _put(work, line, piece, first, values, slope)
-        first += IN_FLIGHT * simt.threads()
+                values[n] = values[n] * step + terms[n]
+        _twist(values, phases, line, piece, twist, first)
+        _put(work, piece, first, values)
+        first = _bin(first, IN_FLIGHT)
     _run(args, work, piece)
     first = simt.thread()
-    while first < piece.bins:
+    while first < narrow(piece.bins):
         _take(args, work, piece, first, values)
-        for n in range(IN_FLIGHT):
-            index = first + n * simt.threads()
-            if index < piece.bins:
-                value = values[n] * _phase(line, piece, index, 0) if _chirped(piece) else values[n]
-                write_pixel(args.pixels, line, map_index, piece.splits * index + piece.residue, value)
-        first += IN_FLIGHT * simt.threads()
+        _twist(values, phases, line, piece, Twist(0, 0), first)
+        _write_pixels(args.pixels, line, piece, map_index, first, values)
+        first = _bin(first, IN_FLIGHT)
+
+
+@inline
+def _read(parts: Parts, piece: Piece, first: int, part: int, terms: Complexes) -> None:
+    for n in range(IN_FLIGHT):
+        terms[n] = read_pixel(parts, part * piece.bins + min(_bin(first, n), narrow(piece.bins - 1)))
 
 
 @inline
 def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
     """The adjoint's sign comes from conjugating the pixels on the way in and the modes on the way out."""
-    values, terms = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT)
-    step = half_turns(2 * piece.residue, piece.splits)
+    values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
+    pixels, step = args.pixels, half_turns(2 * piece.residue, piece.splits)
     first = simt.thread()
-    while first < piece.bins:
+    while first < narrow(piece.bins):
         for n in range(IN_FLIGHT):
             values[n] = 0j
-        factor = 1 + 0j
-        for part in range(piece.splits):
+        for part in range(piece.splits - 1, -1, -1):
+            if pixels.numbers.single:
+                _read(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, part, terms)
+            else:
+                _read(parts_of(pixels.numbers.doubles, pixels, line, map_index), piece, first, part, terms)
             for n in range(IN_FLIGHT):
-                index = min(first + n * simt.threads(), piece.bins - 1)
-                terms[n] = read_pixel(args.pixels, line, map_index, part * piece.bins + index)
-            for n in range(IN_FLIGHT):
-                values[n] += conj(seen(args.pixels, terms[n])) * factor
-            factor *= step
-        _put(work, line, piece, first, values, 2 * piece.residue)
-        first += IN_FLIGHT * simt.threads()
+                values[n] = values[n] * step + conj(cleaned(pixels, line, terms[n]))
+        _twist(values, phases, line, piece, Twist(0, 2 * piece.residue), first)
+        _put(work, piece, first, values)
+        first = _bin(first, IN_FLIGHT)
     _run(args, work, piece)
+    rows, twist = (
+        rows_of(args.spectra, line, map_index),
+        Twist(piece.residue * line.shifted, piece.splits * line.shifted),
+    )
     first = simt.thread()
-    while first < piece.bins:
+    while first < narrow(piece.bins):
         _take(args, work, piece, first, values)
+        _twist(values, phases, line, piece, twist, first)
         for n in range(IN_FLIGHT):
-            index = first + n * simt.threads()
-            m = piece.splits * index + piece.residue
-            if index < piece.bins and min(m, line.length - m) <= line.limit:
-                value = values[n]
-                if line.shifted or _chirped(piece):
-                    value *= _phase(line, piece, index, m * line.shifted)
-                spread_bin(args.spectra, line, map_index, m, conj(value))
-        first += IN_FLIGHT * simt.threads()
+            if _bin(first, n) < narrow(piece.bins):
+                spread_bin(rows, line, narrow(piece.splits * _bin(first, n) + piece.residue), conj(values[n]))
+        first = _bin(first, IN_FLIGHT)
 
 
 @inline

@@ -104,15 +104,20 @@ def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return _ptx(builder, F64, text, "=d,d,r", args)
 
 
-def add_to(pointer: Doubles, value: float, wanted: bool) -> None:
-    """If `wanted`, add to global memory without waiting for it, and without a branch."""
+def add_to(pointer: Doubles, value: float) -> None:
+    """Add to global memory without waiting for it."""
     _outside_a_kernel()
 
 
-@compiles(add_to, lambda pointer, value, wanted: types.void(pointer, float64, types.int32))
+@compiles(add_to, lambda pointer, value: types.void(pointer, float64))
 def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    text = "{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; @wanted red.global.add.f64 [$0], $1; }"
-    _ptx(builder, ir.VoidType(), text, "l,d,r", [builder.ptrtoint(args[0], I64), *args[1:]])
+    _ptx(
+        builder,
+        ir.VoidType(),
+        "red.global.add.f64 [$0], $1;",
+        "l,d",
+        [builder.ptrtoint(args[0], I64), args[1]],
+    )
 
 
 def rough_inverse_root(value: float) -> float:
