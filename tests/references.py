@@ -105,3 +105,16 @@ def adjoint(f, L, spin, sampling, weighted=False):
     else:
         e, b = (ducc_adjoint(part, L, 0, sampling, weighted=weighted) for part in parts)
     return to_2d(e, L) + 1j * to_2d(b, L)
+
+
+def forward(f, L, spin, sampling, iterations=0, L_lower=0):
+    """ducc0's analysis, refined as healpy refines it, with the degrees below `L_lower` cut in every pass."""
+    kept = np.arange(L)[:, None] >= L_lower
+    flm = kept * adjoint(f, L, spin, sampling, weighted=True)
+    for _ in range(iterations):
+        flm += kept * adjoint(f - inverse(flm, spin, sampling, f.shape), L, spin, sampling, weighted=True)
+    return flm
+
+
+def inner_product(a, b, weights=1):
+    return np.sum(weights * np.conj(a) * b)
