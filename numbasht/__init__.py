@@ -1,6 +1,6 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
-from numbasht import sampling, utils
+from numbasht import healpy, sampling, utils
 from numbasht._cache import clear_cache
 from numbasht._plan import Plan, Solution
 from numbasht._report import show_config
@@ -32,6 +32,7 @@ __all__ = [
     "generate_precomputes_wigner",
     "generate_precomputes_wigner_jax",
     "generate_rotate_dls",
+    "healpy",
     "inverse",
     "inverse_jax",
     "inverse_numpy",

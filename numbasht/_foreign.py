@@ -56,6 +56,15 @@ def as_complex(name: str, value: Any) -> Array:
         return value.astype(np.complex64 if value.dtype.char in "fF" else complex, copy=False)
 
 
+def as_double(array: Array, is_complex: bool = False) -> Array:
+    """In double precision, or the best that JAX is configured for. A complex array stays complex."""
+    xp = namespace(array)
+    if _belongs_to("torch", array):
+        return array.to(xp.complex128 if is_complex or array.is_complex() else xp.float64)
+    with device_of(array):
+        return array.astype(complex if is_complex or array.dtype.kind == "c" else float, copy=False)
+
+
 def take(array: Array, index: Array) -> Array:
     """`array[..., index]` in C order, for an integer `index` of the same kind that is within bounds."""
     if _belongs_to("torch", array):

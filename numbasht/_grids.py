@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numbasht._checks import choice
 from numbasht._gauss import gauss_legendre
+from numbasht._ring_weights import ring_weights
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -144,6 +145,13 @@ class Healpix(Grid):
 
     def quadrature(self, L: int) -> Quadrature:
         return Quadrature(self.rings, np.full(len(self.rings), 4 * np.pi / self.size))
+
+
+class WeightedHealpix(Healpix):
+    """Analysed with ring weights, as healpy's `use_weights` asks."""
+
+    def quadrature(self, L: int) -> Quadrature:
+        return Quadrature(self.rings, 4 * np.pi / self.size * ring_weights(self.rings.cos, self.lengths))
 
 
 class Rectangular(Grid):

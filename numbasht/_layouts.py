@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from numbasht._checks import MAX_GRID_SIDE, MAX_L, MAX_NSIDE, choice, flag, integer
-from numbasht._grids import Grid, make_grid, map_shape, sampling_name
+from numbasht._grids import Grid, WeightedHealpix, make_grid, map_shape, sampling_name
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,12 @@ class Problem:
     packed: bool
     nest: bool
     spin_count: int = 1
+    ring_weights: bool = False
 
     @cached_property
     def grid(self) -> Grid:
+        if self.ring_weights and self.nside:
+            return WeightedHealpix(self.nside)
         return make_grid(self.sampling, self.L, self.nside, self.shape)
 
     @property

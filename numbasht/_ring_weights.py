@@ -1,0 +1,55 @@
+"""HEALPix ring weights: the least change to equal weights that integrates zonal polynomials exactly."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# By nside, the highest degree that is integrated exactly. With these, the weights are HEALPix's own.
+EXACT_DEGREES = {
+    2: 2, 4: 8, 8: 24, 16: 48, 32: 100, 64: 226, 128: 454, 256: 768,
+    512: 1700, 1024: 3500, 2048: 6144, 4096: 12288, 8192: 24576,
+}  # fmt: skip
+
+
+def _even_legendre(cos: Floats, degree: int) -> Floats:
+    """sqrt(2 l + 1) P_l(cos θ) as [l / 2, ring]. So scaled, the rows have similar norms."""
+    table = np.empty((degree // 2 + 1, cos.size))
+    before, current = np.zeros_like(cos), np.ones_like(cos)
+    for l in range(degree + 1):
+        if l % 2 == 0:
+            table[l // 2] = np.sqrt(2 * l + 1) * current
+        before, current = current, ((2 * l + 1) * cos * current - l * before) / (l + 1)
+    return table
+
+
+def _least_norm(matrix: Floats, target: Floats) -> Floats:
+    """The shortest x with matrix @ x = target, by Craig's conjugate gradients.
+
+    `einsum` keeps out of BLAS, whose sums depend on the number of threads.
+    """
+    solution, direction = np.zeros((2, matrix.shape[1]))
+    residual, misfit = target, np.sum(target**2)
+    goal, keep = 1e-30 * misfit, 0.0
+    while misfit > goal:
+        direction = np.einsum("lr,l->r", matrix, residual) + keep * direction
+        step = misfit / np.sum(direction**2)
+        solution += step * direction
+        residual = residual - step * np.einsum("lr,r->l", matrix, direction)
+        misfit, before = np.sum(residual**2), misfit
+        keep = misfit / before
+    return solution
+
+
+def ring_weights(cos: Floats, lengths: NDArray[np.int64]) -> Floats:
+    """The factor on each ring's pixel area, for the rings of an nside in `EXACT_DEGREES`."""
+    nside = (cos.size + 1) // 4
+    pixels = 2.0 * lengths[: 2 * nside]  # of a northern ring and its mirror image
+    pixels[-1] /= 2
+    legendre = _even_legendre(cos[: 2 * nside], EXACT_DEGREES[nside])
+    errors = np.einsum("lr,r->l", legendre, pixels)
+    errors[0] = 0  # equal weights integrate a constant exactly
+    north = 1 + _least_norm(legendre, -errors) / pixels
+    return np.concatenate([north, north[-2::-1]])

@@ -1,0 +1,203 @@
+"""From maps to coefficients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numbasht import _arrays
+from numbasht._checks import flag
+from numbasht._foreign import Array, as_double, device_of, namespace
+from numbasht._plan import Plan
+from numbasht.healpy._fields import (
+    as_fields,
+    as_pair,
+    check_count,
+    is_polarised,
+    join,
+    nside_of,
+    without_lone_field,
+    zeros,
+)
+from numbasht.healpy._masks import cut_equator, unseen
+from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
+from numbasht.healpy._triangle import to_analyse
+
+
+def analysis_setting(
+    name: str,
+    maps: Array,
+    lmax: Any,
+    mmax: Any,
+    nest: Any,
+    method: Any,
+    iterations: Any = 0,
+    use_weights: Any = False,
+    use_pixel_weights: Any = False,
+) -> Setting:
+    if flag("use_pixel_weights", use_pixel_weights):
+        raise ValueError(
+            "use_pixel_weights=True is not supported, as it needs downloaded files; for accurate "
+            "coefficients, pass use_weights=True (ring weights), a higher iter, or both"
+        )
+    nside = nside_of(name, maps)
+    return make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
+
+
+def analyse(setting: Setting, maps: Array, polarised: bool, gal_cut: Any) -> Array:
+    kept = cut_equator(maps, gal_cut, setting.nside, setting.nest)
+    return transform_fields(setting, "forward", kept, polarised)
+
+
+def map2alm(
+    maps: Any,
+    lmax: int | None = None,
+    mmax: int | None = None,
+    iter: int = 3,
+    pol: bool = True,
+    use_weights: bool = False,
+    datapath: Any = None,
+    gal_cut: float = 0,
+    use_pixel_weights: bool = False,
+    verbose: bool = True,
+    *,
+    nest: bool = False,
+    method: str = "auto",
+) -> Any:
+    """Analyse HEALPix maps into coefficients. UNSEEN and masked pixels count as zero.
+
+    Parameters
+    ----------
+    maps : array or list of arrays
+        ``(npix,)``, ``(fields, npix)``, or a batch ``(..., fields, npix)``.
+    lmax, mmax : int, optional
+        The highest degree, by default ``3 * nside - 1``, and the highest order, by default `lmax`.
+    iter : int
+        The number of refinements. Each costs two more transforms.
+    pol : bool
+        Whether three fields are I, Q, U and give T, E, B. Otherwise any number are scalar fields.
+    use_weights : bool
+        Use ring weights, which are computed. nside must be a power of 2, from 2 to 8192.
+    datapath, verbose
+        Accepted for healpy's sake, with no effect.
+    gal_cut : float
+        Pixels within this many degrees of the equator count as zero.
+    use_pixel_weights : bool
+        Must be False.
+    nest : bool
+        Whether the maps are in NESTED order.
+    method : {"auto", "cuda", "cpu"}
+        "auto" runs a device array on its own GPU, and a host array on a GPU where one is usable and pays.
+
+    Returns
+    -------
+    complex128 array
+        ``(..., fields, nalm)``, or ``(nalm,)`` for one field outside a batch.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> alm = hp.map2alm(np.ones(768), lmax=8)
+    >>> print(alm.shape, alm[0].real.round(5))
+    (45,) 3.54491
+    """
+    fields, _ = as_fields("maps", maps)
+    polarised = is_polarised("maps", fields, pol)
+    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights)
+    return without_lone_field(analyse(setting, fields, polarised, gal_cut))
+
+
+def map2alm_spin(
+    maps: Any,
+    spin: int,
+    lmax: int | None = None,
+    mmax: int | None = None,
+    *,
+    iter: int = 0,
+    nest: bool = False,
+    method: str = "auto",
+) -> Any:
+    """Analyse the real and imaginary parts of a spin field into gradient and curl coefficients.
+
+    `spin` runs from 0 to `lmax`; at 0 the results are minus those of `map2alm`. The other parameters
+    are as there, but by default nothing is refined.
+
+    Returns
+    -------
+    list of two complex128 arrays
+        Or for a batch ``(..., 2, npix)``, one array ``(..., 2, nalm)``.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> gradient, curl = hp.map2alm_spin(np.ones((2, 768)), 1, lmax=8, iter=3)
+    >>> gradient.shape
+    (45,)
+    """
+    fields, _ = as_fields("maps", maps)
+    check_count("maps", fields, 2)
+    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
+    spin = checked_spin(spin, setting.triangle)
+    alms = transform(setting, "forward", fields, spin)
+    with device_of(alms):
+        return as_pair(alms if spin else -alms)
+
+
+def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:
+    """Of each field's seen pixels, on the host."""
+    with device_of(maps):
+        seen = namespace(maps).where(unseen(maps), 0, as_double(maps).real)
+        return np.reshape((seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
+
+
+def map2alm_lsq(
+    maps: Any,
+    lmax: int | None,
+    mmax: int | None,
+    pol: bool = True,
+    tol: float = 1e-10,
+    maxiter: int = 20,
+    *,
+    nest: bool = False,
+    method: str = "auto",
+) -> tuple[Any, Any, int]:
+    """Find the coefficients that minimise ``norm(maps - alm2map(alms))``, by conjugate gradients.
+
+    Unlike the refinements of `map2alm`, this converges at any `lmax`. It stops when the relative residual,
+    or that of the normal equations, falls below `tol`, and warns if `maxiter` iterations are too few. The
+    other parameters are those of `map2alm`.
+
+    Returns
+    -------
+    alms : complex128 array
+    residual : float, or a NumPy array of the batch's shape
+        That norm over ``norm(maps)``, for all fields together.
+    iterations : int
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> alm, residual, iterations = hp.map2alm_lsq(np.ones(768), 16, 16)
+    >>> print(alm[0].real.round(8), residual < 1e-10)
+    3.5449077 True
+    """
+    fields, _ = as_fields("maps", maps)
+    polarised = is_polarised("maps", fields, pol)
+    setting = analysis_setting("maps", fields, lmax, mmax, nest, method)
+    (lmax, mmax), library = setting.triangle, _arrays.device_library(fields)
+    device = library.ordinal(fields) if library and setting.kind != "cpu" else None
+    options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
+    parts, residuals, iterations = [], np.ones(tuple(fields.shape[:-1])), 0
+    for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
+        if spin > lmax:
+            parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))
+            continue
+        plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, dtype=np.float64, **options)
+        solution = plan.solve(fields[..., chosen, :], tol=tol, maxiter=maxiter)
+        parts.append(solution.flm)
+        residuals[..., chosen] = np.expand_dims(solution.residual, -1) if spin else solution.residual
+        iterations = max(iterations, solution.iterations)
+    norms = _squared_norms(fields)
+    misfit, total = (norms * residuals**2).sum(-1), norms.sum(-1)
+    return without_lone_field(join(parts)), np.sqrt(misfit / np.where(total == 0, 1, total)), iterations

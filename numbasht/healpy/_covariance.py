@@ -1,0 +1,70 @@
+"""Spectra as the covariance of several fields at each degree."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbasht._foreign import Array, as_double, device_of, namespace
+from numbasht.healpy._fields import alike, as_array, first_foreign, resized, zeros
+from numbasht.healpy._spectra import by_diagonals
+
+Entries = dict[tuple[int, int], Array]
+
+
+class Covariance(NamedTuple):
+    spectra: Entries  # [..., l] for fields i <= j, in the caller's order; those left out are zero
+    fields: int
+    lone: bool  # given as one bare spectrum
+
+    @property
+    def first(self) -> Array:
+        return next(iter(self.spectra.values()))
+
+    def cholesky(self, degrees: int) -> Entries:
+        """The lower factor. As in healpy, a field with no variance left adds no numbers of its own."""
+        xp, factor = namespace(self.first), {}
+        absent = zeros((*self.first.shape[:-1], degrees), self.first)
+        with device_of(absent):
+            for j in range(self.fields):
+                for i in range(j, self.fields):
+                    given = resized(self.spectra[j, i], degrees) if (j, i) in self.spectra else absent
+                    rest: Array = given - sum(factor[i, k] * factor[j, k] for k in range(j))
+                    if i == j:
+                        spent = rest <= 0
+                        root = xp.sqrt(xp.where(spent, 1, rest))
+                    factor[i, j] = xp.where(spent, 0, rest / root)
+        return factor
+
+
+def _rows(cls: Any) -> tuple[list[Array | None], bool]:
+    if isinstance(cls, np.ndarray) and cls.dtype == object:
+        cls = list(cls)
+    if isinstance(cls, list | tuple) and any(row is None or not np.isscalar(row) for row in cls):
+        beside = first_foreign(cls)
+        rows = [None if row is None else alike("cls", row, beside) for row in cls]
+        if all(row is None or row.ndim == 1 for row in rows):
+            return rows, False
+    array = as_array("cls", cls)
+    if array.ndim == 0:
+        raise ValueError(f"cls must be a spectrum or a list of spectra; got {cls!r}")
+    if array.ndim == 1:
+        return [array], True
+    return [array[..., row, :] for row in range(array.shape[-2])], False
+
+
+def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
+    rows, lone = _rows(cls)
+    fields = 3 if len(rows) == 4 else (math.isqrt(8 * len(rows) + 1) - 1) // 2
+    pairs = by_diagonals(fields)[: len(rows)]  # four spectra leave out EB and TB
+    if len(pairs) != len(rows):
+        raise ValueError(f"cls must hold 4 spectra, or n (n + 1) / 2 for n fields; got {len(rows)}")
+    ordered = zip(pairs if by_diagonal else sorted(pairs), rows, strict=True)
+    spectra = {pair: as_double(row) for pair, row in ordered if row is not None and row.shape[-1]}
+    if not spectra:
+        raise ValueError("cls must hold a spectrum that is neither None nor empty; got none")
+    if any("complex" in str(spectrum.dtype) for spectrum in spectra.values()):
+        raise TypeError("cls must be real; got complex spectra")
+    return Covariance(spectra, fields, lone)

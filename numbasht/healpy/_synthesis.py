@@ -1,0 +1,151 @@
+"""From coefficients to maps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numbasht._foreign import Array, constant, device_of
+from numbasht.healpy import _in_place
+from numbasht.healpy._fields import as_fields, as_pair, check_count, is_polarised, join, zeros
+from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
+from numbasht.healpy._triangle import held_by
+from numbasht.healpy._windows import filtered, gaussian, pixel_window
+
+
+def as_observed(setting: Setting, alms: Array, polarised: bool, pixwin: Any, fwhm: Any, sigma: Any) -> Array:
+    """Multiplied by the beam and the pixel window."""
+    field = alms, setting.triangle.lmax, polarised
+    windows = gaussian(*field, fwhm, sigma), pixel_window(*field, pixwin, setting.nside)
+    return filtered(alms, setting.triangle, *windows)
+
+
+def alm2map(
+    alms: Any,
+    nside: int,
+    lmax: int | None = None,
+    mmax: int | None = None,
+    pixwin: Any = False,
+    fwhm: float = 0.0,
+    sigma: float | None = None,
+    pol: bool = True,
+    inplace: bool = False,
+    verbose: bool = True,
+    *,
+    nest: bool = False,
+    method: str = "auto",
+) -> Any:
+    """Synthesise HEALPix maps. Imaginary parts at m = 0 are ignored, as are E and B below l = 2.
+
+    Parameters
+    ----------
+    alms : array or list of arrays
+        ``(nalm,)``, ``(fields, nalm)``, or a batch ``(..., fields, nalm)``.
+    nside : int
+    lmax, mmax : int, optional
+        The limits of `alms`, which they cannot truncate. `mmax` is needed if it is less than `lmax`.
+    pixwin : bool or array
+        The pixel window: ``(degrees,)``, or a pair for temperature and polarisation. True asks healpy for
+        it, and healpy may download it.
+    fwhm, sigma : float
+        A Gaussian beam, as for `smoothalm`.
+    pol : bool
+        Whether three fields are T, E, B and give I, Q, U. Otherwise any number are scalar fields.
+    inplace : bool
+        Leave the beam and the pixel window multiplied into `alms`. A JAX array is a TypeError.
+    verbose
+        Accepted for healpy's sake, with no effect.
+    nest, method
+        As for `map2alm`.
+
+    Returns
+    -------
+    float64 array
+        The shape of `alms`, with pixels on the last axis.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> hp.alm2map([np.sqrt(4 * np.pi), 0, 0], 1).round(12)
+    array([1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1.])
+    """
+    inplace, (fields, axes) = _in_place.wanted("alms", alms, inplace), as_fields("alms", alms)
+    polarised = is_polarised("alms", fields, pol)
+    setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
+    observed = as_observed(setting, fields, polarised, pixwin, fwhm, sigma)
+    maps = transform_fields(setting, "inverse", observed, polarised)
+    if inplace and observed is not fields:
+        _in_place.write_back(alms, observed[0] if axes == 1 else observed)
+    return maps[0] if axes == 1 else maps
+
+
+def alm2map_spin(
+    alms: Any,
+    nside: int,
+    spin: int,
+    lmax: int | None,
+    mmax: int | None = None,
+    *,
+    nest: bool = False,
+    method: str = "auto",
+) -> Any:
+    """Synthesise the real and imaginary parts of a spin field from gradient and curl coefficients.
+
+    `spin` runs from 0 to `lmax`; at 0 the results are minus those of `alm2map`. The other parameters are
+    as there.
+
+    Returns
+    -------
+    list of two float64 arrays
+        Or for a batch ``(..., 2, nalm)``, one array ``(..., 2, npix)``.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> real, imaginary = hp.alm2map_spin(np.ones((2, 45)), 4, spin=3, lmax=8)
+    >>> real.shape
+    (192,)
+    """
+    fields, _ = as_fields("alms", alms)
+    check_count("alms", fields, 2)
+    setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
+    spin = checked_spin(spin, setting.triangle)
+    maps = transform(setting, "inverse", fields, spin)
+    with device_of(maps):
+        return as_pair(maps if spin else -maps)
+
+
+def alm2map_der1(
+    alm: Any,
+    nside: int,
+    lmax: int | None = None,
+    mmax: int | None = None,
+    *,
+    nest: bool = False,
+    method: str = "auto",
+) -> Any:
+    """Synthesise a scalar field f with its gradient. The parameters are those of `alm2map`.
+
+    Returns
+    -------
+    float64 array
+        f, ∂f/∂θ and (∂f/∂φ) / sin θ, as ``(3, npix)``. A batch ``(..., 1, nalm)`` gives ``(..., 3, npix)``.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> hp.alm2map_der1([0, np.sqrt(4 * np.pi / 3), 0], 1)[:2, 0].round(4)  # cos θ and -sin θ
+    array([ 0.6667, -0.7454])
+    """
+    fields, _ = as_fields("alm", alm)
+    check_count("alm", fields, 1)
+    triangle = held_by("alm", fields, lmax, mmax)
+    setting = make_setting(nside, triangle, nest, method)
+    values = transform(setting, "inverse", fields)
+    if triangle.lmax == 0:
+        return join([values, zeros((*values.shape[:-2], 2, values.shape[-1]), values)])
+    l = np.arange(triangle.lmax + 1)
+    gradient = filtered(fields, triangle, constant(np.sqrt(l * (l + 1)), fields))
+    without_curl = join([gradient, zeros(tuple(gradient.shape), gradient)])
+    return join([values, transform(setting, "inverse", without_curl, 1)])

@@ -1,0 +1,87 @@
+"""The transforms of a set of fields: this package's one way into the cached plans."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbasht import _selection
+from numbasht._checks import MAX_NSIDE, flag, warn
+from numbasht._dispatch import dispatch
+from numbasht._foreign import Array
+from numbasht._harmonic import Harmonic
+from numbasht._layouts import make_problem
+from numbasht._linear import Call, memoised
+from numbasht._ring_weights import EXACT_DEGREES
+from numbasht.healpy._arguments import whole
+from numbasht.healpy._fields import join, zeros
+from numbasht.healpy._triangle import Triangle
+
+
+class Setting(NamedTuple):
+    """What the transforms of one call share."""
+
+    nside: int
+    triangle: Triangle
+    nest: bool
+    kind: str
+    iterations: int
+    ring_weights: bool
+
+
+def make_setting(
+    nside: Any, triangle: Triangle, nest: Any, method: Any, iterations: Any = 0, use_weights: Any = False
+) -> Setting:
+    nside, iterations = whole("nside", nside, 1, MAX_NSIDE), whole("iter", iterations, 0)
+    if flag("nest", nest) and nside & (nside - 1):
+        raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
+    if flag("use_weights", use_weights) and nside not in EXACT_DEGREES:
+        raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
+    if iterations and triangle.lmax >= 3 * nside:
+        warn(
+            f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
+            "use iter=0, a lower lmax, or map2alm_lsq"
+        )
+    return Setting(nside, triangle, bool(nest), _selection.method_kind(method), iterations, bool(use_weights))
+
+
+@memoised
+def _call(setting: Setting, name: str, spin: int) -> Call:
+    lmax, mmax = setting.triangle
+    problem = make_problem(
+        lmax + 1, spin, setting.nside, "healpix", nest=setting.nest, layout="packed", mmax=mmax
+    )
+    problem = replace(problem, ring_weights=setting.ring_weights)
+    return Call(Harmonic(problem, name, setting.iterations), setting.kind, False)
+
+
+def transform(setting: Setting, name: str, fields: Array, spin: int = 0, out: Any = None) -> Array:
+    """`name` is "forward" or "inverse". With spin, there are two fields."""
+    return dispatch(_call(setting, name, spin), fields, out)
+
+
+def transform_fields(setting: Setting, name: str, fields: Array, polarised: bool) -> Array:
+    """Scalar fields, or temperature and polarisation."""
+    if not polarised:
+        return transform(setting, name, fields)
+    temperature, polarisation = fields[..., :1, :], fields[..., 1:, :]
+    if setting.triangle.lmax < 2:  # below the lowest degree of spin 2
+        first = transform(setting, name, temperature)
+        return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
+    if not isinstance(fields, np.ndarray) or fields.ndim > 2:
+        return join([transform(setting, name, temperature), transform(setting, name, polarisation, 2)])
+    # On the host, joining the two results would take longer than a GPU takes to compute them.
+    target = _call(setting, name, 0).linear.target
+    result = np.empty((3, target.size), complex if target.is_complex else float)
+    transform(setting, name, temperature, 0, result[:1])
+    transform(setting, name, polarisation, 2, result[1:])
+    return result
+
+
+def checked_spin(spin: Any, triangle: Triangle) -> int:
+    checked = whole("spin", spin, 0)
+    if checked > triangle.lmax:
+        raise ValueError(f"spin must be at most lmax={triangle.lmax}; got {checked}")
+    return checked
