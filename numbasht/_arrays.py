@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ import numpy as np
 from numbasht._checks import integer
 
 BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this stands for it
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # the driver's names for the two default streams
+_LOWEST_POINTER = 4096
+_TENSOR_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?BHILQbhilqefdFD"} | {"bfloat16": BFLOAT16}
 
 
 class View(NamedTuple):
-    """An array in GPU memory. `strides` is None if it is in C order."""
+    """Where an array lies. `strides` is None if it is in C order."""
 
     address: int
     shape: tuple[int, ...]
@@ -40,19 +44,34 @@ class Library:
             raise TypeError("device arrays with a mask are not supported; fill the masked entries with 0")
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
         dtype, strides = np.dtype(interface["typestr"]), interface.get("strides")
+        if _is_numba(array):  # its interface calls a broadcast array contiguous
+            strides = array.strides
         return View(address or 0, shape, dtype, _unless_contiguous(shape, strides, dtype), not read_only)
+
+    def address(self, array: Any) -> int:
+        return self.view(array).address
 
     def stream(self, array: Any) -> int:
         return int(array.__cuda_array_interface__.get("stream") or 0)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+    def empty(
+        self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
+    ) -> Any:
+        """An array for `stream` to write. `owner` is the object that keeps the stream alive, if any."""
         from numba import cuda
 
         with cuda.gpus[self.ordinal(like)]:
-            own = getattr(like, "stream", None)
-            if not (own and stream == stream_handle(own)):
-                own = cuda.external_stream(stream) if stream else 0
-            return cuda.device_array(shape, dtype, stream=own)
+            if _is_numba(like) and stream == self.stream(like):
+                own = like.stream
+            elif own := stream and cuda.external_stream(stream):
+                own.owner = owner  # the result's later copies go on this stream
+            try:
+                return cuda.device_array(shape, dtype, stream=own)
+            except Exception as error:
+                if "OUT_OF_MEMORY" not in str(error):
+                    raise
+                nbytes, free = np.prod(shape) * dtype.itemsize, cuda.current_context().get_memory_info().free
+                raise MemoryError(f"the result needs {nbytes} bytes of GPU memory; {free} are free") from None
 
 
 class _CuPy(Library):
@@ -64,22 +83,30 @@ class _CuPy(Library):
             array.data.ptr, array.shape, array.dtype, None if array.flags.c_contiguous else array.strides
         )
 
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
     def stream(self, array: Any) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+    def empty(
+        self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
+    ) -> Any:
         cupy = sys.modules["cupy"]
         if cupy.cuda.runtime.getDevice() == like.data.device_id and stream == self.stream(like):
             return cupy.empty(shape, dtype)
         # Its pool keeps memory by stream, so the result must be allocated on the one that writes it.
-        streams = cupy.cuda.Stream
-        with like.device:
-            if hasattr(streams, "from_external"):
-                foreign = streams.from_external(_ForeignStream(stream))
-            else:
-                foreign = cupy.cuda.ExternalStream(stream)
-            with foreign:
-                return cupy.empty(shape, dtype)
+        with like.device, self._borrowed(cupy.cuda, stream, like.data.device_id):
+            return cupy.empty(shape, dtype)
+
+    @staticmethod
+    def _borrowed(cuda: Any, stream: int, ordinal: int) -> Any:
+        if not hasattr(cuda, "ExternalStream"):
+            return cuda.Stream.from_external(_ForeignStream(stream))
+        # In CuPy 14 this class's constructor warns, and what `from_external` gives can destroy the stream.
+        borrowed = object.__new__(cuda.ExternalStream)
+        borrowed.ptr, borrowed.device_id = stream, ordinal
+        return borrowed
 
 
 class _ForeignStream(NamedTuple):
@@ -96,12 +123,18 @@ class _Torch(Library):
     def view(self, array: Any) -> View:
         dtype, shape = torch_dtype(array), tuple(array.shape)
         strides = None if array.is_contiguous() else tuple(dtype.itemsize * step for step in array.stride())
-        return View(array.data_ptr(), shape, dtype, strides, True, array.is_neg(), array.is_conj())
+        writable = not array.requires_grad
+        return View(array.data_ptr(), shape, dtype, strides, writable, array.is_neg(), array.is_conj())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
 
     def stream(self, array: Any) -> int:
         return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Any:
+    def empty(
+        self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
+    ) -> Any:
         torch = sys.modules["torch"]
         with ExitStack() as stack:
             if stream != self.stream(like):
@@ -109,12 +142,21 @@ class _Torch(Library):
                 foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
                 stack.enter_context(streams.stream(foreign))
             try:
-                return torch.empty(shape, dtype=getattr(torch, dtype.name), device=like.device)
+                return torch.empty(shape, dtype=_as_torch(dtype), device=like.device)
             except torch.cuda.OutOfMemoryError as error:
                 raise MemoryError(str(error)) from None
 
 
 _OTHER, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
+
+
+def _is_numba(array: object) -> bool:
+    return hasattr(array, "__cuda_ndarray__")
+
+
+@cache
+def _as_torch(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)  # NumPy takes microseconds to spell a name
 
 
 def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any]) -> tuple[int, ...] | None:
@@ -135,13 +177,13 @@ def is_tensor(array: object) -> bool:
 
 
 def torch_dtype(tensor: Any) -> np.dtype[Any]:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if tensor.layout != sys.modules["torch"].strided:
-        raise TypeError(f"tensors must be dense; got layout {tensor.layout}")
-    try:
-        return BFLOAT16 if name == "bfloat16" else np.dtype(name)
-    except TypeError:
-        raise TypeError(f"tensors of dtype {tensor.dtype} are not supported") from None
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+        raise TypeError(f"tensors must be dense and not nested; got layout {tensor.layout}")
+    if (dtype := _TENSOR_DTYPES.get(str(tensor.dtype).removeprefix("torch."))) is None:
+        raise TypeError(
+            f"tensors must hold booleans, integers or floats of 16 to 64 bits; got {tensor.dtype}"
+        )
+    return dtype
 
 
 def device_library(array: Any) -> Library | None:
@@ -151,9 +193,11 @@ def device_library(array: Any) -> Library | None:
     if is_instance(array, "cupy", "ndarray"):
         return _CUPY
     if is_tensor(array):
-        if array.device.type not in ("cpu", "cuda"):
+        if array.is_cuda:
+            return _TORCH
+        if array.device.type != "cpu":
             raise ValueError(f"tensors must be on the CPU or a CUDA device; got one on {array.device}")
-        return _TORCH if array.is_cuda else None
+        return None
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
 
 
@@ -176,22 +220,50 @@ def host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} must be an array or a regular nested list: {error}") from None
     if value.dtype.kind not in "biufc":
-        raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+        if value.dtype.names or not np.can_cast(value.dtype, np.float64):
+            raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+        return value.astype(np.float64)  # another package's short floats, as JAX's bfloat16
     return value
+
+
+def host_view(array: Any) -> View:
+    """Of a NumPy array or a CPU tensor."""
+    if not isinstance(array, np.ndarray):
+        return _TORCH.view(array)
+    strides = None if array.flags.c_contiguous else array.strides
+    return View(array.ctypes.data, array.shape, array.dtype, strides, array.flags.writeable)
+
+
+def note_written(array: Any) -> None:
+    """So that PyTorch refuses a gradient that needs what the array held before."""
+    if is_tensor(array) and not array.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+def _raw_handle(stream: Any) -> Any:
+    if isinstance(stream, type | int):
+        return stream
+    if callable(protocol := getattr(stream, "__cuda_stream__", None)):
+        return int(protocol()[1])
+    # Events and pointers have the same attributes, and the driver would crash on their handles.
+    if any("stream" in kind.__name__.lower() for kind in type(stream).__mro__):
+        for attribute in "ptr", "cuda_stream", "native_handle", "handle":
+            if hasattr(stream, attribute):
+                handle = getattr(stream, attribute)
+                return int(getattr(handle, "value", handle) or 0)
+        return int(stream) if hasattr(stream, "__int__") else stream
+    return stream
 
 
 def stream_handle(stream: Any) -> int:
     """Of a CuPy, PyTorch or Numba stream, of anything with `__cuda_stream__`, or a handle itself."""
-    if callable(protocol := getattr(stream, "__cuda_stream__", None)):
-        return int(protocol()[1])
-    for attribute in "ptr", "cuda_stream", "handle":
-        if hasattr(stream, attribute):
-            handle = getattr(stream, attribute)
-            return int(getattr(handle, "value", handle) or 0)
     try:
-        return integer("stream", stream, 0, 2**63 - 1)
+        handle = integer("stream", _raw_handle(stream), 0, 2**63 - 1)
     except TypeError:
         raise TypeError(f"stream must be a CUDA stream or its integer handle; got {stream!r}") from None
+    if _PER_THREAD_STREAM < handle < _LOWEST_POINTER:
+        raise ValueError(f"stream must be a CUDA stream or its handle, which is an address; got {handle}")
+    return 0 if handle == _LEGACY_STREAM else handle
 
 
 def is_single(dtype: Any) -> bool | None:

@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from numbasht._backends.base import Backend
 
-DEFAULT_BYTES = 4 << 30
+_HOST_BYTES = 4 << 30
+_GPU_SHARE = 8  # an eighth of the card
 _MOST_ENTRIES = 128
 
 
@@ -32,34 +33,43 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_lock)
 
 
-def _limit() -> int:
+def _chosen_limit() -> int | None:
     setting = os.environ.get("NUMBASHT_CACHE_BYTES", "")
     if setting and not setting.isdecimal():
         raise ValueError(f"NUMBASHT_CACHE_BYTES must be a whole number of bytes; got {setting!r}")
-    return int(setting) if setting else DEFAULT_BYTES
+    return int(setting) if setting else None
+
+
+def _default_limit(backends: list[Backend]) -> int:
+    """The two newest always fit, or a loop over scalar and polarised maps would plan twice in each round."""
+    device = getattr(backends[0], "device", None)
+    share = _HOST_BYTES if device is None else device.memory_bytes // _GPU_SHARE
+    return max(share, sum(backend.nbytes for backend in backends[:2]))
 
 
 def fetch(key: Hashable, make: Callable[[], Held]) -> Held:
     with _lock:
-        entry = _entries.pop(key, None)
-        _entries[key] = entry = make() if entry is None else entry
+        if (entry := _entries.pop(key, None)) is None:
+            _chosen_limit()  # a bad setting is refused before any work
+            entry = make()
+        _entries[key] = entry
     return entry
 
 
 def trim(newest: Holder) -> None:
-    """Drop the least recently used entries on a device until they fit. The newest always stays."""
+    """Keep the entries on `newest`'s device that fit, the most recently used first."""
+    limit, ordinal = _chosen_limit(), newest.backend.ordinal
     with _lock:
-        others = [
-            (key, entry)
-            for key, entry in _entries.items()
-            if entry is not newest and entry.backend.ordinal == newest.backend.ordinal
-        ]
-        excess = newest.backend.nbytes + sum(entry.backend.nbytes for _, entry in others) - _limit()
-        for key, entry in others:
-            if excess <= 0 and len(_entries) <= _MOST_ENTRIES:
-                break
-            excess -= entry.backend.nbytes
-            del _entries[key]
+        here = [(key, entry.backend) for key, entry in _entries.items() if entry.backend.ordinal == ordinal]
+        here.reverse()
+        if here and limit is None:
+            limit = _default_limit([backend for _, backend in here])
+        room, dropped = limit or 0, []  # freed on return, so that no thread waits on the lock for a GPU
+        for rank, (key, backend) in enumerate(here):
+            if backend.nbytes > room or rank >= _MOST_ENTRIES:
+                dropped.append(_entries.pop(key))
+            else:
+                room -= backend.nbytes
 
 
 def run_cached(key: Hashable, make: Callable[[], Held], work: Callable[[Held], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from importlib import metadata
 
@@ -16,6 +17,14 @@ def _version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _cache_folder() -> str:
+    if (folder := cache.folder()) is None:
+        return "none; set NUMBASHT_CACHE_DIR"
+    nearest = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)
+    writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+    return str(folder) if writable else f"{folder} (not writable; set NUMBASHT_CACHE_DIR)"
 
 
 def _gpu_lines() -> list[tuple[str, str]]:
@@ -43,14 +52,14 @@ def show_config() -> None:
     >>> numbasht.show_config()  # doctest: +ELLIPSIS
     numbasht ...
     """
-    packages = "numpy", "scipy", "numba", "numba-cuda", "healpy"
+    packages = "numpy", "scipy", "numba", "numba-cuda", "cuda-bindings", "healpy", "jax", "torch"
     lines = [
         ("numbasht", __version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         *((package, _version(package)) for package in packages),
         ("CPU", f"{_threads.num_threads()} threads, vectors of {cpu.default_config().vector_lanes} float64"),
         *_gpu_lines(),
-        ("compile cache", str(cache.folder())),
+        ("compile cache", _cache_folder()),
         ("cached plans", f"{_cache.cached_bytes() / 1e6:.1f} MB"),
     ]
     for name, value in lines:

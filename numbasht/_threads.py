@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from queue import SimpleQueue
 from typing import TypeVar
 
 from numbasht._checks import integer
@@ -18,15 +20,87 @@ _chosen: int | None = None
 _local = threading.local()
 
 
-def _new_pool() -> None:
+class _Job:
+    """Work that any number of threads may join until it is closed."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._busy: list[threading.Lock] = []
+        self.errors: list[BaseException] = []
+
+    def join(self) -> None:
+        busy = threading.Lock()
+        with busy:
+            self._busy.append(busy)
+            try:
+                if work := self._work:
+                    work()
+            except BaseException as error:
+                self.errors.append(error)
+            del work
+
+    def close(self, stop: Callable[[], None]) -> None:
+        """Its threads write to the caller's arrays, so not even Ctrl-C may leave them running."""
+        self._work = None
+        while True:
+            try:
+                stop()
+                for busy in self._busy:
+                    with busy:
+                        pass
+                return
+            except KeyboardInterrupt as interrupt:
+                self.errors.insert(0, interrupt)
+
+
+class _Pool:
+    """As many threads as the widest call has asked for, which concurrent calls share."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._size, self._growing = 0, threading.RLock()
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().join()
+
+    def offer(self, job: _Job, count: int) -> None:
+        if self._size < count:
+            # No thread starts at the system's limit or at exit. The caller then does the work.
+            with self._growing, suppress(RuntimeError):
+                while self._size < count and not sys.is_finalizing():
+                    threading.Thread(target=self._serve, name=f"numbasht_{self._size}", daemon=True).start()
+                    self._size += 1
+        for _ in range(min(count, self._size)):
+            self._jobs.put(job)
+
+
+_pool = _Pool()
+
+
+def _unlock_cached_properties() -> None:
+    """Python 3.11 gives each a lock, which a thread may have held while it built a table."""
+    classes = (
+        value
+        for name, module in list(sys.modules.items())
+        if name.startswith("numbasht.")
+        for value in vars(module).values()
+        if isinstance(value, type)
+    )
+    for attribute in (attribute for each in classes for attribute in vars(each).values()):
+        if type(attribute) is cached_property:
+            vars(attribute)["lock"] = threading.RLock()
+
+
+def _after_fork() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(MAX_THREADS, "numbasht")  # threads start only when none is idle
+    _pool = _Pool()
+    if hasattr(cached_property(id), "lock"):
+        _unlock_cached_properties()
 
 
-_pool: ThreadPoolExecutor
-_new_pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def set_num_threads(n: int) -> None:
@@ -66,39 +140,26 @@ def limited_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def helpers(work: Callable[[], None], count: int, stop: Callable[[], None]) -> Iterator[None]:
-    """Run `work` on `count` pool threads while the caller does its own share.
+    """Run `work` on up to `count` pool threads while the caller works too, until all is taken.
 
     On the way out, after Ctrl-C too, `stop` tells them to take no more and they are waited for.
     """
-    futures: list[Future[None]] = []
+    job = _Job(work)
     try:
-        with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
-            for _ in range(count):
-                futures.append(_pool.submit(work))
+        _pool.offer(job, count)
         yield
     finally:
-        stop()
-        _wait_for([future for future in futures if not future.cancel()])
-
-
-def _wait_for(futures: list[Future[None]]) -> None:
-    """They write to the caller's arrays, so not even Ctrl-C may leave them running."""
-    interrupt = None
-    for future in futures:
-        while not future.done():
-            try:
-                future.exception()
-            except KeyboardInterrupt as error:
-                interrupt = error
-    if interrupt:
-        raise interrupt
-    for future in futures:
-        future.result()
+        job.close(stop)
+    if job.errors:
+        raise job.errors.pop(0)
 
 
 def share(work: Callable[[Iterator[Item]], None], items: Iterable[Item], threads: int) -> None:
     """Call `work` on each of `threads` threads, with an iterator that deals `items` out among them."""
     remaining = list(items)[::-1]
+    if threads == 1:
+        work(reversed(remaining))
+        return
 
     def dealt() -> Iterator[Item]:
         with suppress(IndexError):

@@ -20,6 +20,9 @@ _FORKED = (
     "this process was forked after CUDA started, and CUDA does not survive a fork; start processes with "
     "multiprocessing.get_context('spawn')"
 )
+_NO_GPU = "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES"
+# The first is how the driver answers a child of a process in which another library had started it.
+_REASONS = {"NOT_INITIALIZED": _FORKED, "NO_DEVICE": _NO_GPU}
 
 _lock = threading.RLock()
 _devices: dict[int, Device] = {}
@@ -54,8 +57,12 @@ def extra_for_driver() -> str | None:
     return None if major < 12 else f"cu{min(major, 13)}"
 
 
+def _install_command(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in a clone of numbasht"
+
+
 def _missing_extra(extra: str) -> str | None:
-    advice = f"run `pip install '.[{extra}]'` in a clone of numbasht"
+    advice = _install_command(extra)
     try:
         metadata.version("numba-cuda")
         toolkit = int(metadata.version("cuda-bindings").split(".")[0])
@@ -76,16 +83,17 @@ def _obstacle() -> tuple[str | None, bool]:
         return "no NVIDIA driver for CUDA 12 or later was found", False
     if reason := _missing_extra(extra):
         return reason, True
-    from numbasht.kernels.cuda import driver
-
-    _started = True
     try:
-        if driver.device_count() == 0:
-            return "the NVIDIA driver sees no GPU", False
-    except driver.CudaError as error:
-        # This is how the driver answers a child of a process in which another library had started it.
-        return (_FORKED if "NOT_INITIALIZED" in str(error) else str(error)), False
-    return None, False
+        from numbasht.kernels.cuda import driver
+    except ImportError as error:
+        return f"numbasht's CUDA extra does not load ({error}); {_install_command(extra)}", True
+    _started = True  # already, as another thread may fork while the driver starts
+    try:
+        reason = None if driver.device_count() else _NO_GPU
+    except (RuntimeError, MemoryError) as error:
+        reason = next((known for code, known in _REASONS.items() if code in str(error)), str(error))
+    _started = reason is None
+    return reason, False
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import NamedTuple
 
 from numbasht._backends.base import Backend, Step
@@ -62,7 +63,17 @@ class Operator(ABC):
     def missing_table_bytes(self) -> int:
         return 0
 
-    def reserve(self, count: int, staged: bool, other_bytes: int = 0) -> int:
+    def _needed_bytes(self, maps: int, staged: bool) -> int:
+        return self.missing_table_bytes() + self.workspace_bytes(maps) + maps * self._staging_bytes(staged)
+
+    def _staging_bytes(self, staged: bool) -> int:
+        return 8 * (self.source.parts + self.target.parts) * staged
+
+    def _too_large(self, needed: int, free: int) -> MemoryError:
+        where = "host" if self.backend.ordinal is None else f"GPU {self.backend.ordinal}"
+        return MemoryError(f"this transform needs {needed} bytes of {where} memory; {free} are free")
+
+    def reserve(self, count: int, staged: bool, other_bytes: int = 0, stream: int | None = None) -> int:
         """How many maps of a batch to take at once, or a MemoryError if even one does not fit.
 
         `staged` says whether the arrays go through the workspace. `other_bytes` must fit as well.
@@ -71,21 +82,18 @@ class Operator(ABC):
         key = self.key, count, staged
         if not other_bytes and (chunk := backend.programs.get(key)):
             return int(chunk)
-        staging = 8 * (self.source.parts + self.target.parts) * staged
-        most = min(_MOST_MAPS, max(1, backend.batch_bytes // (self.workspace_bytes(1) + staging)))
-        chunk = -(-count // -(-count // most))
-        with backend.turn(backend.host_stream):
+        # Chunks set the order of a GPU's sums, so they must not depend on where the input lies.
+        map_bytes = self.workspace_bytes(1) + self._staging_bytes(backend.ordinal is not None)
+        most = min(_MOST_MAPS, max(1, backend.batch_bytes // map_bytes))
+        chunk = whole = -(-count // -(-count // most))
+        with backend.turn(backend.host_stream if stream is None else stream):
             free = backend.free_bytes() + backend.workspace_bytes
-        while (
-            needed := self.missing_table_bytes() + self.workspace_bytes(chunk) + chunk * staging
-        ) > free - other_bytes:
-            if chunk == 1:
-                where = "host" if backend.ordinal is None else f"GPU {backend.ordinal}"
-                raise MemoryError(
-                    f"this transform needs {needed + other_bytes} bytes of {where} memory; {free} are free"
-                )
-            chunk = -(-chunk // 2)
-        self._remember(key, chunk)
+            while (needed := self._needed_bytes(chunk, staged) + other_bytes) > free:
+                if chunk == 1:
+                    raise self._too_large(needed, free)
+                chunk = -(-chunk // 2)
+            if chunk == whole:
+                self._remember(key, chunk)
         return int(chunk)
 
     def _remember(self, key: Hashable, value: object) -> None:
@@ -99,20 +107,28 @@ class Operator(ABC):
         staged = source.gather is not None or (on_gpu and source.on_host), on_gpu and target.on_host
         key = self.key, maps, source.single, target.single, staged
         if (program := backend.programs.get(key)) is None:
-            try:
-                ends = [
-                    backend.workspace(name, 8 * space.parts * maps) if through_workspace else Port()
-                    for name, space, through_workspace in zip(
-                        ("source", "target"), (self.source, self.target), staged, strict=True
-                    )
-                ]
-                steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
-            except MemoryError:
-                backend.release_workspace()
-                raise
+            ends = [
+                backend.workspace(name, 8 * space.parts * maps) if through_workspace else Port()
+                for name, space, through_workspace in zip(
+                    ("source", "target"), (self.source, self.target), staged, strict=True
+                )
+            ]
+            steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
             program = Program(steps, *ends)
             self._remember(key, program)
         return program
+
+    def _program_that_fits(self, maps: int, source: Buffer, target: Buffer) -> tuple[int, Program]:
+        """After an allocation has failed: others can take memory that was free when it was reserved."""
+        while True:
+            self.backend.release_workspace()
+            with suppress(MemoryError):
+                return maps, self.program(maps, source, target)
+            if maps == 1:
+                self.backend.release_workspace()
+                staged = source.gather is not None or (source.on_host and self.backend.ordinal is not None)
+                raise self._too_large(self._needed_bytes(1, staged), self.backend.free_bytes())
+            maps = -(-maps // 2)
 
     def run(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         """Enqueue a batch on `stream`. A target on the host is complete on return."""
@@ -120,9 +136,17 @@ class Operator(ABC):
         source_bytes = self.source.parts * (4 if source.single else 8)
         target_bytes = self.target.parts * (4 if target.single else 8)
         with backend.turn(stream):
-            for first in range(0, count, chunk):
+            first = 0
+            while first < count:
                 maps = min(chunk, count - first)
-                steps, inlet, outlet = self.program(maps, source, target)
+                try:
+                    program = self.program(maps, source, target)
+                except MemoryError:
+                    program = None  # the traceback holds buffers until this block ends
+                if program is None:
+                    maps, program = self._program_that_fits(maps, source, target)
+                    chunk = maps
+                steps, inlet, outlet = program
                 source_address = source.address + first * source_bytes
                 target_address = target.address + first * target_bytes
                 if isinstance(inlet, Port):
@@ -137,3 +161,4 @@ class Operator(ABC):
                     step(stream)
                 if isinstance(outlet, Memory):
                     backend.copy_out(target_address, outlet, maps * target_bytes, stream)
+                first += maps

@@ -6,8 +6,10 @@ The vectors stay on the plan's device. Only norms come to the host, which decide
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbasht._backends.base import Backend, Step
 from numbasht._backends.stages import numbers
@@ -20,6 +22,10 @@ from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers
 
 _TERMS, _MOST_SUMS = 64, 1 << 16
+_ROUNDING = 1e-15  # a relative residual that is lost in rounding; going on past it makes the iterates diverge
+_STARTS = 3
+
+Flags = NDArray[np.bool_]
 
 
 class _Vector:
@@ -42,29 +48,89 @@ class _Vector:
             self.memory, self._device_sums, size, count, terms, *strides, counted_once or size
         )
         self._sum_squares = backend.each(vectors.sum_squares, args, (count, 1, components * maps))
+        self._updates: dict[Memory, Step] = {}
 
     def squared_norms(self, stream: int) -> Floats:
         self._sum_squares(stream)
         self._backend.copy_out(self._sums.ctypes.data, self._device_sums, self._sums.nbytes, stream)
         return self._sums.sum(axis=1)
 
-    def updater(self, direction: Memory) -> Callable[[Floats | float, Floats | float, int], None]:
-        """A function (keep, step, stream) that sets this to keep * this + step * direction."""
-        args = vectors.Update(self.memory, direction, self._scalars, self._size)
-        launch = self._backend.each(vectors.update, args, (self._size, 1, self._maps))
+    def update(self, keep: Floats | float, step: Floats | float, direction: _Vector, stream: int) -> None:
+        """Set this to keep * this + step * direction."""
+        if direction.memory not in self._updates:
+            args = vectors.Update(self.memory, direction.memory, self._scalars, self._size)
+            box = self._size, 1, self._maps
+            self._updates[direction.memory] = self._backend.each(vectors.update, args, box)
+        scalars = np.empty((self._maps, 2))
+        scalars[:, 0], scalars[:, 1] = keep, step
+        self._backend.copy_in(self._scalars, scalars.ctypes.data, scalars.nbytes, stream)
+        self._updates[direction.memory](stream)
 
-        def update(keep: Floats | float, step: Floats | float, stream: int) -> None:
-            scalars = np.empty((self._maps, 2))
-            scalars[:, 0], scalars[:, 1] = keep, step
-            self._backend.copy_in(self._scalars, scalars.ctypes.data, scalars.nbytes, stream)
-            launch(stream)
-
-        return update
+    def copier(self, outside: Numbers, inwards: bool) -> Step:
+        """A step that copies a caller's maps in, with UNSEEN as zero, or this vector out."""
+        ends = (self.numbers, outside) if inwards else (outside, self.numbers)
+        args = vectors.Copy(*ends, self._size, inwards)
+        return self._backend.each(vectors.copy, args, (self._size, 1, self._maps))
 
 
-def _ratio(a: Floats, b: Floats, where: np.ndarray) -> Floats:
-    with np.errstate(all="ignore"):
-        return np.where(where & (b != 0), a / b, 0.0)
+def _ratio(a: Floats | float, b: Floats, where: Flags | bool = True) -> Floats:
+    return np.where(where & (b != 0), a / b, 0.0)
+
+
+class _Descent:
+    """One chunk's iteration. `misfit` is |f - A x|², `slope` is |Aᴴ(f - A x)|², and `gain` nears |A|²."""
+
+    def __init__(self, sphere: Sphere, source: Numbers, target: Numbers, maps: int) -> None:
+        backend, problem = sphere.backend, sphere.problem
+        metric = (problem.signs, 2 * problem.L) if problem.packed else (1, 0)  # m > 0 stands for -m too
+        self._residual, self._image = (
+            _Vector(backend, name, problem.maps, maps) for name in ("residual", "image")
+        )
+        self._solution, self._direction, self._gradient = (
+            _Vector(backend, name, problem.coefficients, maps, *metric)
+            for name in ("solution", "direction", "gradient")
+        )
+        adjoint, synthesis = Transform(sphere, "inverse_adjoint"), Transform(sphere, "inverse")
+        self._find_gradient = Repeated(adjoint.steps(self._residual.numbers, self._gradient.numbers, maps), 1)
+        self._find_image = Repeated(synthesis.steps(self._direction.numbers, self._image.numbers, maps), 1)
+        self._load, self._store = self._residual.copier(source, True), self._solution.copier(target, False)
+        self.gain = np.zeros(maps)
+
+    def _measure(self, stream: int) -> None:
+        self._find_gradient(stream)
+        self.misfit, self.slope = self._residual.squared_norms(stream), self._gradient.squared_norms(stream)
+
+    def start(self, stream: int) -> None:
+        self._load(stream)
+        # Powers of 2 keep the squares of very large or very small data within range.
+        size = self._residual.squared_norms(stream)
+        self._scale = np.where(size < 1e-200, 2.0**600, np.where(size > 1e200, 2.0**-600, 1.0))
+        self._residual.update(0.0, self._scale, self._residual, stream)
+        self._measure(stream)
+        self._direction.update(0.0, 1.0, self._gradient, stream)
+        self._solution.update(0.0, 0.0, self._gradient, stream)  # zero, or NaN for data that hold one
+
+    def advance(self, active: Flags, stream: int) -> None:
+        self._find_image(stream)
+        step, before = _ratio(self.slope, self._image.squared_norms(stream), active), self.slope
+        self._solution.update(1.0, step, self._direction, stream)
+        self._residual.update(1.0, -step, self._image, stream)
+        self._measure(stream)
+        self._direction.update(_ratio(self.slope, before, active), 1.0, self._gradient, stream)
+        self.gain = np.maximum(self.gain, _ratio(1.0, step, active))
+
+    def restart(self, stream: int) -> None:
+        """Work the residual out afresh: the one that `advance` carries along drifts by rounding."""
+        self._direction.update(0.0, 1.0, self._solution, stream)
+        self._find_image(stream)
+        self._load(stream)
+        self._residual.update(self._scale, -1.0, self._image, stream)
+        self._measure(stream)
+        self._direction.update(0.0, 1.0, self._gradient, stream)
+
+    def finish(self, stream: int) -> None:
+        self._solution.update(0.0, 1 / self._scale, self._solution, stream)
+        self._store(stream)
 
 
 class LeastSquares(Operator):
@@ -75,7 +141,7 @@ class LeastSquares(Operator):
     ) -> None:
         problem = sphere.problem
         super().__init__(sphere.backend, "least squares", problem.maps, problem.coefficients)
-        self._problem, self._tolerance, self._most, self._report = problem, tolerance, most_iterations, report
+        self._sphere, self._tolerance, self._most, self._report = sphere, tolerance, most_iterations, report
         self._synthesis, self._adjoint = Transform(sphere, "inverse"), Transform(sphere, "inverse_adjoint")
         self.residuals: list[float] = []
         self.converged: list[bool] = []
@@ -93,54 +159,36 @@ class LeastSquares(Operator):
         """Its steps hold this call's settings, so they are not kept."""
 
     def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
-        backend, problem = self.backend, self._problem
-        metric = (problem.signs, 2 * problem.L) if problem.packed else (1, 0)  # m > 0 stands for -m too
-        residual, image = (_Vector(backend, name, self.source, maps) for name in ("residual", "image"))
-        solution, direction, gradient = (
-            _Vector(backend, name, self.target, maps, *metric)
-            for name in ("solution", "direction", "gradient")
-        )
-        find_gradient = Repeated(self._adjoint.steps(residual.numbers, gradient.numbers, maps), 1)
-        find_image = Repeated(self._synthesis.steps(direction.numbers, image.numbers, maps), 1)
-        move_solution, move_residual = solution.updater(direction.memory), residual.updater(image.memory)
-        turn = direction.updater(gradient.memory)
+        return [_Named(partial(self._solve, _Descent(self._sphere, source, target, maps)))]
 
-        def iterate(stream: int) -> None:
-            find_gradient(stream)
-            turn(0.0, 1.0, stream)
-            move_solution(0.0, 0.0, stream)
-            data = misfit = residual.squared_norms(stream)
-            first_slope = slope = gradient.squared_norms(stream)
-            gain, bound, count = np.zeros(maps), self._tolerance**2, 0
-            # Against gain * misfit, not the first slope: that would stop early on data that fit exactly.
-            while (
-                count < self._most
-                and (active := (misfit > bound * data) & (slope > bound * gain * misfit)).any()
-            ):
-                find_image(stream)
-                step = _ratio(slope, image.squared_norms(stream), active)
-                move_solution(1.0, step, stream)
-                move_residual(1.0, -step, stream)
-                find_gradient(stream)
-                misfit, before, slope = residual.squared_norms(stream), slope, gradient.squared_norms(stream)
-                turn(_ratio(slope, before, active), 1.0, stream)
-                gain, count = np.maximum(gain, _ratio(np.ones(maps), step, active)), count + 1
-                self._report(float(np.sqrt(_ratio(misfit, data, active).max())))
-            self.iterations = max(self.iterations, count)
-            self.residuals += np.sqrt(_ratio(misfit, data, np.ones(maps, bool))).tolist()
-            self.converged += (
-                np.isfinite(data) & ((misfit <= bound * data) | (slope <= bound * first_slope))
-            ).tolist()
+    @np.errstate(all="ignore")
+    def _solve(self, descent: _Descent, stream: int) -> None:
+        descent.start(stream)
+        data, first_slope, count = descent.misfit, descent.slope, 0
+        bound, floor = self._tolerance**2, _ROUNDING**2
 
-        def copy(out: Numbers, values: Numbers, space: Space, skip_unseen: bool) -> Step:
-            args = vectors.Copy(out, values, space.parts, skip_unseen)
-            return backend.each(vectors.copy, args, (space.parts, 1, maps))
+        def unfinished() -> Flags:
+            # Data that fit exactly must go on to a small misfit, though their slope gets small sooner.
+            steepest = descent.gain * descent.misfit
+            enough = np.maximum(bound * np.minimum(first_slope, steepest), floor * steepest)
+            return (descent.misfit > max(bound, floor) * data) & (descent.slope > enough)
 
-        load, store = (
-            copy(residual.numbers, source, self.source, True),
-            copy(target, solution.numbers, self.target, False),
-        )
-        return [load, _Named(iterate), store]
+        converged = np.zeros(data.shape, bool)
+        for _ in range(_STARTS):
+            while count < self._most and (active := ~converged & unfinished()).any():
+                descent.advance(active, stream)
+                count += 1
+                self._report(float(np.sqrt(_ratio(descent.misfit, data, active).max())))
+            descent.restart(stream)
+            # For data at right angles to every harmonic, the first slope is itself only rounding.
+            level = descent.slope <= bound * np.maximum(first_slope, descent.gain * descent.misfit)
+            converged = np.isfinite(data) & ((descent.misfit <= bound * data) | level)
+            if count == self._most or not (~converged & unfinished()).any():
+                break
+        descent.finish(stream)
+        self.iterations = max(self.iterations, count)
+        self.residuals += np.sqrt(_ratio(descent.misfit, data)).tolist()
+        self.converged += converged.tolist()
 
 
 class _Named:

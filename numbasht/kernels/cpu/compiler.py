@@ -6,18 +6,19 @@ Numba's `parallel=True` is not used: it kills forked children, or aborts on call
 from __future__ import annotations
 
 import ctypes
+import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import llvmlite
 import numba
 from numba import types
-from numba.core import serialize
+from numba.core import config, serialize
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from numbasht.kernels import cache
@@ -29,7 +30,14 @@ Compiled = Callable[[int, int, int, int], None]
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 _compiled: dict[Kernel, tuple[Compiled, CFunc]] = {}
-_compiling = threading.Lock()
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of another thread's compilation could never compile again.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 def _claim(counter: Longs) -> int:
@@ -45,16 +53,21 @@ def _claim_atomically(context: Any, builder: Any, signature: Any, args: Any) -> 
 class _DiskCache:
     """Stands in for Numba's cache, which misses edits to helpers and fails where nothing is writable."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, kernel: Kernel) -> None:
+        modules = [getattr(part, "__module__", None) for part in (kernel.factory, *kernel.constants)]
+        versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
         host = cpu_target.target_context.codegen().magic_tuple()
-        self._key = (name, numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, host)
+        self._key = (kernel.name, modules, versions, host, int(config.OPT))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         stored = cache.read("cpu", self._key)
         if stored is None:
             return None
         context.refresh()
-        return CompileResult._rebuild(context, *pickle.loads(stored))
+        try:
+            return CompileResult._rebuild(context, *pickle.loads(stored))
+        except Exception:  # whole, but from packages that differ in a way their versions do not show
+            return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         cache.write("cpu", self._key, serialize.dumps(result._reduce()))
@@ -75,15 +88,20 @@ def _compile(kernel: Kernel, args: Any) -> CFunc:
     work.__name__ = work.__qualname__ = kernel.name
     parameters = types.CPointer(numba_type(args)), types.CPointer(types.int64), types.int64, types.int64
     function = CFunc(work, (parameters, types.void), {}, {"error_model": "numpy"})
-    function._cache = _DiskCache(kernel.name)
-    function.compile()
+    function._cache = _DiskCache(kernel)
+    # NUMBA_DISABLE_JIT is for debugging the user's own functions. Kernels must be compiled.
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+    try:
+        function.compile()
+    finally:
+        config.DISABLE_JIT = disabled
     return function
 
 
 def compiled(kernel: Kernel, args: Any) -> Compiled:
     """The C function for `kernel`, given an example of its arguments."""
     if kernel not in _compiled:
-        with _compiling:
+        with global_compiler_lock:
             if kernel not in _compiled:
                 function = _compile(kernel, args)
                 _compiled[kernel] = _PROTOTYPE(function.address), function
