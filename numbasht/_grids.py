@@ -221,20 +221,21 @@ class McEwenWiaux(Equiangular):
         response = np.zeros((2, fine.ring_count))
         for ring in np.flatnonzero(self.circle.on_pole):
             spike = np.arange(len(self.rings)) == ring
-            on_symmetric = _interpolate_odd(spike.astype(float), self.circle, symmetric)
-            response[int(self.rings.cos[ring] < 0)] = _interpolate_odd(on_symmetric, symmetric, fine)
+            on_symmetric = interpolate(spike.astype(float), self.circle, symmetric, odd=True)
+            response[int(self.rings.cos[ring] < 0)] = interpolate(on_symmetric, symmetric, fine, odd=True)
         return self._resampled(fine, 2 * L - 1, response)
 
 
-def _interpolate_odd(values: Floats, source: Circle, target: Circle) -> Floats:
-    """Continue ring values as an odd function, poles kept as given, and evaluate it on finer rings."""
-    half_step_samples = np.zeros(2 * source.points)
-    half_step_samples[-source.half_steps] = -values
-    half_step_samples[source.half_steps] = values
-    spectrum = np.fft.rfft(half_step_samples)[: source.points // 2 + 1] / source.points
-    if source.points % 2 == 0:
-        spectrum[-1] /= 2  # the Nyquist term is shared with its negative frequency
-    return np.fft.irfft(spectrum, 2 * target.points, norm="forward")[target.half_steps]
+def interpolate(values: Floats, source: Circle, target: Circle, odd: int) -> Floats:
+    """Continue ring values (the last axis) round the circle, poles as given, and evaluate on other rings."""
+    half_step_samples = np.zeros((*values.shape[:-1], 2 * source.points))
+    half_step_samples[..., -source.half_steps] = -values if odd else values
+    half_step_samples[..., source.half_steps] = values
+    fewer = min(source.points, target.points)
+    spectrum = np.fft.rfft(half_step_samples)[..., : fewer // 2 + 1] / source.points
+    if fewer % 2 == 0:
+        spectrum[..., -1] /= 2  # the Nyquist term is shared with its negative frequency
+    return np.fft.irfft(spectrum, 2 * target.points, norm="forward")[..., target.half_steps]
 
 
 def sampling_name(sampling: object) -> str:

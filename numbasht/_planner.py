@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from numbasht.kernels.cuda.legendre import analysis_shared_bytes
 
+_MOST_SLABS = 4  # the sweeps add them up one after another
+_FULL_RATE_FP64 = ((8, 0), (9, 0), (10, 0))  # A100, H100 and B200; the others have a 32nd of the rate or less
+
 
 class Limits(NamedTuple):
     capability: tuple[int, int]
@@ -50,6 +53,7 @@ class CudaConfig:
     fft_points: int  # lines are cut into pieces of this size where their lengths allow
     fft_shared_points: int  # longer FFTs make their passes through global memory
     fft_threads: int  # on a multiprocessor
+    dense_rings: int  # grids of up to this many rings are resampled in θ by a matrix product, not by FFTs
 
 
 @dataclass(frozen=True)
@@ -70,25 +74,41 @@ def tile_products(capability: tuple[int, int]) -> list[str]:
 
 
 def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
-    """Enough for about four rounds of blocks, as the longest takes three times the mean."""
-    return -(-4 * limits.multiprocessors * analysis.resident // blocks)
+    """Enough for about three rounds of blocks, as the longest takes three times the mean."""
+    return -(-3 * limits.multiprocessors * analysis.resident // blocks)
+
+
+def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
+    """Wide blocks shorten each serial chain; narrow ones do less work, given enough to fill a card."""
+    threads = next(
+        threads
+        for fewest, threads in ((24, 32), (6, 128), (1.5, 256), (0, 512))
+        if blocks_per_multiprocessor >= fewest
+    )
+    return min(threads, max(32, 1 << (L - 1).bit_length()))
 
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
-    analysis = Blocks(40, 4, 2)
-    groups = -(-sizes.orders // 8)
+    tile_product = tile_products(limits.capability)[0]
+    # Larger tiles add to memory less often, but waste more at the ends of the rings.
+    analysis = Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
+    column_sets = -(-sizes.orders // 8) * sizes.channels
+    slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
+    shared_points = limits.shared_bytes // 16
     return CudaConfig(
-        tile_product=tile_products(limits.capability)[0],
+        tile_product=tile_product,
         group_size=8,
-        synthesis=Blocks(32, 4, 3),
+        synthesis=Blocks(32, 2, 6),
         analysis=analysis,
-        slabs=min(
-            slabs_to_fill(limits, analysis, groups * sizes.channels), -(-sizes.pairs // analysis.pairs)
+        slabs=slabs,
+        sweep_threads=_sweep_threads(sizes.L, column_sets / limits.multiprocessors),
+        # Few lines finish sooner in more pieces, although each piece reads its whole line.
+        fft_points=min(
+            1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
         ),
-        sweep_threads=128 if sizes.L <= 88 else 256,
-        fft_points=min(4096, limits.shared_bytes // 16),
-        fft_shared_points=limits.shared_bytes // 16,
-        fft_threads=768,
+        fft_shared_points=shared_points,
+        fft_threads=512,
+        dense_rings=1100 if limits.capability in _FULL_RATE_FP64 else 0,
     )
 
 

@@ -82,10 +82,22 @@ def test_ffts_of_any_length(configured, rng, nphi, limits):
     check_both_directions(plan, rng, 6, 0, "f1", True)
 
 
-@pytest.mark.parametrize(("sampling", "L", "spin"), [("mw", 5, 0), ("mw", 4, 1), ("mwss", 4, -2)])
-def test_resampling_matches_the_cpu(configured, rng, sampling, L, spin):
-    plan = configured(SMALL_TILES, L, spin, sampling=sampling, reality=spin == 0)
-    cpu = numbasht.Plan(L, spin, sampling=sampling, reality=spin == 0, method="cpu")
+@pytest.mark.parametrize(
+    ("sampling", "L", "spin", "shape", "dense_rings"),
+    [
+        ("mw", 5, 0, None, 0),
+        ("mw", 4, 1, None, 0),
+        ("mwss", 4, -2, None, 0),
+        ("mwss", 4, 0, None, 99),
+        ("mwss", 5, -1, None, 99),
+        ("cc", 6, 0, (11, 12), 99),
+        ("f1", 3, 2, (21, 5), 99),
+    ],
+)
+def test_resampling_matches_the_cpu(configured, rng, sampling, L, spin, shape, dense_rings):
+    options = {"sampling": sampling, "shape": shape, "reality": spin == 0}
+    plan = configured({"dense_rings": dense_rings, **SMALL_TILES}, L, spin, **options)
+    cpu = numbasht.Plan(L, spin, method="cpu", **options)
     flm = random_flm(rng, L, spin, spin == 0)
     f = noise(rng, cpu.inverse(flm).shape, spin == 0)
     assert error(plan.forward(f), cpu.forward(f)) < 1e-14

@@ -99,9 +99,18 @@ class Backend(ABC):
 
     @abstractmethod
     def each(
-        self, body: Callable[..., None], args: Any, box: tuple[int, int, int], *, slow: bool = False
+        self,
+        body: Callable[..., None],
+        args: Any,
+        box: tuple[int, int, int],
+        *,
+        slow: bool = False,
+        transposing: bool = False,
     ) -> Step:
-        """`body(args, column, row, layer)` over a box. A `slow` body has a long loop of its own."""
+        """`body(args, column, row, layer)` over a box.
+
+        A `slow` body has a long loop of its own. A `transposing` one uses an array whose rows are adjacent.
+        """
 
     @abstractmethod
     def tiling(self, adjoint: bool) -> Tiling: ...

@@ -182,7 +182,13 @@ class CpuBackend(Backend):
             step(0)
 
     def each(
-        self, body: Callable[..., None], args: Any, box: tuple[int, int, int], *, slow: bool = False
+        self,
+        body: Callable[..., None],
+        args: Any,
+        box: tuple[int, int, int],
+        *,
+        slow: bool = False,
+        transposing: bool = False,
     ) -> Step:
         tiled = Box(*box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (5, 6)))
         across, down = tiles_across(tiled)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -27,6 +26,7 @@ from numbasht.kernels.records import Legendre, Numbers, Sweeps
 if TYPE_CHECKING:
     from numbasht.kernels.cuda.driver import Device
 
+_TALL_BOX = 1 << 21
 _NO_SPECTRA, _NO_PIXELS = Spectra(None, 0, 0), Pixels(Numbers(None, None, None, 0), 0, 0, 0)
 
 
@@ -104,16 +104,18 @@ class CudaBackend(Backend):
         self.device.wait(self.device.table_stream)
 
     def each(
-        self, body: Callable[..., None], args: Any, box: tuple[int, int, int], *, slow: bool = False
+        self,
+        body: Callable[..., None],
+        args: Any,
+        box: tuple[int, int, int],
+        *,
+        slow: bool = False,
+        transposing: bool = False,
     ) -> Step:
-        width_log2, height_log2, threads = (
-            (5, 0, 32)
-            if slow
-            else (8, 0, 256)
-            if box[1] == 1
-            else (*eval(os.environ.get("TILE", "(4,4)")), 256)
-        )
-        tiled = Box(*box, width_log2, height_log2)
+        # Several rows for each thread save index arithmetic, but only a large box can spare the threads.
+        tall = 2 * (box[0] * box[1] * box[2] >= _TALL_BOX and box[1] >= 64)
+        shape = (5, 0) if slow else (8, 0) if box[1] == 1 else (2, 6) if transposing else (4, 4 + tall)
+        tiled, threads = Box(*box, *shape), 32 if slow else 256
         across, down = tiles_across(tiled)
         kernel = Kernel(elements.each, (body,))
         return self.device.bind(kernel, (tiled, args), Bounds(256, 1), across * down * box[2], threads, 0)

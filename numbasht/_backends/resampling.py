@@ -31,25 +31,18 @@ class _Side:
     def _ffts(self) -> LineFfts:
         return self.rings.backend.line_ffts(circle_lines(self.circle, self.circle_count, self._band))
 
-    def meridian(self, ring_modes: Memory) -> meridians.Meridian:
-        return meridians.Meridian(
-            self.rings.pairs, self._points, ring_modes, self.circle.points, self.circle.shifted
-        )
-
     def to_spectra(
         self, ring_modes: Memory, circles: Memory, spectra: Spectra, maps: int, adjoint: bool
     ) -> list[Step]:
         problem, count = self.rings.problem, self.circle_count
-        args = meridians.Winding(
-            self.meridian(ring_modes),
-            circles,
-            count,
-            self.rings.coefficients.spins,
-            problem.real,
-            *self._scales,
+        meridian = meridians.Meridian(
+            self.rings.holding(ring_modes), self._points, self.circle.points, self.circle.shifted
         )
+        args = meridians.Winding(meridian, circles, count, self.rings.coefficients.spins, *self._scales)
         box = count, len(self.rings.table), maps * problem.signs
-        winding = self.rings.backend.each(meridians.unwind if adjoint else meridians.wind, args, box)
+        winding = self.rings.backend.each(
+            meridians.unwind if adjoint else meridians.wind, args, box, transposing=True
+        )
         pixels = Pixels(numbers(circles), True, 2 * count * self.circle.points, False)
         ffts = self._ffts(spectra, pixels, maps * problem.signs, not adjoint)
         return [*ffts, winding] if adjoint else [winding, *ffts]
@@ -73,9 +66,8 @@ class Resampler:
         response = np.where(rings >= 0, self._resampling.pole_response[:, rings], 0.0)
         locations = np.full((2, 2), -1)
         for ring in np.flatnonzero(source.on_pole):
-            locations[int(source.half_steps[ring] > 0)] = np.argwhere(self._coarse.rings.table.rings == ring)[
-                0
-            ]
+            places = np.argwhere(self._coarse.rings.table.rings == ring)
+            locations[int(source.half_steps[ring] > 0)] = places[0]
         return self._backend.upload(response), self._backend.upload(locations)
 
     def steps(self, coarse_modes: Memory, fine_modes: Memory, maps: int, adjoint: bool) -> list[Step]:
@@ -93,16 +85,13 @@ class Resampler:
             steps.append(backend.each(meridians.halve_nyquist, args, (2 * count, 1, channels)))
         steps += target.to_spectra(target_modes, circles, spectra, maps, adjoint=True)
         if resampling.pole_response.any():
-            both = self._coarse.meridian(coarse_modes), self._fine.meridian(fine_modes)
-            poles = meridians.Poles(
-                *both, *self._pole_tables, self._fine.rings.coefficients.spins, problem.real
-            )
-            if adjoint:
-                steps.append(backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True))
-            else:
-                steps.append(
-                    backend.each(
-                        meridians.spread_poles, poles, (count, len(self._fine.rings.table), channels)
-                    )
-                )
+            steps.append(self._pole_step(coarse_modes, fine_modes, channels, adjoint))
         return steps
+
+    def _pole_step(self, coarse_modes: Memory, fine_modes: Memory, channels: int, adjoint: bool) -> Step:
+        coarse, fine, count = self._coarse.rings, self._fine.rings, self._fine.circle_count
+        both = coarse.holding(coarse_modes), fine.holding(fine_modes)
+        poles = meridians.Poles(*both, *self._pole_tables, fine.coefficients.spins)
+        if adjoint:
+            return self._backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True)
+        return self._backend.each(meridians.spread_poles, poles, (count, len(fine.table), channels))

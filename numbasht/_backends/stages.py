@@ -15,6 +15,8 @@ from numbasht._tables.lines import column, ring_lines
 from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
 from numbasht.kernels import modes, nested, packing, recurrence, vectors
 from numbasht.kernels.binding import Memory, Port
+from numbasht.kernels.cuda.quadrature import TARGET_PAIRS
+from numbasht.kernels.meridians import RingModes
 from numbasht.kernels.records import Groups, Legendre, Numbers, Pairs, Spins, Starts, Sweeps
 
 
@@ -93,7 +95,7 @@ class Rings:
         self._starts: dict[Tiling, Starts] = {}
 
     def _padded(self, values: Floats | Integers, fill: int = 0) -> Memory:
-        room = max(self.backend.tiling(adjoint).pairs for adjoint in (False, True))
+        room = max(TARGET_PAIRS, *(self.backend.tiling(adjoint).pairs for adjoint in (False, True)))
         return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]))
 
     @cached_property
@@ -104,6 +106,9 @@ class Rings:
         return Pairs(
             self._padded(table.cos), self._padded(table.sin), limits, mirrored, len(table), table.half_width
         )
+
+    def holding(self, ring_modes: Memory) -> RingModes:
+        return RingModes(self.pairs, ring_modes, self.problem.real)
 
     def scales(self, by_ring: Floats) -> Memory:
         return self._padded(by_ring[self.table.rings[:, 0]])

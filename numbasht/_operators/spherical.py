@@ -11,9 +11,11 @@ from __future__ import annotations
 from functools import cached_property
 
 from numbasht._backends.base import Backend, Step
+from numbasht._backends.cuda import CudaBackend
+from numbasht._backends.dense_resampling import DenseResampler
 from numbasht._backends.resampling import Resampler
 from numbasht._backends.stages import Coefficients, Rings
-from numbasht._grids import Quadrature
+from numbasht._grids import Floats
 from numbasht._layouts import Problem
 from numbasht._operators.base import Operator, Repeated
 from numbasht.kernels.binding import Memory
@@ -23,19 +25,23 @@ from numbasht.kernels.records import Numbers
 class Route:
     """The rings that an operator passes through: those with the pixels, and those of the Legendre product."""
 
-    def __init__(self, pixels: Rings, legendre: Rings, quadrature: Quadrature | None = None) -> None:
-        self.pixels, self.legendre, self._quadrature = pixels, legendre, quadrature
-        resampling = quadrature.resampling if quadrature else None
-        self.resampler = Resampler(pixels, legendre, resampling) if resampling else None
+    def __init__(
+        self,
+        pixels: Rings,
+        legendre: Rings,
+        weights: Floats | None = None,
+        resampler: Resampler | DenseResampler | None = None,
+    ) -> None:
+        self.pixels, self.legendre, self._weights, self.resampler = pixels, legendre, weights, resampler
 
     @cached_property
     def scales(self) -> Memory:
-        return self.legendre.scales(self._quadrature.weights) if self._quadrature else self.legendre.ones
+        return self.legendre.ones if self._weights is None else self.legendre.scales(self._weights)
 
     @cached_property
     def round_trip_scales(self) -> Memory:
-        assert self._quadrature is not None
-        return self.legendre.scales(self._quadrature.weights * self.legendre.problem.grid.lengths)
+        assert self._weights is not None
+        return self.legendre.scales(self._weights * self.legendre.problem.grid.lengths)
 
 
 class Sphere:
@@ -53,9 +59,17 @@ class Sphere:
         grid = self.problem.grid
         quadrature = grid.quadrature(self.problem.L)
         if quadrature.resampling is None:
-            return Route(self.unweighted.pixels, self.unweighted.legendre, quadrature)
-        coarse = Rings(self.coefficients, grid.rings, resampled=True)
-        return Route(coarse, Rings(self.coefficients, quadrature.rings), quadrature)
+            return Route(self.unweighted.pixels, self.unweighted.legendre, quadrature.weights)
+        coarse, backend = Rings(self.coefficients, grid.rings, resampled=True), self.backend
+        if (
+            isinstance(backend, CudaBackend)
+            and grid.rings.mirrored
+            and len(grid.rings) <= backend.config.dense_rings
+        ):
+            dense = DenseResampler(backend, coarse, quadrature)
+            return Route(coarse, dense.working, None, dense)
+        fine = Rings(self.coefficients, quadrature.rings)
+        return Route(coarse, fine, quadrature.weights, Resampler(coarse, fine, quadrature.resampling))
 
 
 class Transform(Operator):

@@ -14,12 +14,17 @@ from numbasht.kernels.modes import Spectra, column_of, mode_index, rings_from_ro
 from numbasht.kernels.records import Pairs, Spins, spin_of
 
 
-class Meridian(NamedTuple):
-    """A set of rings, and their modes."""
-
+class RingModes(NamedTuple):
     pairs: Pairs
-    rings: Longs  # [pair, 2]: each ring's point on the circle, or -1
     modes: Complexes
+    real: int
+
+
+class Meridian(NamedTuple):
+    """A set of rings as points of a circle."""
+
+    modes: RingModes
+    rings: Longs  # [pair, 2]: each ring's point, or -1
     points: int
     shifted: int
 
@@ -29,7 +34,6 @@ class Winding(NamedTuple):
     circles: Complexes  # [channel, circle, point]
     circle_count: int
     spins: Spins
-    real: int
     scale: float
     pole_scale: float
 
@@ -42,35 +46,31 @@ class Nyquist(NamedTuple):
 class Poles(NamedTuple):
     """The odd orders' values on the poles of `coarse`, and what they add to the rings of `fine`."""
 
-    coarse: Meridian
-    fine: Meridian
+    coarse: RingModes
+    fine: RingModes
     response: Doubles  # [pole, fine ring]
     locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and its row
     spins: Spins
-    real: int
 
 
 @inline
-def _read_rings(meridian: Meridian, real: int, channel: int, pair: int, m: int) -> tuple[complex, complex]:
-    pairs = meridian.pairs
+def read_rings(own: RingModes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
+    pairs = own.pairs
     if m > pairs.limits[pair]:
         return 0j, 0j
     at = mode_index(pairs, channel, pair, m)
-    rows = load(meridian.modes, at), load(meridian.modes, at + 2 * pairs.half_width)
-    north, south = rings_from_rows(rows[0], rows[1], real)
+    north, south = rings_from_rows(load(own.modes, at), load(own.modes, at + 2 * pairs.half_width), own.real)
     return north, south if pairs.mirrored[pair] else 0j
 
 
 @inline
-def _write_rings(
-    meridian: Meridian, real: int, channel: int, pair: int, m: int, rings: tuple[complex, complex]
-) -> None:
-    pairs = meridian.pairs
+def write_rings(own: RingModes, channel: int, pair: int, m: int, rings: tuple[complex, complex]) -> None:
+    pairs = own.pairs
     if m <= pairs.limits[pair]:
-        first, second = rows_from_rings(rings[0], rings[1], real)
+        first, second = rows_from_rings(rings[0], rings[1], own.real)
         at = mode_index(pairs, channel, pair, m)
-        store(meridian.modes, at, first)
-        store(meridian.modes, at + 2 * pairs.half_width, second)
+        store(own.modes, at, first)
+        store(own.modes, at + 2 * pairs.half_width, second)
 
 
 @inline
@@ -107,8 +107,8 @@ def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, compl
 @inline
 def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
     meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
-    even = _read_rings(meridian, args.real, channel, pair, _order(args.spins, channel, circle, 0))
-    odd = _read_rings(meridian, args.real, channel, pair, _order(args.spins, channel, circle, 1))
+    even = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 0))
+    odd = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 1))
     _wind_ring(args, origin, meridian.rings[2 * pair], even[0], odd[0])
     _wind_ring(args, origin, meridian.rings[2 * pair + 1], even[1], odd[1])
 
@@ -122,9 +122,9 @@ def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
     for odd in range(2):
         m = _order(args.spins, channel, circle, odd)
         rings = (north[1], south[1]) if odd else (north[0], south[0])
-        if args.real and m == 0:  # its neighbour on the circle leaves rounding errors behind
+        if meridian.modes.real and m == 0:  # its neighbour on the circle leaves rounding errors behind
             rings = complex(rings[0].real, 0.0), complex(rings[1].real, 0.0)
-        _write_rings(meridian, args.real, channel, pair, m, rings)
+        write_rings(meridian.modes, channel, pair, m, rings)
 
 
 @inline
@@ -139,14 +139,14 @@ def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
 @inline
 def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
     fine, m = args.fine, _order(args.spins, channel, circle, 1)
-    north, south = _read_rings(fine, args.real, channel, pair, m)
+    north, south = read_rings(fine, channel, pair, m)
     for pole in range(2):
         if args.locations[2 * pole] >= 0:
-            rings = _read_rings(args.coarse, args.real, channel, args.locations[2 * pole], m)
+            rings = read_rings(args.coarse, channel, args.locations[2 * pole], m)
             value = rings[1] if args.locations[2 * pole + 1] else rings[0]
             north += scaled(value, args.response[2 * (pole * fine.pairs.total + pair)])
             south += scaled(value, args.response[2 * (pole * fine.pairs.total + pair) + 1])
-    _write_rings(fine, args.real, channel, pair, m, (north, south))
+    write_rings(fine, channel, pair, m, (north, south))
 
 
 @inline
@@ -157,9 +157,9 @@ def collect_poles(args: Poles, circle: int, _row: int, channel: int) -> None:
         if args.locations[2 * pole] >= 0:
             total = 0j
             for pair in range(fine.pairs.total):
-                north, south = _read_rings(fine, args.real, channel, pair, m)
+                north, south = read_rings(fine, channel, pair, m)
                 at = 2 * (pole * fine.pairs.total + pair)
                 total += scaled(north, args.response[at]) + scaled(south, args.response[at + 1])
-            north, south = _read_rings(args.coarse, args.real, channel, args.locations[2 * pole], m)
+            north, south = read_rings(args.coarse, channel, args.locations[2 * pole], m)
             rings = (north, total) if args.locations[2 * pole + 1] else (total, south)
-            _write_rings(args.coarse, args.real, channel, args.locations[2 * pole], m, rings)
+            write_rings(args.coarse, channel, args.locations[2 * pole], m, rings)

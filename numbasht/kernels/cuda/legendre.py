@@ -246,7 +246,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
         pending = Pending(sums, 0, 4 << groups.size_log2, False)
 
-        p, u, upcoming = local_complexes(count), local_doubles(count), local_complexes(STEPS_AT_ONCE)
+        p, u = local_complexes(count), local_doubles(count)
         even, odd = local_complexes(count), local_complexes(count)
         tile, buffer = slab, 0
         while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
@@ -256,20 +256,22 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             load_column(args, column_at(groups, args.channels, group, channel, stretch), pair, even, odd)
             for r in range(count):
                 p[r], u[r] = 0j, _variable(args, pair + 4 * r)
-            coefficients = _coefficients(args, group, pair, first + stretch * length)
+            coefficients = _coefficients(args, group, pair, first + stretch * length + (lane & 1))
             target = advance(sums, (first + 2 * (entry & 3) * length) * pending.step_stride)
-            for ahead in range(STEPS_AT_ONCE):
-                upcoming[ahead] = load(coefficients, ahead)
+            upcoming = load(coefficients, 0)
             step, next_wake = 0, 0
             while step < length:
                 if step == next_wake:
                     next_wake = wake(args, p, group, pair, stretch, length, step)
+                # Neighbouring lanes fetch a step's coefficients each, a whole round ahead.
+                coefficients = advance(coefficients, STEPS_AT_ONCE)
+                held, upcoming = upcoming, load(coefficients, 0)
                 for ahead in range(STEPS_AT_ONCE):
                     if ahead < shares:  # the last round's sums, in the shadow of this round's products
                         add_partials(advance(posted, warps * _PARTIALS - buffer), pending, ahead)
                     sum_over_pairs(p, even, odd, advance(own, buffer + 4 * _ROW * ahead))
-                    step_on(p, u, upcoming[ahead])
-                    upcoming[ahead] = load(coefficients, step + STEPS_AT_ONCE + ahead)
+                    holder = (lane & 30) + ahead
+                    step_on(p, u, complex(simt.shuffle(held.real, holder), simt.shuffle(held.imag, holder)))
                 simt.barrier()
                 stride = pending.step_stride
                 pending = Pending(target, narrow(length * stride), stride, summed.order != NO_ORDER)

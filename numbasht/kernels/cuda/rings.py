@@ -81,7 +81,7 @@ def _chirped(piece: Piece) -> bool:
 
 
 class Twist(NamedTuple):
-    """The phase exp(iπ (offset + slope k) / n) of bin k, times the chirp exp(iπ k² / bins) if there is one."""
+    """The phase exp(iπ (offset + slope k) / n) of bin k, times any chirp, exp(iπ k² / bins)."""
 
     offset: int
     slope: int
@@ -143,7 +143,7 @@ def _take(args: RingFfts, work: Complexes, piece: Piece, first: int, values: Com
 
 @inline
 def _fold(rows: Rows, line: Line, piece: Piece, first: int, wrap: int, terms: Complexes) -> None:
-    """Load the orders k + wrap * bins. Those past the limit read a valid address, so that no load branches."""
+    """Load the orders k + wrap * bins. Those past the limit read a valid address, to save a branch."""
     row, limit = rows.minus if wrap < 0 else rows.plus, narrow(line.limit)
     origin, direction = abs(wrap) * piece.bins, -1 if wrap < 0 else 1
     for n in range(IN_FLIGHT):

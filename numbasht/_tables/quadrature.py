@@ -1,0 +1,44 @@
+"""A resampled quadrature as matrices, from a grid's own rings to about L working rings."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from numbasht._grids import Circle, Floats, Quadrature, interpolate
+from numbasht._tables.pairs import PairTable
+
+
+def working_circle(L: int) -> Circle:
+    """It determines every function of degree below L, with no ring on a pole or the equator."""
+    return Circle(2 * (L + L % 2), True)
+
+
+def quadrature_matrices(
+    quadrature: Quadrature, working: Circle, source: PairTable, target: PairTable
+) -> Floats:
+    """[odd in θ, sum or difference, target pair, source pair].
+
+    The harmonics on the quadrature's rings follow from those on the working rings, so the transpose of
+    that interpolation takes the weighted modes to the working rings without changing the result.
+    """
+    resampling = quadrature.resampling
+    assert resampling is not None
+    own, fine = resampling.source, resampling.target
+    matrices = np.empty((2, 2, len(target), len(source)))
+    for odd in range(2):
+        onto_fine = interpolate(np.diag(np.where(own.on_pole & bool(odd), 0.0, 1.0)), own, fine, odd)
+        if odd and own.on_pole.any():
+            onto_fine[own.on_pole] = resampling.pole_response
+        harmonics = interpolate(np.eye(working.ring_count)[target.rings[:, 0]], working, fine, odd)
+        whole = (harmonics * quadrature.weights) @ onto_fine.T
+        north = whole[:, source.rings[:, 0]]
+        south = whole[:, own.ring_count - 1 - source.rings[:, 0]]
+        matrices[odd] = (north + south) / 2, (north - south) / 2
+    return matrices
+
+
+def in_fragments(matrices: Floats, target_pairs: int, source_pairs: int) -> Floats:
+    """Padded with zeros to these sizes, in the order that the lanes of `quadrature_product` read."""
+    padded = np.zeros((2, 2, target_pairs, source_pairs))
+    padded[..., : matrices.shape[2], : matrices.shape[3]] = matrices
+    return padded.reshape(2, 2, -1, 2, 2, 8, source_pairs // 4, 4).transpose(0, 2, 6, 3, 1, 5, 7, 4)

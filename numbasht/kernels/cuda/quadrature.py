@@ -1,0 +1,113 @@
+"""Resampling in θ as a matrix product, which on small grids is quicker than its FFTs.
+
+Mirror symmetry splits the matrix in two: one acts on north + south, the other on north - south.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numbasht.kernels.cuda import simt
+from numbasht.kernels.cuda.tiles import TILE_PRODUCTS
+from numbasht.kernels.language import (
+    Complexes,
+    Doubles,
+    advance,
+    divide,
+    inline,
+    load,
+    local_complexes,
+    local_doubles,
+    narrow,
+    store,
+)
+from numbasht.kernels.meridians import RingModes, read_rings, write_rings
+from numbasht.kernels.records import Spins, spin_of
+
+THREADS = 256
+TARGET_PAIRS, ORDERS = 128, 32  # that a block owns
+SOURCE_PAIRS = 8  # staged at once
+_STAGED = 2 * SOURCE_PAIRS * ORDERS
+SHARED_BYTES = 2 * 16 * _STAGED
+
+
+class Product(NamedTuple):
+    source: RingModes
+    target: RingModes
+    # [odd in θ, 32 target pairs, 4 source pairs, 16 of the 32, sum or difference, lane]: a lane's two entries
+    matrices: Complexes
+    spins: Spins
+    rounds: int  # of SOURCE_PAIRS; the matrices have one more, of zeros
+    target_tiles: int
+    order_tiles: int  # for each parity of m
+
+
+@inline
+def _fetch(args: Product, channel: int, round_number: int, m: int) -> tuple[complex, complex]:
+    pair = SOURCE_PAIRS * round_number + (simt.thread() >> 5)
+    return read_rings(args.source, channel, min(pair, args.source.pairs.total), m)
+
+
+def quadrature_product(tile_product: str) -> Callable[[Product], None]:
+    multiply = TILE_PRODUCTS[tile_product]
+
+    @inline
+    def accumulate(sums: Doubles, entries: Complexes, staged: Complexes) -> None:
+        """Four source pairs' share of a warp's sums, [8 orders, 16 pairs, sum or difference, part]."""
+        for orders in range(2):
+            for half in range(2):
+                value = load(staged, 64 * orders + 32 * half)
+                for pairs in range(2):
+                    entry, own = entries[2 * pairs + half], advance(sums, 32 * orders + 16 * pairs + 8 * half)
+                    multiply(own, entry.real, entry.imag, value.real)
+                    multiply(advance(own, 4), entry.real, entry.imag, value.imag)
+
+    @inline
+    def store_sums(args: Product, sums: Doubles, channel: int, pair: int, m: int) -> None:
+        for column in range(4):
+            for row in range(4):
+                own = advance(sums, 32 * (column >> 1) + 16 * (row >> 1) + 2 * (row & 1) + (column & 1))
+                even, odd = complex(own[0], own[4]), complex(own[8], own[12])
+                write_rings(args.target, channel, pair + 8 * row, m + 8 * column, (even + odd, even - odd))
+
+    def kernel(args: Product) -> None:
+        """A block owns 128 target pairs and 32 orders of one parity, and a warp 32 and 16 of them.
+
+        A thread stages one order of one source pair in each round, in two shared buffers used in turn.
+        """
+        rest, tile = divide(simt.block(), args.target_tiles)
+        rest, order_tile = divide(rest, args.order_tiles)
+        channel, first_order = rest >> 1, 2 * ORDERS * order_tile + (rest & 1)
+        if first_order > args.target.pairs.limits[TARGET_PAIRS * tile]:
+            return
+        lane, warp = simt.thread() & 31, simt.thread() >> 5
+        strip, odd = 4 * tile + (warp & 3), (first_order + spin_of(args.spins, channel)) & 1
+        matrix = advance(
+            args.matrices, (odd * 4 * args.target_tiles + strip) * (args.rounds + 1) * 256 + lane
+        )
+        # Column g of a tile product is order g / 2 + 4 (g mod 2), so that lanes write neighbouring orders.
+        g = 2 * (lane & 3) + ((lane >> 2) & 1)
+        inlet = advance(simt.shared_complexes(), 256 * (warp >> 2) + 64 * (lane >> 3) + 4 * g + (warp & 3))
+        outlet = advance(simt.shared_complexes(), 128 * (warp >> 2) + lane)
+
+        sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(4)
+        for index in range(64):
+            sums[index] = 0.0
+        for index in range(4):
+            upcoming[index] = load(matrix, 32 * index)
+        north, south = _fetch(args, channel, 0, first_order + 2 * lane)
+        for round_number in range(args.rounds):
+            buffer = narrow(_STAGED * (round_number & 1))
+            store(inlet, buffer, north + south)
+            store(inlet, buffer + 32, north - south)
+            north, south = _fetch(args, channel, round_number + 1, first_order + 2 * lane)
+            simt.barrier()
+            for quad in range(2):
+                matrix = advance(matrix, 128)
+                for index in range(4):
+                    entries[index], upcoming[index] = upcoming[index], load(matrix, 32 * index)
+                accumulate(sums, entries, advance(outlet, buffer + 256 * quad))
+        store_sums(
+            args, sums, channel, 32 * strip + (lane >> 2), first_order + 32 * (warp >> 2) + 2 * (lane & 3)
+        )
+
+    return kernel
