@@ -1,4 +1,4 @@
-"""The command line: `numbasht check` and `numbasht info`."""
+"""The command line: `numbasht check`, `info` and `tune`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from numbasht import _self_check, _skies
+from numbasht import _selection, _self_check, _skies, _tuning
+from numbasht._backends import gpus
+from numbasht._checks import integer
+from numbasht._layouts import make_problem
 from numbasht._report import show_config
 from numbasht._version import __version__
 
@@ -21,6 +24,19 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _info(arguments: argparse.Namespace) -> int:
     show_config()
+    return 0
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    sampling = arguments.sampling or ("healpix" if arguments.nside else "mw")
+    sizes = arguments.L, arguments.spin, arguments.nside, sampling, arguments.reality
+    problem = make_problem(*sizes, shape=arguments.shape, layout=arguments.layout)
+    batch = integer("batch", arguments.batch, 1)
+    device = gpus.open_device(None if arguments.device is None else integer("device", arguments.device, 0))
+    planned = _selection.planned_config(problem, device, batch)
+    best, shortest, first = _tuning.tune(problem, device, batch, planned)
+    print(f"{device.name}: {1e3 * shortest:.3f} ms a map for both directions, {1e3 * first:.3f} ms untuned")
+    print(best)
     return 0
 
 
@@ -38,6 +54,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.set_defaults(run=_check)
     command("info", "print versions, devices, and why a GPU is or is not in use").set_defaults(run=_info)
+    tune = command("tune", "find and remember this GPU's fastest configuration for one transform")
+    tune.add_argument("L", type=int, help="the band limit; the options are those of Plan")
+    tune.add_argument("--nside", type=int)
+    tune.add_argument("--sampling", help="default: healpix with --nside, and otherwise mw")
+    tune.add_argument("--spin", type=int, default=0)
+    tune.add_argument("--reality", action="store_true")
+    tune.add_argument("--layout", default="2d")
+    tune.add_argument("--shape", type=int, nargs=2, metavar=("NTHETA", "NPHI"))
+    tune.add_argument("--batch", type=int, default=1)
+    tune.add_argument("--device", type=int)
+    tune.set_defaults(run=_tune)
     return parser
 
 

@@ -157,7 +157,7 @@ class Plan:
         self._options: dict[str, Any] = options | {"config": config, "tune": tune}
         ordinal = _selection.choose_ordinal(kind, device)
         if config is None:
-            config = _selection.default_config(problem, ordinal, batch)
+            config = (_selection.tuned_config if tune else _selection.default_config)(problem, ordinal, batch)
         self._sphere = Sphere(problem, _selection.make_backend(ordinal, config))
         Transform(self._sphere, "inverse").reserve(1, staged=False)
         call = Call(

@@ -7,10 +7,11 @@ shapes within their own limits.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbasht.kernels.cuda.legendre import analysis_shared_bytes
 
+_DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
 _MOST_SLABS = 4  # the sweeps add them up one after another
 _FULL_RATE_FP64 = ((8, 0), (9, 0), (10, 0))  # A100, H100 and B200; the others have a 32nd of the rate or less
 
@@ -108,8 +109,23 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         ),
         fft_shared_points=shared_points,
         fft_threads=512,
-        dense_rings=1100 if limits.capability in _FULL_RATE_FP64 else 0,
+        dense_rings=_DENSE_RINGS if limits.capability in _FULL_RATE_FP64 else 0,
     )
+
+
+def candidates(limits: Limits) -> dict[str, list[Any]]:
+    """The values that the tuner tries for each field."""
+    shared_points = limits.shared_bytes // 16
+    return {
+        "analysis": [Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)],
+        "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
+        "group_size": [8, 4, 2],
+        "slabs": [1, 2, 4, 8],
+        "sweep_threads": [32, 64, 128, 256, 512],
+        "fft_threads": [512, 768],
+        "fft_points": [points for points in (512, 1024, 2048, 4096, 8192) if points <= shared_points],
+        "dense_rings": [0, _DENSE_RINGS],
+    }
 
 
 def check_config(config: CudaConfig, limits: Limits) -> None:

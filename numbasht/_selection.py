@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from numbasht import _tuning
 from numbasht._backends import cpu, gpus
 from numbasht._backends.base import Backend
+from numbasht._backends.cuda import CudaBackend, limits_of
 from numbasht._checks import choice
 from numbasht._layouts import Problem
 from numbasht._planner import Config, CpuConfig, CudaConfig, Sizes, check_config, configure
+
+if TYPE_CHECKING:
+    from numbasht.kernels.cuda.driver import Device
 
 # s2fft's names for its back ends are here too. "gpu" is a GPU at any size, if there is one.
 _METHODS = {
@@ -28,7 +33,7 @@ _NAMES = tuple(_METHODS)
 
 
 def method_kind(method: Any) -> str:
-    """ "auto", "cpu", "cuda" or "gpu"."""
+    """One of auto, cpu, cuda and gpu."""
     kind = _METHODS[choice("method", method, _NAMES)]
     if kind in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
         replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, _NAMES)]
@@ -57,13 +62,28 @@ def sizes_of(problem: Problem, batch: int) -> Sizes:
     return Sizes(problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs)
 
 
+def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
+    return configure(sizes_of(problem, batch), limits_of(device))
+
+
 @lru_cache(256)
 def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
+    """The winner of an earlier tuning of this very problem and batch, or else the planner's choice."""
     if ordinal is None:
         return cpu.default_config()
-    from numbasht._backends.cuda import limits_of
+    device = gpus.open_device(ordinal)
+    return _tuning.remembered(problem, device, batch) or planned_config(problem, device, batch)
 
-    return configure(sizes_of(problem, batch), limits_of(gpus.open_device(ordinal)))
+
+def tuned_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
+    """`default_config`, after tuning if that was never done. A CPU has nothing to tune."""
+    if ordinal is None:
+        return cpu.default_config()
+    device = gpus.open_device(ordinal)
+    if (config := _tuning.remembered(problem, device, batch)) is None:
+        config = _tuning.tune(problem, device, batch, planned_config(problem, device, batch))[0]
+        default_config.cache_clear()
+    return config
 
 
 def make_backend(ordinal: int | None, config: Any) -> Backend:
@@ -75,8 +95,6 @@ def make_backend(ordinal: int | None, config: Any) -> Backend:
         )
     if isinstance(config, CpuConfig):
         return cpu.CpuBackend(config)
-    from numbasht._backends.cuda import CudaBackend, limits_of
-
     device = gpus.open_device(ordinal)
     check_config(config, limits_of(device))
     return CudaBackend(device, config)

@@ -18,7 +18,7 @@ LAYERS = [
     "_version _checks _gauss _grids _layouts _tables _planner _arrays _foreign _threads _ring_weights",
     "_backends",
     "_operators",
-    "_selection _cache",
+    "_selection _cache _tuning",
     "_linear _harmonic",
     "_frameworks",
     "_dispatch _plan",

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -45,15 +44,14 @@ def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
 
             if getattr(cuda, "implementation", None) != "NVIDIA":
                 raise ImportError("numba-cuda is not installed")
-            dispatcher = sys.modules["numba.cuda.dispatcher"]
+            dispatcher: Any = sys.modules["numba.cuda.dispatcher"]
             real, compiler = dispatcher.get_current_device, threading.get_ident()
             target = SimpleNamespace(compute_capability=capability)
-            with mock.patch.object(
-                dispatcher,
-                "get_current_device",
-                lambda: target if threading.get_ident() == compiler else real(),
-            ):
+            dispatcher.get_current_device = lambda: target if threading.get_ident() == compiler else real()
+            try:
                 yield cuda
+            finally:
+                dispatcher.get_current_device = real
         finally:
             for name in missing:
                 delattr(np, name)

@@ -1,0 +1,45 @@
+"""Check the planner's constants on this GPU.
+
+    python benchmarks/calibrate.py
+
+It sets each case's default configuration beside the best that the tuner finds, and then times NumPy
+arrays on both backends, to show where `method="auto"` should move them to the GPU.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import hardware
+from suite.cases import GPU_CASES, Case, median_seconds
+
+from numbasht import _selection, _tuning
+from numbasht._backends import gpus
+from numbasht._layouts import make_problem
+
+SWEEP = [Case(ratio * nside, nside, spin=spin) for nside in (128, 1024) for ratio, spin in ((1, 0), (3, 2))]
+HOST_CASES = [Case(2 * nside, nside, on_host=True) for nside in (4, 8, 16, 32, 64, 128)]
+
+
+def main() -> None:
+    print(f"Hardware: {hardware.description()}")
+    device = gpus.open_device(None)
+    for case in [case for case in GPU_CASES if not (case.iter or case.on_host)] + SWEEP:
+        problem = make_problem(**case.arguments)
+        default = _selection.planned_config(problem, device, case.batch)
+        best, shortest, first = _tuning.search(problem, device, case.batch, default, lambda done, total: None)
+        changes = {
+            name: value for name, value in dataclasses.asdict(best).items() if value != getattr(default, name)
+        }
+        print(f"{case}: the default takes {first / shortest:.3f} of the best time {changes}", flush=True)
+    for case in HOST_CASES:
+        cpu, gpu = (
+            sum(median_seconds(call, 0.05) for call in case.calls(backend).values())
+            for backend in ("cpu", "cuda")
+        )
+        choice = "GPU" if _selection.gpu_pays(make_problem(**case.arguments), 1) else "CPU"
+        print(f"{case}: CPU {1e3 * cpu:.3f} ms, GPU {1e3 * gpu:.3f} ms; auto takes the {choice}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Time numbasht beside the peers that are installed, with each stage's time and share of its ceiling.
+
+    python benchmarks/compare.py cuda    # CuPy arrays, already on the device
+    python benchmarks/compare.py cpu
+
+Times are medians of warm public calls, in ms, inverse / forward. A stage's ceiling is the time that its
+useful work would take at this machine's rate of matrix products (the Legendre product) or copies (the rest).
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import hardware
+import numpy as np
+from suite import peers
+from suite.cases import CPU_CASES, GPU_CASES, Case, array_module, median_seconds, synchronised
+
+import numbasht
+from numbasht import _threads
+from numbasht._operators.spherical import Transform
+from numbasht._operators.timing import step_times
+
+STAGES = {"pack": "packing", "sweeps": "sweeps", "legendre": "Legendre", "ring_ffts": "ring FFTs"}
+
+
+def ceilings(backend: str) -> tuple[float, float]:
+    """Floating-point operations, and bytes read plus written, in a second."""
+    xp, size = array_module(backend), 8192 if backend == "cuda" else 2048
+    matrix = xp.random.default_rng(0).standard_normal((size, size))
+    source, target = xp.ones((64, 1 << 19)), xp.ones((64, 1 << 19))
+
+    def copy() -> None:
+        if backend == "cuda":
+            xp.copyto(target, source)
+        else:
+            _threads.share(
+                lambda rows: [np.copyto(target[i], source[i]) for i in rows],
+                range(64),
+                _threads.num_threads(),
+            )
+
+    product = median_seconds(synchronised(lambda: matrix @ matrix, backend), 0)
+    return 2 * size**3 / product, 2 * source.nbytes / median_seconds(synchronised(copy, backend), 0.1)
+
+
+def stage_lines(case: Case, backend: str, flops: float, bandwidth: float) -> list[str]:
+    plan = numbasht.Plan(**case.arguments, method=backend, batch=case.batch)
+    sphere, lines = plan._sphere, []
+    problem, channels = sphere.problem, case.batch * sphere.problem.signs
+    count, sines = case.L * (case.L + 1) / 2 * channels, problem.grid.rings.sin.sum()
+    modes = 16 * sines * case.L * channels  # only m < L sin θ counts, here and in the product
+    for name in "inverse", "forward":
+        written = 16 * problem.coefficients.size * case.batch if name == "forward" else 16 * count
+        floors = {
+            "packing": (16 * count + written) / bandwidth,
+            "sweeps": 32 * count / bandwidth,
+            "Legendre": 2 * sines * count / flops,
+            "ring FFTs": (modes + 8 * problem.maps.parts * case.batch) / bandwidth,
+        }
+        seconds: Counter[str] = Counter()
+        resampling = False
+        for step, time in step_times(Transform(sphere, name), case.batch):
+            stage = next((label for word, label in STAGES.items() if word in step), None)
+            resampling = stage is None or (resampling and stage == "ring FFTs")
+            seconds["resampling in θ" if resampling else stage] += time
+        shares = {stage: f" ({floor / seconds[stage]:.0%})" for stage, floor in floors.items()}
+        parts = (f"{stage} {1e3 * time:.3f}{shares.get(stage, '')}" for stage, time in seconds.items())
+        lines.append(f"    {name}: {', '.join(parts)}")
+    return [*lines, f"    the plan holds {plan.nbytes / 1e9:.2f} GB"]
+
+
+def timings(calls: dict[str, Callable[[], Any]], case: Case, fewest: int) -> str:
+    wanted = ["forward"] if case.iter else ["inverse", "forward"]
+    return " / ".join(f"{1e3 * median_seconds(calls[name], fewest=fewest):.4g}" for name in wanted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("backend", choices=["cuda", "cpu"])
+    parser.add_argument("--cases", type=int, nargs="+", metavar="N", help="their numbers (default: all)")
+    parser.add_argument("--peers", nargs="*", choices=peers.installed(), default=peers.installed())
+    parser.add_argument("--peer-repeats", type=int, default=3)
+    options = parser.parse_args()
+    try:
+        array_module(options.backend)
+    except NotImplementedError as error:
+        parser.exit(1, f"{error}\n")
+    flops, bandwidth = ceilings(options.backend)
+    print(f"Hardware: {hardware.description()}")
+    print(
+        f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a float64 matrix product, {bandwidth / 1e9:.0f} GB/s in a copy"
+    )
+    for number, case in enumerate(GPU_CASES if options.backend == "cuda" else CPU_CASES, 1):
+        if options.cases and number not in options.cases:
+            continue
+        results = [f"numbasht {timings(case.calls(options.backend), case, 7)}"]
+        numbasht.clear_cache()
+        stages = [] if case.iter or case.on_host else stage_lines(case, options.backend, flops, bandwidth)
+        for name in options.peers:
+            if calls := peers.PEERS[name](case):
+                results.append(f"{name} {timings(calls, case, options.peer_repeats)}")
+        print(f"{number}. {case}: {'; '.join(results)}", *stages, sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
