@@ -14,6 +14,7 @@ from numbasht._grids import Integers
 from numbasht._planner import Config
 from numbasht._tables.pairs import Tiling
 from numbasht.kernels.binding import Memory
+from numbasht.kernels.euler import QuarterTurn
 from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
 
@@ -118,3 +119,6 @@ class Backend(ABC):
 
     @abstractmethod
     def line_ffts(self, lines: Integers) -> LineFfts: ...
+
+    @abstractmethod
+    def quarter_turn(self, args: QuarterTurn) -> Step: ...

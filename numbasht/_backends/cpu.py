@@ -23,10 +23,11 @@ from numbasht._planner import CpuConfig
 from numbasht._tables.lines import column
 from numbasht._tables.pairs import Tiling
 from numbasht.kernels.binding import Arguments, Kernel, Memory
-from numbasht.kernels.cpu import elements, legendre, rings, sweeps
+from numbasht.kernels.cpu import elements, legendre, rings, rotation, sweeps
 from numbasht.kernels.cpu.compiler import compiled
 from numbasht.kernels.cpu.simd import host_registers
 from numbasht.kernels.elements import Box, tiles_across
+from numbasht.kernels.euler import QuarterTurn
 from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
 
@@ -211,3 +212,9 @@ class CpuBackend(Backend):
             return [RingFfts(rings.RingCopies(table, spectra, pixels), lengths, maps, adjoint)]
 
         return steps
+
+    def quarter_turn(self, args: QuarterTurn) -> Step:
+        L, config = args.source.L, self.config
+        kernel = Kernel(rotation.quarter_turn, (config.vector_lanes, config.vector_registers))
+        nanoseconds = args.channels * L * L * (5.0 + 0.12 * L / config.vector_lanes)
+        return Tasks(kernel, args, L * args.channels, nanoseconds)

@@ -17,9 +17,10 @@ from numbasht._planner import CudaConfig, Limits, fft_launches, slabs_to_fill
 from numbasht._tables.ffts import FftTable
 from numbasht._tables.pairs import Tiling
 from numbasht.kernels.binding import Kernel, Memory
-from numbasht.kernels.cuda import elements, legendre, rings, sweeps
+from numbasht.kernels.cuda import elements, legendre, rings, rotation, sweeps
 from numbasht.kernels.cuda.compiler import Bounds
 from numbasht.kernels.elements import Box, tiles_across
+from numbasht.kernels.euler import QuarterTurn
 from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Numbers, Sweeps
 
@@ -198,3 +199,8 @@ class CudaBackend(Backend):
             for launch, below in zip(launches, [*(each.points for each in launches[1:]), 0], strict=True):
                 bind(below, launch.points, launch.threads, True)
         return list(steps)
+
+    def quarter_turn(self, args: QuarterTurn) -> Step:
+        L, threads = args.source.L, rotation.THREADS
+        kernel, blocks = Kernel(rotation.quarter_turn), L * rotation.tiles_of(L) * args.channels
+        return self.device.bind(kernel, args, Bounds(threads, 16), blocks, threads, rotation.SHARED_BYTES)

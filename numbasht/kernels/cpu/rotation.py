@@ -1,0 +1,49 @@
+"""The quarter turn of `euler.py` on a CPU.
+
+A task owns one degree of one channel. A vector holds rows of one parity, which take the same part of
+each term.
+"""
+
+from collections.abc import Callable
+
+from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
+from numbasht.kernels.euler import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
+from numbasht.kernels.language import divide, inline, load, local_doubles
+
+
+def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int], None]:
+    rows = lanes * registers // 8  # five such vectors stay in registers
+    state_size = 4 * rows
+
+    @inline
+    def turn_rows(args: QuarterTurn, channel: int, l: int, first: int) -> None:
+        """Rows first, first + 2, …. Adding -0.0 changes nothing, so it compiles to a bare product."""
+        terms, state = degree_of(args.source, channel, l), local_doubles(state_size)
+        for r in range(rows):
+            state[r], state[rows + r], state[2 * rows + r] = 2.0 * (first + 2 * r), SEED, 0.0
+        twice_k, current = load_vector(state, 0, rows), load_vector(state, rows, rows)
+        previous = even = odd = load_vector(state, 2 * rows, rows)
+        for m in range(starting_order(l, first), 0, -2):
+            upper, lower = load(terms, m), load(terms, m - 1)
+            even = multiply_add(upper.imag if first & 1 else upper.real, current, even)
+            factor = multiply_add(scale_squared(args.source, l, m), twice_k, -0.0)
+            previous = multiply_add(factor, current, multiply_add(-1.0, previous, -0.0))
+            odd = multiply_add(lower.real if first & 1 else lower.imag, previous, odd)
+            factor = multiply_add(scale_squared(args.source, l, m - 1), twice_k, -0.0)
+            current = multiply_add(factor, previous, multiply_add(-1.0, current, -0.0))
+        store_vector(state, 0, previous)
+        store_vector(state, rows, current)
+        store_vector(state, 2 * rows, even)
+        store_vector(state, 3 * rows, odd)
+        for r in range(min(rows, ((l - first) >> 1) + 1)):
+            sums = state[2 * rows + r], state[3 * rows + r]
+            finish_row(args, channel, l, first + 2 * r, (state[r], state[rows + r]), sums)
+
+    def task(args: QuarterTurn, number: int) -> None:
+        from_top, channel = divide(number, args.channels)
+        l = args.source.L - 1 - from_top
+        for tile in range(0, l + 1, 2 * rows):
+            for first in range(tile, min(tile + 2, l + 1)):
+                turn_rows(args, channel, l, first)
+
+    return task
