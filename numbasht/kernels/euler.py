@@ -7,6 +7,8 @@ stored. With W_j = (j-1)!! / j!! and s_m² = W_(l-m) W_(l+m), row k is Δ_km = (
 
 Downwards this is stable, and it may start from any positive value where the row is still negligible. So
 nothing needs rescaling on the way, and the row's known value or slope at m = 0 normalises it at the end.
+The kernels leave out the sign (-1)^(l-m). That makes their quarter turn Q its own inverse and adjoint, and
+with Z(a) = exp(-ima), the rotation by (α, β, γ) is Z(α + π/2) Q Z(β) Q Z(γ - π/2).
 
 A *channel* is a real field, and a complex field is two. Its *terms* are s_m a_lm for m >= 0, halved at
 m = 0, in the order complex [channel, l (l + 1) / 2 + m]. As Δ_k,-m = (-1)^(l+k) Δ_km, a row takes a term's
@@ -35,11 +37,11 @@ class Terms(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """Between a caller's coefficients and terms, with a turn about z."""
+    """Between a caller's coefficients and terms."""
 
     flm: Numbers
     terms: Terms
-    angle: float  # in half turns, as all angles here are
+    angle: float  # of a turn about z on the way to terms; in half turns, as all angles here are
     packed: int  # healpy's order, for a real field
 
 
@@ -131,12 +133,12 @@ def from_terms(args: Conversion, m: int, l: int, field: int) -> None:
     """It also writes the zeros of the 2d layout."""
     terms, at, real, imaginary = args.terms, _position(args, m, l, field), 0j, 0j
     if m <= l:
-        factor = scaled(_phase(args.angle, m), 1.0 / _term_scale(terms, l, m))
+        factor = 1.0 / _term_scale(terms, l, m)
         if args.packed:
-            write_complex(args.flm, at, load(degree_of(terms, field, l), m) * factor)
+            write_complex(args.flm, at, scaled(load(degree_of(terms, field, l), m), factor))
         else:
-            real = load(degree_of(terms, 2 * field, l), m) * factor
-            imaginary = load(degree_of(terms, 2 * field + 1, l), m) * factor
+            real = scaled(load(degree_of(terms, 2 * field, l), m), factor)
+            imaginary = scaled(load(degree_of(terms, 2 * field + 1, l), m), factor)
     if not args.packed:
         write_complex(args.flm, at - 2 * m, scaled(conj(real - times_i(imaginary)), alternating(m)))
         write_complex(args.flm, at, real + times_i(imaginary))

@@ -1,0 +1,57 @@
+"""Rotations of coefficients, as turns about z with a quarter turn between each. See `kernels/euler.py`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from numbasht._backends.base import Backend, Step
+from numbasht._layouts import Problem
+from numbasht._operators.base import Operator
+from numbasht.kernels import euler
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.records import Numbers
+
+_FRACTION_BITS = 128
+
+
+class Degrees:
+    """The one table that all rotations up to a band limit share."""
+
+    def __init__(self, L: int, backend: Backend) -> None:
+        self.L, self.backend = L, backend
+
+    @cached_property
+    def ratios(self) -> Memory:
+        """(j-1)!! / j!!, rounded once: an error shared by neighbours would build up along the recurrence."""
+        one = 1 << _FRACTION_BITS
+        ratios = [one, one]
+        for j in range(2, 2 * self.L):
+            ratios.append(ratios[j - 2] * (j - 1) // j)
+        return self.backend.upload(np.array([ratio / one for ratio in ratios]))
+
+
+class Turns(Operator):
+    """`angles` are those of the turns about z, in half turns and in the order in which they act."""
+
+    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[float, ...]) -> None:
+        self._degrees, self._problem, self._angles = degrees, problem, angles
+        super().__init__(degrees.backend, (problem.packed, angles), problem.coefficients, problem.coefficients)
+
+    def workspace_bytes(self, maps: int) -> int:
+        return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
+
+    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
+        backend, L, packed = self.backend, self._problem.L, self._problem.packed
+        terms, spare = (
+            euler.Terms(backend.workspace(name, self.workspace_bytes(maps) // 2), self._degrees.ratios, L)
+            for name in ("terms", "spare terms")
+        )
+        first, *later = self._angles
+        steps = [backend.each(euler.to_terms, euler.Conversion(source, terms, first, packed), (L, L, maps))]
+        for angle in later:
+            args = euler.QuarterTurn(terms, spare, angle, maps * self._problem.signs)
+            steps.append(backend.quarter_turn(args))
+            terms, spare = spare, terms
+        return [*steps, backend.each(euler.from_terms, euler.Conversion(target, terms, 0.0, packed), (L, L, maps))]

@@ -1,0 +1,139 @@
+"""Wigner transforms: Fourier analysis on the rotation group, with s2fft's signatures and conventions.
+
+A signal is ``f[..., γ, β, α]``: a map of the sphere in (β, α) for each angle ``γ = 2π g / (2N - 1)``. Its
+coefficients are ``flmn[..., N - 1 + n, l, L - 1 + m]``, and
+
+    f = Σ (2l + 1) / (8π²) flmn exp(imα) d^l_mn(β) exp(inγ)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numbasht import _arrays, _selection
+from numbasht._checks import flag, integer
+from numbasht._dispatch import dispatch
+from numbasht._harmonic import Harmonic, checked_iterations
+from numbasht._layouts import make_problem
+from numbasht._linear import Call, constant_when_compiled, memoised
+from numbasht._so3 import Wigner
+
+__all__ = ["forward", "inverse"]
+
+
+@memoised
+def _remembered_call(
+    name: str,
+    kind: str,
+    iterations: Any,
+    dtype: Any,
+    L: Any,
+    N: Any,
+    nside: Any,
+    sampling: Any,
+    reality: Any,
+    L_lower: Any,
+) -> Call:
+    problem, N = make_problem(L, 0, nside, sampling, L_lower=L_lower), integer("N", N, 1)
+    if N > problem.L:
+        raise ValueError(f"N must be at most L={problem.L}; got {N}")
+    scalar = Harmonic(problem, name, integer("iter", iterations, 0))
+    return Call(Wigner(scalar, N, flag("reality", reality)), kind, _arrays.is_single(dtype))
+
+
+@constant_when_compiled
+def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
+    call = _remembered_call(name, _selection.method_kind(method), iterations, *arguments)
+    checked_iterations(call.linear.workload[0], iterations)
+    return call
+
+
+def forward(
+    f: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    method: str = "auto",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+    *,
+    iter: int = 0,
+    dtype: Any = None,
+) -> Any:
+    """Analyse signals on the rotation group into Wigner coefficients.
+
+    Parameters
+    ----------
+    f : array
+        Of shape ``(..., *so3_samples.f_shape(L, N, sampling, nside))``. UNSEEN and masked samples count
+        as zero.
+    L : int
+        The band limit: degrees run from 0 to ``L - 1``.
+    N : int
+        The band limit in γ, at most `L`: n runs from ``1 - N`` to ``N - 1``.
+    nside : int, optional
+        The HEALPix resolution.
+    sampling : {"mw", "mwss", "dh", "gl", "healpix"}
+    method : {"auto", "cuda", "cpu"}
+        As for `numbasht.forward`.
+    reality : bool
+        Whether signals are real, which nearly halves the work.
+    precomps
+        Accepted for s2fft's sake, with no effect.
+    L_lower : int
+        Degrees below this count as zero.
+    iter : int
+        Refinements on HEALPix. On the other samplings the quadrature is exact.
+    dtype : {float32, float64}, optional
+        The result's precision, as for `numbasht.forward`.
+
+    Returns
+    -------
+    array
+        The input's kind of array, on the input's device, of shape ``(..., 2N - 1, L, 2L - 1)``.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> flmn = numbasht.wigner.forward(np.ones((3, 4, 7)), L=4, N=2, reality=True)
+    >>> print(flmn.shape, (flmn[1, 0, 3].real / np.pi**2).round(12))
+    (3, 4, 7) 8.0
+    """
+    return dispatch(_call("forward", method, iter, dtype, L, N, nside, sampling, reality, L_lower), f)
+
+
+def inverse(
+    flmn: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    method: str = "auto",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+    *,
+    dtype: Any = None,
+) -> Any:
+    """Synthesise signals on the rotation group from Wigner coefficients.
+
+    The other parameters are those of `forward`. Entries with ``abs(m) > l`` or ``abs(n) > l`` are ignored.
+    With `reality`, so are those with n < 0, and at n = 0 those with m < 0 and the imaginary parts at m = 0.
+
+    Returns
+    -------
+    array
+        The input's kind of array, on the input's device: real with `reality`, and otherwise complex.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> flmn = np.zeros((3, 4, 7))
+    >>> flmn[1, 0, 3] = 8 * np.pi**2
+    >>> f = numbasht.wigner.inverse(flmn, L=4, N=2, nside=2, sampling="healpix", reality=True)
+    >>> print(f.shape, f[0, 0].round(12))
+    (3, 48) 1.0
+    """
+    return dispatch(_call("inverse", method, 0, dtype, L, N, nside, sampling, reality, L_lower), flmn)
