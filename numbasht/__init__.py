@@ -1,6 +1,6 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
-from numbasht import sampling, utils
+from numbasht import sampling, utils, wigner
 from numbasht._cache import clear_cache
 from numbasht._plan import Plan, Solution
 from numbasht._report import show_config
@@ -18,6 +18,7 @@ from numbasht._s2fft_aliases import (
 from numbasht._threads import set_num_threads
 from numbasht._transforms import forward, inverse
 from numbasht._version import __version__
+from numbasht.utils.rotation import rotate_flms
 
 __all__ = [
     "Plan",
@@ -35,8 +36,10 @@ __all__ = [
     "inverse",
     "inverse_jax",
     "inverse_numpy",
+    "rotate_flms",
     "sampling",
     "set_num_threads",
     "show_config",
     "utils",
+    "wigner",
 ]

@@ -7,15 +7,17 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from numbasht._backends.base import Backend
 from numbasht._foreign import Array, namespace
 from numbasht._harmonic import Harmonic, counted_as_read, shared_as_written
 from numbasht._layouts import Problem, Space
 from numbasht._linear import Linear, indices
-from numbasht._operators.rotation import Degrees, Turns
+from numbasht._operators.rotation import Degrees, Turns, exact_angle
 from numbasht._operators.spherical import Sphere
 from numbasht._operators.wigner import RotationGroup, WignerTransform
+from numbasht.kernels.euler import Angle
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,11 @@ class Wigner(Linear):
 
     def _stacked(self, space: Space) -> Space:
         shape, origin = (2 * self.N - 1, *space.shape), f"{space.origin} and N={self.N}"
-        return Space("f", shape, not self.real, origin) if space.name == "f" else Space("flmn", shape, True, origin)
+        return (
+            Space("f", shape, not self.real, origin)
+            if space.name == "f"
+            else Space("flmn", shape, True, origin)
+        )
 
     @cached_property
     def source(self) -> Space:
@@ -74,7 +80,9 @@ class Wigner(Linear):
         if not self.real or self.target.name == "f":
             return cotangent
         n, m = self._orders(cotangent)
-        return (cotangent + namespace(cotangent).flip(cotangent, (-3, -1)).conj() * (1 - 2 * ((m + n) % 2))) / 2
+        return (
+            cotangent + namespace(cotangent).flip(cotangent, (-3, -1)).conj() * (1 - 2 * ((m + n) % 2))
+        ) / 2
 
     def after_adjoint(self, cotangent: Array) -> Array:
         """And that half is not read, as the others stand for it."""
@@ -84,17 +92,31 @@ class Wigner(Linear):
         return cotangent * (1 + namespace(cotangent).sign(n * self.scalar.problem.L + m))
 
 
+def checked_angle(name: str, value: Any) -> float:
+    """A finite real number, which may come as an array of no axes."""
+    try:
+        if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):
+            raise TypeError
+        if "complex" in str(getattr(value, "dtype", "")) or getattr(value, "requires_grad", False):
+            raise TypeError
+        angle = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a concrete real number; got {value!r}") from None
+    if not math.isfinite(angle):
+        raise ValueError(f"{name} must be finite; got {angle}")
+    return angle
+
+
 @dataclass(frozen=True)
 class Rotation(Linear):
     """Of the coefficients of `problem`, which has spin 0. `angles` are those of `Turns`."""
 
     problem: Problem
-    angles: tuple[float, ...]
+    angles: tuple[Angle, ...]
 
     @classmethod
     def by_euler_angles(cls, problem: Problem, alpha: float, beta: float, gamma: float) -> Rotation:
-        half_turns = gamma / math.pi - 0.5, beta / math.pi, alpha / math.pi + 0.5
-        return cls(problem, tuple(math.remainder(angle, 2) for angle in half_turns))
+        return cls(problem, (exact_angle(gamma, -1), exact_angle(beta), exact_angle(alpha, 1)))
 
     @property
     def source(self) -> Space:
@@ -106,7 +128,7 @@ class Rotation(Linear):
 
     @property
     def adjoint(self) -> Rotation:
-        return Rotation(self.problem, tuple(-angle for angle in reversed(self.angles)))
+        return Rotation(self.problem, tuple(Angle(-ticks, -rest) for ticks, rest in reversed(self.angles)))
 
     @property
     def key(self) -> Hashable:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +16,15 @@ from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers
 
 _FRACTION_BITS = 128
+_TICK = (Fraction(math.pi) + Fraction(math.sin(math.pi))) / euler.TICKS  # the sine is what math.pi lacks
+
+NO_TURN = euler.Angle(0, 0.0)
+
+
+def exact_angle(radians: float, right_angles: int = 0) -> euler.Angle:
+    """Their sum, without the rounding that high orders would magnify."""
+    ticks, rest = divmod(Fraction(radians), _TICK)
+    return euler.Angle((ticks + right_angles * euler.TICKS // 2) % (2 * euler.TICKS), float(rest))
 
 
 class Degrees:
@@ -33,11 +44,13 @@ class Degrees:
 
 
 class Turns(Operator):
-    """`angles` are those of the turns about z, in half turns and in the order in which they act."""
+    """`angles` are those of the turns about z, in the order in which they act."""
 
-    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[float, ...]) -> None:
+    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[euler.Angle, ...]) -> None:
         self._degrees, self._problem, self._angles = degrees, problem, angles
-        super().__init__(degrees.backend, (problem.packed, angles), problem.coefficients, problem.coefficients)
+        super().__init__(
+            degrees.backend, (problem.packed, angles), problem.coefficients, problem.coefficients
+        )
 
     def workspace_bytes(self, maps: int) -> int:
         return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
@@ -54,4 +67,7 @@ class Turns(Operator):
             args = euler.QuarterTurn(terms, spare, angle, maps * self._problem.signs)
             steps.append(backend.quarter_turn(args))
             terms, spare = spare, terms
-        return [*steps, backend.each(euler.from_terms, euler.Conversion(target, terms, 0.0, packed), (L, L, maps))]
+        return [
+            *steps,
+            backend.each(euler.from_terms, euler.Conversion(target, terms, NO_TURN, packed), (L, L, maps)),
+        ]

@@ -43,7 +43,9 @@ class RotationGroup:
 
 
 class WignerTransform(Operator):
-    def __init__(self, group: RotationGroup, name: str, iterations: int, source: Space, target: Space) -> None:
+    def __init__(
+        self, group: RotationGroup, name: str, iterations: int, source: Space, target: Space
+    ) -> None:
         self._group, self._name, self._problem = group, name, group.sphere.problem
         self._spherical = Transform(group.sphere, name, iterations)
         super().__init__(group.backend, ("wigner", self._spherical.key), source, target)
@@ -80,7 +82,9 @@ class WignerTransform(Operator):
             ]
         all_slices = maps * (2 * group.N - 1)
         return [
-            each(so3.analyse_gamma, so3.GammaSums(source, f, group.roots, self._name == "forward"), gamma_box),
+            each(
+                so3.analyse_gamma, so3.GammaSums(source, f, group.roots, self._name == "forward"), gamma_box
+            ),
             *self._spherical.steps(numbers(f.values), numbers(flm.values), slices),
             each(so3.from_slices, so3.Scaling(target, flm, scales, problem.L), (flm.size, 1, all_slices)),
         ]

@@ -27,7 +27,12 @@ from numbasht.kernels.records import Numbers
 
 # Up to 128 rows may share a starting order. The last of them then grows by less than SEED**-2.
 SEED = 2.0**-200
-_TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
+TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
+
+
+class Angle(NamedTuple):
+    ticks: int
+    rest: float  # radians, less than a tick
 
 
 class Terms(NamedTuple):
@@ -41,7 +46,7 @@ class Conversion(NamedTuple):
 
     flm: Numbers
     terms: Terms
-    angle: float  # of a turn about z on the way to terms; in half turns, as all angles here are
+    angle: Angle  # of a turn about z on the way to terms
     packed: int  # healpy's order, for a real field
 
 
@@ -50,16 +55,14 @@ class QuarterTurn(NamedTuple):
 
     source: Terms
     target: Terms
-    angle: float
+    angle: Angle
     channels: int
 
 
 @inline
-def _phase(angle: float, m: int) -> complex:
-    """exp(-iπ m angle) for abs(angle) <= 2. The product is exact, so high orders lose no digits."""
-    ticks = int(angle * _TICKS)
-    rest = (angle - ticks / _TICKS) * m * math.pi
-    return conj(half_turns(m * ticks & (2 * _TICKS - 1), _TICKS) * complex(1.0, rest))
+def _phase(angle: Angle, m: int) -> complex:
+    """exp(-i m angle). The product is exact, so high orders lose no digits."""
+    return conj(half_turns(m * angle.ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * angle.rest))
 
 
 @inline

@@ -115,7 +115,9 @@ def _fourier_sums(args: GammaSums, adjoint: bool, signal: int, j: int, pixel: in
     N, root_index, sines = args.slices.N, 0, 0j
     cosines = (_read_samples(args, signal, 0, pixel) if adjoint else _read_slices(args, signal, 0, pixel))[0]
     for i in range(1, N):
-        plus, minus = _read_samples(args, signal, i, pixel) if adjoint else _read_slices(args, signal, i, pixel)
+        plus, minus = (
+            _read_samples(args, signal, i, pixel) if adjoint else _read_slices(args, signal, i, pixel)
+        )
         root_index += j if root_index + j < 2 * N - 1 else j - (2 * N - 1)
         root = load(args.roots, root_index)
         cosines += scaled(plus + minus, root.real)

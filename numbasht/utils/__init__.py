@@ -1,5 +1,5 @@
-"""Quadrature weights and random signals, under s2fft's names."""
+"""Quadrature weights, random signals and rotation, under s2fft's names."""
 
-from numbasht.utils import quadrature, signal_generator
+from numbasht.utils import quadrature, rotation, signal_generator
 
-__all__ = ["quadrature", "signal_generator"]
+__all__ = ["quadrature", "rotation", "signal_generator"]

@@ -60,6 +60,8 @@ def quarter_turn() -> Callable[[QuarterTurn], None]:
             m -= 2 * THREADS
         for r in range(ROWS):
             if first + THREADS * r <= l:
-                finish_row(args, channel, l, first + THREADS * r, (previous[r], current[r]), (even[r], odd[r]))
+                finish_row(
+                    args, channel, l, first + THREADS * r, (previous[r], current[r]), (even[r], odd[r])
+                )
 
     return kernel
