@@ -1,0 +1,106 @@
+"""Rotate coefficients in place."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from numbasht import _selection
+from numbasht._arrays import host_array, is_instance, is_tensor
+from numbasht._dispatch import dispatch
+from numbasht._layouts import make_problem
+from numbasht._linear import Call, memoised
+from numbasht._so3 import Rotation
+from numbasht.healpy._arguments import angle
+from numbasht.healpy._fields import as_fields
+from numbasht.healpy._in_place import write_back
+from numbasht.healpy._triangle import held_by
+
+_ORTHOGONAL = 1e-5  # wide enough for single precision, and for a matrix printed with six digits
+
+
+@memoised
+def _call(kind: str, lmax: int, *angles: float) -> Call:
+    return Call(Rotation.by_euler_angles(make_problem(lmax + 1, layout="packed"), *angles), kind, False)
+
+
+def _check_writable(alm: Any) -> None:
+    if isinstance(alm, list | tuple):
+        for item in alm:
+            _check_writable(item)
+    elif not (isinstance(alm, np.ndarray) or is_tensor(alm) or is_instance(alm, "cupy", "ndarray")):
+        raise TypeError(
+            f"alm is rotated in place, so it must be a NumPy, CuPy or PyTorch array, or a list of them; got "
+            f"{type(alm).__name__}. numbasht.rotate_flms returns a new array"
+        )
+    elif "complex" not in str(alm.dtype):
+        raise TypeError(f"alm is rotated in place, so it must be complex; got dtype {alm.dtype}")
+    elif isinstance(alm, np.ndarray) and not alm.flags.writeable:
+        raise ValueError("alm is rotated in place, so it must be writable; got a read-only array")
+
+
+def _euler_angles(matrix: Any) -> tuple[float, float, float]:
+    """(phi, theta, psi). Near a pole only their sum or their difference is well defined, so psi follows it."""
+    r = host_array("matrix", matrix)
+    if r.shape != (3, 3) or r.dtype.kind == "c":
+        raise ValueError(f"matrix must be real with shape (3, 3); got dtype {r.dtype} and shape {r.shape}")
+    r = r.astype(float)
+    if not (
+        np.isfinite(r).all() and np.abs(r @ r.T - np.eye(3)).max() < _ORTHOGONAL and np.linalg.det(r) > 0
+    ):
+        raise ValueError(f"matrix must be a rotation, orthogonal with determinant 1; got {r.tolist()}")
+    phi, theta = math.atan2(r[1, 2], r[0, 2]), math.atan2(math.hypot(r[0, 2], r[1, 2]), r[2, 2])
+    if r[2, 2] >= 0:
+        return phi, theta, math.atan2(r[1, 0] - r[0, 1], r[0, 0] + r[1, 1]) - phi
+    return phi, theta, phi - math.atan2(-r[1, 0] - r[0, 1], r[1, 1] - r[0, 0])
+
+
+def rotate_alm(
+    alm: Any,
+    psi: float = 0.0,
+    theta: float = 0.0,
+    phi: float = 0.0,
+    matrix: Any = None,
+    lmax: int | None = None,
+    mmax: int | None = None,
+    *,
+    method: str = "auto",
+) -> None:
+    """Rotate coefficients in place: by `psi` about z, by `theta` about y, and then by `phi` about z.
+
+    Parameters
+    ----------
+    alm : complex array or list of them
+        ``(..., nalm)``. T, E and B all rotate alike. The imaginary parts at m = 0 count as zero. A JAX
+        array cannot be changed, and is a TypeError.
+    psi, theta, phi : float
+        In radians, about fixed axes.
+    matrix : array of shape (3, 3), optional
+        The rotation ``Rz(phi) Ry(theta) Rz(psi)``, which replaces the angles.
+    lmax, mmax : int, optional
+        They describe `alm`. A rotation mixes all orders, so `mmax` must equal `lmax`.
+    method : {"auto", "cuda", "cpu"}
+        As for `numbasht.forward`.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> alm = np.array([0, np.sqrt(2), 0], complex)
+    >>> hp.rotate_alm(alm, theta=np.pi / 2)
+    >>> print(alm.real.round(12) + 0)
+    [ 0.  0. -1.]
+    """
+    angles = (
+        (angle("phi", phi), angle("theta", theta), angle("psi", psi))
+        if matrix is None
+        else _euler_angles(matrix)
+    )
+    _check_writable(alm)
+    fields, axes = as_fields("alm", alm)
+    triangle = held_by("alm", fields, lmax, mmax)
+    if triangle.mmax != triangle.lmax:
+        raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
+    rotated = dispatch(_call(_selection.method_kind(method), triangle.lmax, *angles), fields)
+    write_back(alm, rotated[0] if axes == 1 else rotated)
