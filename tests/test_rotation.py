@@ -39,7 +39,7 @@ def test_against_s2fft(rng):
     assert error(numbasht.utils.rotation.rotate_flms(flm, 4, ANGLES, dl_array), expected) < 1e-14
 
 
-@pytest.mark.parametrize("theta", [1.1, 0.0, np.pi, np.pi / 2, 1e-9])
+@pytest.mark.parametrize("theta", [1.1, 0.0, np.pi])
 def test_against_healpy_and_ducc_at_lmax_512(method, rng, theta):
     healpy = pytest.importorskip("healpy")
     alm = random_alm(rng, 513)

@@ -115,7 +115,7 @@ def test_torch_differentiates_angles(rng):
 
 def test_torch_follows_a_rotation_in_place(rng):
     def rotated(alm):
-        hp.rotate_alm(copy := alm + 0, *ANGLES)
+        hp.rotate_alm(copy := alm + 0j, *ANGLES)
         return copy
 
     alm, cotangent = noise(rng, (2, 10))

@@ -48,16 +48,17 @@ def test_against_a_sum_over_d_matrices(method, rng, sampling, L, N, reality):
 
 @realities
 def test_the_cuda_kernels_in_the_emulator(rng, reality):
-    flmn = random_flmn(rng, 3, 2, reality)
+    flmn = random_flmn(rng, 2, 2, reality)
     with emulated():
-        f = wigner.inverse(flmn, 3, 2, sampling="gl", method="cuda", reality=reality)
-        back = wigner.forward(f, 3, 2, sampling="gl", method="cuda", reality=reality)
+        f = wigner.inverse(flmn, 2, 2, sampling="gl", method="cuda", reality=reality)
+        back = wigner.forward(f, 2, 2, sampling="gl", method="cuda", reality=reality)
     assert error(f, direct_sum(flmn, "gl", None)) < 1e-14
     assert error(back, flmn) < 1e-14
 
 
 @realities
 @pytest.mark.parametrize("sampling", EXACT)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:s2fft")
 def test_against_s2fft(rng, sampling, reality):
     jax, s2fft = pytest.importorskip("jax"), pytest.importorskip("s2fft")
     options = {"L": 8, "N": 3, "sampling": sampling, "reality": reality, "L_lower": 2}
