@@ -120,3 +120,17 @@ def test_torch_follows_a_rotation_in_place(rng):
 
     alm, cotangent = noise(rng, (2, 10))
     assert error(torch_gradient(rotated, alm, cotangent), dense_gradient(rotated, alm, cotangent)) < 1e-13
+
+
+@pytest.mark.gpu
+def test_torch_differentiates_on_the_device(rng):
+    torch, (flm, cotangent) = pytest.importorskip("torch"), noise(rng, (2, 4, 7))
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    rotate = partial(rotate_flms, torch.tensor(flm, device="cuda"), 4)
+    gradient = torch_gradient(lambda angles: rotate(angles).cpu(), np.array(ANGLES), cotangent)
+    assert error(gradient, angle_gradient(flm, cotangent)) < 1e-8
+    inverse, shape, _ = CASES["real inverse"]
+    flmn, f = noise(rng, shape), noise(rng, (3, 48), real=True)
+    gradient = torch_gradient(lambda flmn: inverse(flmn.cuda()).cpu(), flmn, f)
+    assert error(gradient, dense_gradient(partial(inverse, method="cuda"), flmn, f)) < 1e-13
