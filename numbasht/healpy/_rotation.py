@@ -42,7 +42,7 @@ def _check_writable(alm: Any) -> None:
 
 
 def _euler_angles(matrix: Any) -> tuple[float, float, float]:
-    """(phi, theta, psi). Near a pole only their sum or their difference is well defined, so psi follows it."""
+    """(phi, theta, psi). Near a pole only phi ± psi is well defined, so psi comes from that."""
     r = host_array("matrix", matrix)
     if r.shape != (3, 3) or r.dtype.kind == "c":
         raise ValueError(f"matrix must be real with shape (3, 3); got dtype {r.dtype} and shape {r.shape}")
