@@ -113,6 +113,13 @@ def test_torch_differentiates_angles(rng):
         rotate_flms(flm, 4, torch.ones(3, requires_grad=True))
 
 
+def test_torch_compiles_a_rotation_by_tensor_angles_whole(rng):
+    torch, flm = pytest.importorskip("torch"), noise(rng, (4, 7))
+    rotate = torch.compile(lambda flm, angles: rotate_flms(flm, 4, angles), fullgraph=True, backend="eager")
+    result = rotate(torch.tensor(flm), torch.tensor(ANGLES, dtype=torch.float64))
+    assert error(result.numpy(), wigner_matrices.rotated(flm, *ANGLES)) < 1e-14
+
+
 def test_torch_follows_a_rotation_in_place(rng):
     def rotated(alm):
         hp.rotate_alm(copy := alm + 0j, *ANGLES)

@@ -94,7 +94,8 @@ def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method
         return dispatch(_call(method, L, alpha, beta, gamma), flm)
     # To these libraries a call's own angles would be constants, compiled in and without a gradient.
     quarter_turn, flm = _call(method, L), as_complex("flm", flm)
-    batch_shape(quarter_turn.linear.source, tuple(flm.shape))
+    if tuple(flm.shape[-2:]) != (L, 2 * L - 1):  # `torch.compile` cannot look inside a call
+        batch_shape(quarter_turn.linear.source, tuple(flm.shape))
     flm = dispatch(quarter_turn, _turned_about_z(flm, gamma, -1))
     flm = dispatch(quarter_turn, _turned_about_z(flm, beta, 0))
     return _turned_about_z(flm, alpha, 1)
