@@ -91,9 +91,7 @@ def main() -> None:
         parser.exit(1, f"{error}\n")
     flops, bandwidth = ceilings(options.backend)
     print(f"Hardware: {hardware.description()}")
-    print(
-        f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a float64 matrix product, {bandwidth / 1e9:.0f} GB/s in a copy"
-    )
+    print(f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a matrix product, {bandwidth / 1e9:.0f} GB/s in a copy")
     for number, case in enumerate(GPU_CASES if options.backend == "cuda" else CPU_CASES, 1):
         if options.cases and number not in options.cases:
             continue

@@ -34,10 +34,8 @@ def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | Non
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         stored = json.loads(cache.read("cuda", _key(problem, device, batch)) or b"")
         if stored["format"] == FORMAT:
-            fields = stored["config"].items()
-            return CudaConfig(
-                **{name: Blocks(*value) if isinstance(value, list) else value for name, value in fields}
-            )  # type: ignore[arg-type]
+            fields = stored["config"]
+            return CudaConfig(**fields | {name: Blocks(*fields[name]) for name in ("synthesis", "analysis")})
     return None
 
 

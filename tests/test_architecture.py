@@ -19,7 +19,7 @@ LAYERS = [
     "_backends",
     "_operators",
     "_selection _cache _tuning",
-    "_linear _harmonic",
+    "_linear _harmonic _so3",
     "_frameworks",
     "_dispatch _plan",
     "_transforms _s2fft_aliases _report _skies _self_check healpy wigner sampling utils",

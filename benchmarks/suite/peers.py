@@ -62,7 +62,7 @@ def healpy(case: Case) -> Calls | None:
 
 
 def s2fft(case: Case) -> Calls | None:
-    """On JAX's default device. It compiles for each size, for a minute at nside 256, so those are left out."""
+    """On JAX's default device. It compiles for each size, a minute at nside 256, so those are left out."""
     if case.packed or case.batch > 1 or (case.nside or 0) > 64 or case.L > 256:
         return None
     import jax

@@ -16,6 +16,7 @@ from typing import Any
 from numbasht.healpy._analysis import map2alm, map2alm_lsq, map2alm_spin
 from numbasht.healpy._filters import almxfl, smoothalm
 from numbasht.healpy._original import from_healpy as _from_healpy
+from numbasht.healpy._rotation import rotate_alm
 from numbasht.healpy._simulation import synalm, synfast
 from numbasht.healpy._smoothing import smoothing
 from numbasht.healpy._spectra import alm2cl, anafast
@@ -33,6 +34,7 @@ __all__ = [
     "map2alm",
     "map2alm_lsq",
     "map2alm_spin",
+    "rotate_alm",
     "smoothalm",
     "smoothing",
     "synalm",
