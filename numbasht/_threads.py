@@ -23,8 +23,9 @@ _local = threading.local()
 class _Job:
     """Work that any number of threads may join until it is closed."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None], stop: Callable[[], None]) -> None:
         self._work: Callable[[], None] | None = work
+        self._stop = stop
         self._busy: list[threading.Lock] = []
         self.errors: list[BaseException] = []
 
@@ -39,12 +40,12 @@ class _Job:
                 self.errors.append(error)
             del work
 
-    def close(self, stop: Callable[[], None]) -> None:
+    def close(self) -> None:
         """Its threads write to the caller's arrays, so not even Ctrl-C may leave them running."""
         self._work = None
         while True:
             try:
-                stop()
+                self._stop()
                 for busy in self._busy:
                     with busy:
                         pass
@@ -144,14 +145,22 @@ def helpers(work: Callable[[], None], count: int, stop: Callable[[], None]) -> I
 
     On the way out, after Ctrl-C too, `stop` tells them to take no more and they are waited for.
     """
-    job = _Job(work)
+    _local.job = job = _Job(work, stop)
     try:
         _pool.offer(job, count)
         yield
     finally:
-        job.close(stop)
+        job.close()
+        _local.job = None
     if job.errors:
         raise job.errors.pop(0)
+
+
+def settle() -> None:
+    """After an exception: wait for this thread's helpers, in case Ctrl-C struck as `helpers` was ending."""
+    if job := getattr(_local, "job", None):
+        job.close()
+        _local.job = None
 
 
 def share(work: Callable[[Iterator[Item]], None], items: Iterable[Item], threads: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
+from numbasht import _threads
 from numbasht._backends.base import Backend, Step
 from numbasht._backends.stages import numbers
 from numbasht._layouts import Space
@@ -132,33 +133,37 @@ class Operator(ABC):
 
     def run(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         """Enqueue a batch on `stream`. A target on the host is complete on return."""
-        backend = self.backend
+        with self.backend.turn(stream):
+            try:
+                self._run_chunks(source, target, count, chunk, stream)
+            except BaseException:
+                _threads.settle()
+                raise
+
+    def _run_chunks(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         source_bytes = self.source.parts * (4 if source.single else 8)
         target_bytes = self.target.parts * (4 if target.single else 8)
-        with backend.turn(stream):
-            first = 0
-            while first < count:
-                maps = min(chunk, count - first)
-                try:
-                    program = self.program(maps, source, target)
-                except MemoryError:
-                    program = None  # the traceback holds buffers until this block ends
-                if program is None:
-                    maps, program = self._program_that_fits(maps, source, target)
-                    chunk = maps
-                steps, inlet, outlet = program
-                source_address = source.address + first * source_bytes
-                target_address = target.address + first * target_bytes
-                if isinstance(inlet, Port):
-                    inlet.address = source_address
-                elif source.gather is not None:
-                    source.gather(inlet, first, maps)(stream)
-                else:
-                    backend.copy_in(inlet, source_address, maps * source_bytes, stream)
-                if isinstance(outlet, Port):
-                    outlet.address = target_address
-                for step in steps:
-                    step(stream)
-                if isinstance(outlet, Memory):
-                    backend.copy_out(target_address, outlet, maps * target_bytes, stream)
-                first += maps
+        backend, first = self.backend, 0
+        while first < count:
+            maps = min(chunk, count - first)
+            try:
+                program = self.program(maps, source, target)
+            except MemoryError:
+                program = None  # the traceback holds buffers until this block ends
+            if program is None:
+                maps, program = self._program_that_fits(maps, source, target)
+                chunk = maps
+            steps, inlet, outlet = program
+            if isinstance(inlet, Port):
+                inlet.address = source.address + first * source_bytes
+            elif source.gather is not None:
+                source.gather(inlet, first, maps)(stream)
+            else:
+                backend.copy_in(inlet, source.address + first * source_bytes, maps * source_bytes, stream)
+            if isinstance(outlet, Port):
+                outlet.address = target.address + first * target_bytes
+            for step in steps:
+                step(stream)
+            if isinstance(outlet, Memory):
+                backend.copy_out(target.address + first * target_bytes, outlet, maps * target_bytes, stream)
+            first += maps
