@@ -14,14 +14,14 @@ EXACT_DEGREES = {
 }  # fmt: skip
 
 
-def _even_legendre(cos: Floats, degree: int) -> Floats:
-    """sqrt(2 l + 1) P_l(cos θ) as [l / 2, ring]. So scaled, the rows have similar norms."""
+def _even_cosines(cos: Floats, degree: int) -> Floats:
+    """cos(k θ) as [k / 2, ring]. They span the even polynomials, and on these rings are nearly orthogonal."""
     table = np.empty((degree // 2 + 1, cos.size))
-    before, current = np.zeros_like(cos), np.ones_like(cos)
-    for l in range(degree + 1):
-        if l % 2 == 0:
-            table[l // 2] = np.sqrt(2 * l + 1) * current
-        before, current = current, ((2 * l + 1) * cos * current - l * before) / (l + 1)
+    before, current = cos, np.ones_like(cos)
+    for k in range(degree + 1):
+        if k % 2 == 0:
+            table[k // 2] = current
+        before, current = current, 2 * cos * current - before
     return table
 
 
@@ -32,12 +32,12 @@ def _least_norm(matrix: Floats, target: Floats) -> Floats:
     """
     solution, direction = np.zeros((2, matrix.shape[1]))
     residual, misfit = target, np.sum(target**2)
-    goal, keep = 1e-30 * misfit, 0.0
+    goal, keep = 1e-28 * misfit, 0.0
     while misfit > goal:
-        direction = np.einsum("lr,l->r", matrix, residual) + keep * direction
+        direction = np.einsum("kr,k->r", matrix, residual) + keep * direction
         step = misfit / np.sum(direction**2)
         solution += step * direction
-        residual = residual - step * np.einsum("lr,r->l", matrix, direction)
+        residual = residual - step * np.einsum("kr,r->k", matrix, direction)
         misfit, before = np.sum(residual**2), misfit
         keep = misfit / before
     return solution
@@ -48,8 +48,7 @@ def ring_weights(cos: Floats, lengths: NDArray[np.int64]) -> Floats:
     nside = (cos.size + 1) // 4
     pixels = 2.0 * lengths[: 2 * nside]  # of a northern ring and its mirror image
     pixels[-1] /= 2
-    legendre = _even_legendre(cos[: 2 * nside], EXACT_DEGREES[nside])
-    errors = np.einsum("lr,r->l", legendre, pixels)
-    errors[0] = 0  # equal weights integrate a constant exactly
-    north = 1 + _least_norm(legendre, -errors) / pixels
+    cosines = _even_cosines(cos[: 2 * nside], EXACT_DEGREES[nside])
+    integrals = pixels.sum() / (1 - (2.0 * np.arange(len(cosines))) ** 2)
+    north = 1 + _least_norm(cosines, integrals - np.einsum("kr,r->k", cosines, pixels)) / pixels
     return np.concatenate([north, north[-2::-1]])
