@@ -191,6 +191,21 @@ def test_gradients_of_a_spectrum(library, rng):
     assert (library.get(gradient) * direction).sum() == pytest.approx(slope, rel=1e-10)
 
 
+@pytest.mark.parametrize("library", [TORCH, JAX], indirect=True)
+def test_gradients_of_a_simulation(library):
+    def power(cls):
+        return ours.anafast(ours.synfast(cls, NSIDE, new=True, fwhm=0.1, rng=0), lmax=LMAX)[:3].sum()
+
+    cls = library.put(spectra(4))
+    if library.name == "jax":
+        gradient = whole(library, pytest.importorskip("jax").grad(power))(cls)
+    else:
+        power(cls.requires_grad_()).backward()
+        gradient = cls.grad
+    # The power is proportional to the spectra's common amplitude.
+    assert (library.get(gradient) * spectra(4)).sum() == pytest.approx(power(spectra(4)), rel=1e-10)
+
+
 @pytest.mark.parametrize("library", [JAX], indirect=True)
 def test_jax_in_single_precision(library, rng):
     pytest.importorskip("jax").config.update("jax_enable_x64", False)

@@ -2,14 +2,13 @@
 
 import inspect
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import numbasht.healpy as ours
 from tests.healpy_inputs import LMAX, NPIX, NSIDE, assert_same, random_alms
+from tests.scripts import run_script
 
 healpy = pytest.importorskip("healpy")
 
@@ -49,9 +48,7 @@ for attempt in lambda: hp.read_map, lambda: hp.alm2map(np.ones(3), 1, pixwin=Tru
 
 
 def test_it_works_without_healpy():
-    run = subprocess.run([sys.executable, "-c", WITHOUT_HEALPY], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    shape, name, window = run.stdout.splitlines()
+    shape, name, window = run_script(WITHOUT_HEALPY, NUMBASHT_METHOD="cpu").splitlines()
     assert shape == "(6, 12)"
     assert re.match("numbasht.healpy.read_map needs healpy.*pip install healpy", name)
     assert re.match("pixwin=True needs healpy.*pip install healpy", window)

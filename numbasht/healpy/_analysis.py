@@ -188,7 +188,8 @@ def map2alm_lsq(
     (lmax, mmax), library = setting.triangle, _arrays.device_library(fields)
     device = library.ordinal(fields) if library and setting.kind != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
-    parts, residuals, iterations = [], np.ones(tuple(fields.shape[:-1])), 0
+    parts: list[Array] = []
+    residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
     for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
         if spin > lmax:
             parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))

@@ -25,7 +25,7 @@ class Covariance(NamedTuple):
 
     def cholesky(self, degrees: int) -> Entries:
         """The lower factor. As in healpy, a field with no variance left adds no numbers of its own."""
-        xp, factor = namespace(self.first), {}
+        xp, factor = namespace(self.first), Entries()
         absent = zeros((*self.first.shape[:-1], degrees), self.first)
         with device_of(absent):
             for j in range(self.fields):

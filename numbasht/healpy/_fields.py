@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import host_array
+from numbasht._arrays import host_array, is_tensor
 from numbasht._checks import flag
 from numbasht._foreign import Array, constant, device_of, namespace
 
@@ -40,7 +40,7 @@ def alike(name: str, value: Any, beside: Array) -> Array:
     """`value` in the library of `beside`. Only host data is moved there."""
     array, xp = as_array(name, value), namespace(beside)
     if namespace(array) is xp:
-        return array
+        return array.to(beside.device) if is_tensor(array) and array.is_cpu else array
     try:
         values = host_array(name, array)
     except (TypeError, ValueError):

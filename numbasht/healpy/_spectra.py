@@ -29,7 +29,8 @@ def by_diagonals(fields: int) -> Pairs:
 def _in_one_pass(first: Array, second: Array, triangle: Triangle, pairs: Pairs, degrees: int) -> Array:
     """For NumPy, whose array code would take several times as long as the transforms do on a GPU."""
     spectra = np.empty((*first.shape[:-2], len(pairs), degrees))
-    arrays = *(np.require(alms, complex, ("C", "A")) for alms in (first, second)), np.int64(pairs), spectra
+    inputs = (first, complex), (second, complex), (pairs, np.int64)
+    arrays = *(np.require(values, dtype, ("C", "A")) for values, dtype in inputs), spectra
     memories = (Memory(array.ctypes.data, array.nbytes, array) for array in arrays)
     sizes = first.shape[-2], triangle.size, triangle.lmax + 1, triangle.mmax, len(pairs), degrees
     box = degrees, len(pairs), math.prod(first.shape[:-2])
