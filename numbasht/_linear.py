@@ -21,7 +21,7 @@ import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -91,7 +91,7 @@ def indices(first: int, stop: int, beside: Array) -> Array:
     """A range of integers made on `beside`'s device, so that no table is copied there or compiled in."""
     if _arrays.is_tensor(beside):
         return namespace(beside).arange(first, stop, device=beside.device)
-    return namespace(beside).arange(first, stop)
+    return first + namespace(beside).arange(stop - first)  # given a start, an older JAX makes a table
 
 
 class _FieldPickler(pickle.Pickler):
@@ -178,13 +178,26 @@ def lend(call: Call, built: _cache.Holder) -> None:
     _lent[call.owner, call.linear.key, call.ordinal, call.config] = built
 
 
+class _Key(tuple[Hashable, ...]):
+    """Hashed once, since every call looks it up."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 @lru_cache(256)
-def _cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[Hashable, Callable[[], _cache.Holder]]:
+def _cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[_Key, Callable[[], _cache.Holder]]:
     problem, transforms = call.linear.workload
     config = call.config or _selection.default_config(problem, ordinal, max(1, count) * transforms)
-    return (call.linear.key, ordinal, config), lambda: call.linear.build(
-        _selection.make_backend(ordinal, config)
-    )
+
+    def build() -> _cache.Holder:
+        return call.linear.build(_selection.make_backend(ordinal, config))
+
+    return _Key((call.linear.key, ordinal, config)), build
 
 
 def run(call: Call, array: Any, out: Any = None, stream: Any = None) -> Any:

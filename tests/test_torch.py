@@ -37,7 +37,7 @@ def host(result):
 
 
 def power(array):
-    return array.abs().square().sum()
+    return (array * array.conj()).real.sum()
 
 
 def power_gradient(f, **options):
@@ -135,7 +135,7 @@ def test_function_transforms(rng, tensor):
     normal = 2 * (matrix @ matrix.conj().T).real
 
     def loss(f):
-        return torch.view_as_real(forward(f)).square().sum()
+        return power(forward(f))
 
     assert error(host(torch.func.vmap(torch.func.grad(loss))(tensor(f, grad=False))), f @ normal) < 1e-13
     assert error(host(torch.func.hessian(loss)(tensor(f[0], grad=False))), normal) < 1e-13
@@ -162,6 +162,20 @@ def test_compile_makes_one_graph(rng, method, tensor):
         sum(results).sum().backward()
         assert error(*map(host, results)) < 1e-13
         assert error(host(leaves[0].grad), host(leaves[1].grad)) < 1e-13
+
+
+def test_compiled_function_transforms(rng):
+    f = torch.tensor(noise(rng, 48, real=True))
+
+    def transform(f):
+        return torch.view_as_real(numbasht.forward(f, 4, 0, 2, "healpix", reality=True))
+
+    def derivatives(f):
+        return torch.func.jvp(transform, (f,), (f,))[1], torch.func.grad(lambda f: power(transform(f)))(f)
+
+    tangent, gradient = torch.compile(derivatives, fullgraph=True, backend="aot_eager")(f)
+    assert error(host(tangent), host(transform(f))) < 1e-13
+    assert error(host(gradient), power_gradient(host(f))) < 1e-13
 
 
 def test_the_default_compiler(rng):

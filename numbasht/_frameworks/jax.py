@@ -76,7 +76,7 @@ def _abstract_result(array: Any, *, call: Call) -> Any:
     shape, dtype = rules.result_type(call, array)
     # The batch axes keep what JAX knows of them: how they are sharded, and whether they vary by device.
     spec, batch = array.sharding.spec, len(shape) - len(call.linear.target.shape)
-    sharding = array.sharding.update(spec=jax.sharding.PartitionSpec(*spec[:batch]))
+    sharding = jax.sharding.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec(*spec[:batch]))
     return array.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 

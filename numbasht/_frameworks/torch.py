@@ -42,7 +42,7 @@ def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tu
 
 
 class _Derivatives(torch.autograd.Function):
-    """`torch.func` and forward mode need this class. The compiler needs the bare operator."""
+    """`torch.func` and forward mode need this class. All else takes the bare operator, which is quicker."""
 
     generate_vmap_rule = True
 
@@ -75,7 +75,10 @@ def _where_seen(ctx: Any, change: Array) -> Array:
 operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)
 
 
+@torch.compiler.allow_in_graph  # or the compiler would skip forward mode, and give zero tangents
+def _apply(array: Array, token: str) -> Array:
+    return _Derivatives.apply(array, token) if is_transformed() else operator(array, token)
+
+
 def apply(call: Call, array: Array) -> Array:
-    if not torch.compiler.is_compiling() and is_transformed():
-        return _Derivatives.apply(array, call.token)
-    return operator(array, call.token)
+    return _apply(array, call.token)
