@@ -12,7 +12,7 @@ import pytest
 
 import numbasht
 from numbasht import _threads
-from numbasht._backends import cpu
+from numbasht._backends import jobs
 from tests.references import error, noise, random_flm
 from tests.scripts import run_script
 
@@ -22,7 +22,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Even small problems use every thread, and the number of threads is put back afterwards."""
-    monkeypatch.setattr(cpu, "_THREAD_WORTH", 1)
+    monkeypatch.setattr(jobs, "_THREAD_WORTH", 1)
     monkeypatch.setattr(_threads, "_chosen", 3)
 
 
@@ -153,7 +153,7 @@ def test_a_child_works_though_other_threads_held_every_lock(compiled_kernels):
         import numpy as np, numbasht
         from numba.core.compiler_lock import global_compiler_lock
         from numbasht import _cache
-        from numbasht._backends import cpu, gpus
+        from numbasht._backends import cpu, gpus, jobs
         from numbasht.kernels.cpu import compiler
 
         def transform(L):
@@ -172,7 +172,7 @@ def test_a_child_works_though_other_threads_held_every_lock(compiled_kernels):
                 ready.wait()
                 time.sleep(0.2)
 
-        cpu._THREAD_WORTH = 1
+        jobs._THREAD_WORTH = 1
         numbasht.set_num_threads(2)
         expected = transform(30), transform(31)
         numbasht.clear_cache()

@@ -73,6 +73,10 @@ class Backend(ABC):
         self.table_bytes += nbytes
         return memory
 
+    def fused(self, steps: list[Step]) -> list[Step]:
+        """The same work, in fewer steps if that makes it quicker to start."""
+        return steps
+
     @abstractmethod
     def turn(self, stream: int) -> AbstractContextManager[Any]:
         """Sole use of the workspace, for work on `stream`, after all the work of earlier turns."""

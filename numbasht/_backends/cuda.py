@@ -14,8 +14,8 @@ from numbasht._backends.base import Backend, LineFfts, Step
 from numbasht._backends.gpus import check_not_forked
 from numbasht._grids import Integers
 from numbasht._planner import CudaConfig, Limits, fft_launches, slabs_to_fill
-from numbasht._tables.ffts import FftTable
 from numbasht._tables.pairs import Tiling
+from numbasht._tables.pieces import PieceTable
 from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cuda import elements, legendre, rings, rotation, sweeps
 from numbasht.kernels.cuda.compiler import Bounds
@@ -153,7 +153,7 @@ class CudaBackend(Backend):
         return self.device.bind(kernel, args, Bounds(threads, shape.resident), blocks, threads, shared)
 
     def line_ffts(self, lines: Integers) -> LineFfts:
-        table = FftTable(lines, self.config.fft_points, self.config.fft_shared_points)
+        table = PieceTable(lines, self.config.fft_points, self.config.fft_shared_points)
         passes, roots, cells = map(self.upload, (table.passes, table.roots, table.cells))
         tables = rings.FftTables(passes, roots, cells, self.table(16 * table.spectrum_points))
         if len(table.chirps):

@@ -126,10 +126,9 @@ class Rings:
         return total
 
     def fft_table_bytes(self) -> int:
-        """A GPU keeps a chirp's spectrum for each length of ring, about as long as the ring."""
-        if self.backend.ordinal is None or "_ffts" in vars(self):
-            return 0
-        return 20 * int(np.unique(self.problem.grid.lengths).sum())
+        """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
+        per_pixel = 32 if self.backend.ordinal is None else 12
+        return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(self.problem.grid.lengths).sum())
 
     def _start_table(self, tiling: Tiling) -> Starts:
         if tiling not in self._starts:

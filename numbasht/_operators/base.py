@@ -115,7 +115,7 @@ class Operator(ABC):
                 )
             ]
             steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
-            program = Program(steps, *ends)
+            program = Program(backend.fused(steps), *ends)
             self._remember(key, program)
         return program
 

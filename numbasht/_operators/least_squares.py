@@ -91,8 +91,12 @@ class _Descent:
             for name in ("solution", "direction", "gradient")
         )
         adjoint, synthesis = Transform(sphere, "inverse_adjoint"), Transform(sphere, "inverse")
-        self._find_gradient = Repeated(adjoint.steps(self._residual.numbers, self._gradient.numbers, maps), 1)
-        self._find_image = Repeated(synthesis.steps(self._direction.numbers, self._image.numbers, maps), 1)
+        self._find_gradient = Repeated(
+            backend.fused(adjoint.steps(self._residual.numbers, self._gradient.numbers, maps)), 1
+        )
+        self._find_image = Repeated(
+            backend.fused(synthesis.steps(self._direction.numbers, self._image.numbers, maps)), 1
+        )
         self._load, self._store = self._residual.copier(source, True), self._solution.copier(target, False)
         self.gain = np.zeros(maps)
 

@@ -123,7 +123,7 @@ class Transform(Operator):
             sweep = coefficients.sweep(current, weights, maps, 1, adjoint=False)
             return [sweep, *round_trip, coefficients.refine(estimate, current, first, weights, maps)]
 
-        return [*improve(first), Repeated(improve(estimate), self._iterations - 1)]
+        return [*improve(first), Repeated(self.backend.fused(improve(estimate)), self._iterations - 1)]
 
     def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
         coefficients, route, adjoint = self.sphere.coefficients, self._route, self._analyses

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-from numbasht.kernels.language import fma, inline
+from numba import types
+from numba.core import cgutils
+
+from numbasht.kernels.language import F64, compiles, fma, inline
 
 Wide = tuple[float, float]  # the unevaluated sum of two floats, good to about 1e-31
 
@@ -12,20 +17,36 @@ _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, -1, -1))
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8, -1, -1))
 
 
-@inline
 def scaled(z: complex, factor: float) -> complex:
     """z times a real number. Numba's own product would treat the factor as complex."""
     return complex(z.real * factor, z.imag * factor)
 
 
-@inline
 def times_i(z: complex) -> complex:
     return complex(-z.imag, z.real)
 
 
-@inline
 def conj(z: complex) -> complex:
     return complex(z.real, -z.imag)
+
+
+def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., tuple[Any, Any]]) -> None:
+    """So that `cpu/quads.py` can define the same function for its vectors."""
+    kinds = (types.complex128, *others)
+
+    @compiles(
+        function, lambda z, *rest: types.complex128(*kinds) if isinstance(z, types.Complex) else None, kinds
+    )
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        real, imaginary = (builder.extract_value(args[0], part) for part in range(2))
+        return cgutils.pack_struct(builder, parts(builder, real, imaginary, *args[1:]))
+
+
+_as_primitive(
+    scaled, (types.float64,), lambda code, x, y, factor: (code.fmul(x, factor), code.fmul(y, factor))
+)
+_as_primitive(times_i, (), lambda code, x, y: (code.fsub(F64(-0.0), y), x))
+_as_primitive(conj, (), lambda code, x, y: (x, code.fsub(F64(-0.0), y)))
 
 
 @inline

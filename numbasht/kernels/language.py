@@ -35,10 +35,13 @@ def inline(function: Function) -> Function:
     return function
 
 
-def compiles(function: Callable[..., Any], signature: Callable[..., Any]) -> Callable[[Function], Function]:
+def compiles(
+    function: Callable[..., Any], signature: Callable[..., Any], only_for: tuple[Any, ...] = ()
+) -> Callable[[Function], Function]:
     """Decorate `emit(context, builder, signature, args)`, which writes the LLVM code for `function`.
 
-    `signature` maps the arguments' types to the call's signature, or to None if they do not fit.
+    `signature` maps the arguments' types to the call's signature, or to None if they do not fit. A function
+    with several such definitions names each one's argument types in `only_for`.
     """
 
     class Template(AbstractTemplate):
@@ -49,7 +52,7 @@ def compiles(function: Callable[..., Any], signature: Callable[..., Any]) -> Cal
 
     def register(emit: Function) -> Function:
         infer_global(function, types.Function(Template))
-        lower_builtin(function, types.VarArg(types.Any))(emit)
+        lower_builtin(function, *(only_for or [types.VarArg(types.Any)]))(emit)
         return emit
 
     return register
@@ -163,7 +166,7 @@ def local_complexes(count: int) -> Complexes:
     return np.full(count, np.nan, complex)
 
 
-def _local(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def local_array(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     element = context.get_data_type(signature.return_type.dtype)
     array = cgutils.alloca_once(builder, ir.ArrayType(element, signature.args[0].literal_value))
     if not builder.module.triple.startswith("nvptx"):
@@ -171,9 +174,9 @@ def _local(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(array, [I32(0), I32(0)])
 
 
-def _local_signature(dtype: Any) -> Callable[[Any], Any]:
+def local_signature(dtype: Any) -> Callable[[Any], Any]:
     return lambda count: types.CPointer(dtype)(count) if isinstance(count, types.IntegerLiteral) else None
 
 
-compiles(local_doubles, _local_signature(types.float64))(_local)
-compiles(local_complexes, _local_signature(types.complex128))(_local)
+compiles(local_doubles, local_signature(types.float64))(local_array)
+compiles(local_complexes, local_signature(types.complex128))(local_array)

@@ -92,13 +92,20 @@ def rings_from_rows(first: complex, second: complex, real: int) -> tuple[complex
 
 
 @inline
+def rows_from_parts(args: Legendre, pair: int, even: complex, odd: complex) -> tuple[complex, complex]:
+    """A pair's modes, given the sums of the even and of the odd degrees."""
+    scale = args.pair_scales[pair]
+    even, odd = scaled(even, scale), scaled(odd, scale * args.pairs.cos[pair])
+    return rows_from_rings(
+        even + odd, even - odd if args.pairs.mirrored[pair] else scaled(even, 0.0), args.real
+    )
+
+
+@inline
 def store_parts(args: Legendre, channel: int, pair: int, m: int, even: complex, odd: complex) -> None:
-    """Store a pair's modes, given the sums of the even and of the odd degrees."""
     pairs = args.pairs
     if m <= pairs.limits[pair]:
-        scale = args.pair_scales[pair]
-        even, odd = scaled(even, scale), scaled(odd, scale * pairs.cos[pair])
-        first, second = rows_from_rings(even + odd, even - odd if pairs.mirrored[pair] else 0j, args.real)
+        first, second = rows_from_parts(args, pair, even, odd)
         at = mode_index(pairs, channel, pair, m)
         store(args.modes, at, first)
         store(args.modes, at + 2 * pairs.half_width, second)
@@ -117,7 +124,7 @@ def load_rows(args: Legendre, channel: int, pair: int, m: int) -> tuple[complex,
 def parts_from_rows(args: Legendre, pair: int, first: complex, second: complex) -> tuple[complex, complex]:
     """With `load_rows`, the adjoint of `store_parts`."""
     north, south = rings_from_rows(first, second, args.real)
-    south = south if args.pairs.mirrored[pair] else 0j
+    south = south if args.pairs.mirrored[pair] else scaled(north, 0.0)
     scale = args.pair_scales[pair]
     return scaled(north + south, scale), scaled(north - south, scale * args.pairs.cos[pair])
 

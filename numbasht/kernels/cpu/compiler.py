@@ -1,4 +1,4 @@
-"""Compile CPU kernels to C functions, which Python threads call without the GIL.
+"""Compile CPU kernels to C functions, which run without the GIL.
 
 Numba's `parallel=True` is not used: it kills forked children, or aborts on calls from two threads.
 """
@@ -23,11 +23,10 @@ from numba.core.registry import cpu_target
 
 from numbasht.kernels import cache
 from numbasht.kernels.binding import Kernel
-from numbasht.kernels.language import I64, Longs, compiles, inline, numba_type
+from numbasht.kernels.language import inline, numba_type
 
-# (arguments, counter, tasks, budget): run tasks from the shared counter, at most `budget` of them
-Compiled = Callable[[int, int, int, int], None]
-_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+Compiled = Callable[[int, int, int], None]  # of the arguments' address, the task's number and the thread's
+_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 _compiled: dict[Kernel, tuple[Compiled, CFunc]] = {}
 
@@ -38,16 +37,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
-
-
-def _claim(counter: Longs) -> int:
-    counter[0] += 1
-    return int(counter[0] - 1)
-
-
-@compiles(_claim, lambda counter: types.int64(counter))
-def _claim_atomically(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.atomic_rmw("add", args[0], I64(1), "monotonic")
 
 
 class _DiskCache:
@@ -76,17 +65,12 @@ class _DiskCache:
 def _compile(kernel: Kernel, args: Any) -> CFunc:
     task = inline(kernel.build())
 
-    def work(arguments: Any, counter: Longs, tasks: int, budget: int) -> None:
-        own = arguments[0]
-        for _ in range(budget):
-            number = _claim(counter)
-            if number >= tasks:
-                break
-            task(own, number)
+    def work(arguments: Any, number: int, thread: int) -> None:
+        task(arguments[0], number, thread)
 
     # The symbol's name must tell kernels apart, as they may have been compiled by different processes.
     work.__name__ = work.__qualname__ = kernel.name
-    parameters = types.CPointer(numba_type(args)), types.CPointer(types.int64), types.int64, types.int64
+    parameters = types.CPointer(numba_type(args)), types.int64, types.int64
     function = CFunc(work, (parameters, types.void), {}, {"error_model": "numpy"})
     function._cache = _DiskCache(kernel)
     # NUMBA_DISABLE_JIT is for debugging the user's own functions. Kernels must be compiled.

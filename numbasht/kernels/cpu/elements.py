@@ -6,8 +6,8 @@ from typing import Any
 from numbasht.kernels.elements import tile_corner
 
 
-def each(body: Callable[..., None]) -> Callable[[Any, int], None]:
-    def task(boxed: Any, number: int) -> None:
+def each(body: Callable[..., None]) -> Callable[[Any, int, int], None]:
+    def task(boxed: Any, number: int, _thread: int) -> None:
         box, args = boxed
         left, top, layer = tile_corner(box, number)
         for row in range(top, min(top + (1 << box.height_log2), box.rows)):

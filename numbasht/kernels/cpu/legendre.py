@@ -5,9 +5,10 @@ A task owns one channel of one group of 8 orders, so each row of weights is 32 r
 
 from collections.abc import Callable
 
-from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
+from numbasht.kernels.cpu.quads import load_quad, store_quad
+from numbasht.kernels.cpu.simd import load_vector, multiply_add, prefetch, store_vector
 from numbasht.kernels.language import Doubles, Longs, advance, divide, inline, load, local_doubles
-from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
+from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_from_parts, store_parts
 from numbasht.kernels.records import NEVER, Legendre, orders_of
 
 GROUP_SIZE, COLUMNS = 8, 32
@@ -20,7 +21,7 @@ _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 def _begin_tile(args: Legendre, state: Doubles, pair: int) -> None:
     """`state` holds u, p[k-1] and p[k] for each pair of the tile."""
     source = args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos
-    for r in range(PAIRS):
+    for r in range(args.starts.tile_pairs):  # with a constant bound, LLVM would break `state` into scalars
         state[r], state[PAIRS + r], state[2 * PAIRS + r] = source[pair + r] * source[pair + r], 0.0, 0.0
 
 
@@ -28,7 +29,7 @@ def _begin_tile(args: Legendre, state: Doubles, pair: int) -> None:
 def _wake(args: Legendre, state: Doubles, entry: int, step: int) -> int:
     """Load the recurrences that start at this step, and return when the next one does."""
     soonest = NEVER
-    for r in range(PAIRS):
+    for r in range(args.starts.tile_pairs):
         when = args.starts.wakes[entry + r]
         if when == step:
             value = load(args.starts.values, entry + r)
@@ -38,7 +39,7 @@ def _wake(args: Legendre, state: Doubles, entry: int, step: int) -> int:
     return soonest
 
 
-def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, int], None]:
+def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, int, int], None]:
     panel = (
         lanes * registers // 8
     )  # columns at once: with 6 rows, the sums fill three quarters of the registers
@@ -93,24 +94,51 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             store_vector(sums, column + 5 * COLUMNS, s5)
 
     @inline
-    def load_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, pair: int) -> None:
-        for r in range(PAIRS):
-            for slot in range(GROUP_SIZE):
-                even, odd = 0j, 0j
-                if adjoint:
-                    rows = load_rows(args, channel, pair + r, orders[slot])
-                    even, odd = parts_from_rows(args, pair + r, rows[0], rows[1])
-                own = advance(parts, COLUMNS * r + 2 * slot)
-                own[0], own[1], own[16], own[17] = even.real, even.imag, odd.real, odd.imag
+    def move_row(args: Legendre, parts: Doubles, channel: int, pair: int, m: int) -> None:
+        """A pair's modes for 8 orders that lie side by side, from m on."""
+        first = advance(args.modes, mode_index(args.pairs, channel, pair, m))
+        second = advance(first, 2 * args.pairs.half_width)
+        for slot in range(0, GROUP_SIZE, 4):
+            if adjoint:
+                even, odd = parts_from_rows(args, pair, load_quad(first, slot), load_quad(second, slot))
+                store_quad(parts, 2 * slot, even)
+                store_quad(parts, 2 * slot + 16, odd)
+            else:
+                rows = rows_from_parts(
+                    args, pair, load_quad(parts, 2 * slot), load_quad(parts, 2 * slot + 16)
+                )
+                store_quad(first, slot, rows[0])
+                store_quad(second, slot, rows[1])
 
     @inline
-    def store_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, pair: int) -> None:
-        for r in range(PAIRS):
+    def move_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, first_pair: int) -> None:
+        """Between the modes and the tile's even and odd parts."""
+        for pair in range(first_pair, first_pair + args.starts.tile_pairs):
+            own = advance(parts, COLUMNS * (pair - first_pair))
+            if orders[0] + 2 * (GROUP_SIZE - 1) == orders[GROUP_SIZE - 1] <= args.pairs.limits[pair]:
+                move_row(args, own, channel, pair, orders[0])
+                continue
             for slot in range(GROUP_SIZE):
-                own, m = advance(parts, COLUMNS * r + 2 * slot), orders[slot]
-                store_parts(args, channel, pair + r, m, complex(own[0], own[1]), complex(own[16], own[17]))
+                at = advance(own, 2 * slot)
+                if adjoint:
+                    rows = load_rows(args, channel, pair, orders[slot])
+                    even, odd = parts_from_rows(args, pair, rows[0], rows[1])
+                    at[0], at[1], at[16], at[17] = even.real, even.imag, odd.real, odd.imag
+                else:
+                    store_parts(
+                        args, channel, pair, orders[slot], complex(at[0], at[1]), complex(at[16], at[17])
+                    )
 
-    def task(args: Legendre, number: int) -> None:
+    @inline
+    def fetch_ahead(args: Legendre, channel: int, pair: int, m: int) -> None:
+        """Each pair's modes are on another page, where the hardware will not look."""
+        if pair < args.pairs.total and m <= args.pairs.limits[pair]:
+            first = advance(args.modes, mode_index(args.pairs, channel, pair, m))
+            for slot in range(0, GROUP_SIZE, 4):
+                prefetch(advance(first, slot))
+                prefetch(advance(first, 2 * args.pairs.half_width + slot))
+
+    def task(args: Legendre, number: int, _thread: int) -> None:
         groups, starts = args.groups, args.starts
         group, channel = divide(number, args.channels)
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
@@ -129,7 +157,12 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             pair, next_wake = PAIRS * tile, 0
             form = groups.steps if pair >= starts.polar_from else 0
             _begin_tile(args, state, pair)
-            load_tile(args, parts, orders, channel, pair)
+            if adjoint:
+                move_tile(args, parts, orders, channel, pair)
+            else:
+                for index in range(COLUMNS * starts.tile_pairs):
+                    parts[index] = 0.0
+            ahead, last = pair + PAIRS * adjoint, pair + PAIRS * (1 + adjoint)
             for step in range(0, length, STEPS):
                 if step == next_wake:
                     next_wake = _wake(args, state, group * starts.tiles * PAIRS + pair, step)
@@ -137,12 +170,18 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                 if adjoint:
                     run_recurrence(args, state, block, form + offset + first + step, min(STEPS, steps + ROWS))
                     for k in range(0, steps, ROWS):
+                        for _ in range(min(3, last - ahead)):
+                            fetch_ahead(args, channel, ahead, orders[0])
+                            ahead += 1
                         accumulate(advance(own, COLUMNS * k), advance(block, PAIRS * k), parts, PAIRS)
                 else:
                     run_recurrence(args, state, block, form + offset + first + step, steps)
                     for r in range(0, PAIRS, ROWS):
+                        for _ in range(min(2, last - ahead)):
+                            fetch_ahead(args, channel, ahead, orders[0])
+                            ahead += 1
                         accumulate(advance(parts, COLUMNS * r), advance(block, r), own, steps)
             if not adjoint:
-                store_tile(args, parts, orders, channel, pair)
+                move_tile(args, parts, orders, channel, pair)
 
     return task

@@ -1,128 +1,244 @@
-"""What comes before and after a CPU's ring FFTs: folding aliased orders, the phase shift, and the copies.
+"""Ring FFTs of any length on a CPU, four transforms at a time in the lanes of a vector.
 
-Lines go through a thread's buffer a batch at a time. A task is one line of one map: task t of a batch
-is line `first_line + t // maps` of map `first_map + t % maps`, so that equal lengths lie side by side.
+A task owns one bundle of one map. A bundle is one line whose length is a multiple of 4, as four interleaved
+pieces, or else up to four whole lines of one length. The thread's first buffer holds the bundle's bins or
+pixels, and its second the transform. Analysis is the conjugate transpose of synthesis, step by step.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import alternating, conj, half_turns, scaled
-from numbasht.kernels.language import Complexes, Longs, advance, inline, load, local_complexes, store
+from numbasht.kernels.arithmetic import alternating, conj, scaled
+from numbasht.kernels.butterflies import BUTTERFLIES, PASS_FIELDS, TRANSPOSED, TURN, dft8
+from numbasht.kernels.cpu.quads import Quad, Quads, load_quad, local_quads, store_quad
+from numbasht.kernels.language import (
+    Complexes,
+    Ints,
+    Longs,
+    advance,
+    divide,
+    inline,
+    load,
+    local_complexes,
+    store,
+)
 from numbasht.kernels.modes import (
     LINE_FIELDS,
     Line,
     Parts,
     Pixels,
+    Rows,
     Spectra,
     cleaned,
+    column_of,
     line_at,
-    mode_at,
     parts_of,
     read_pixel,
     rows_of,
     write_pixel,
 )
 
-_FINE = 32
 
-
-class RingCopies(NamedTuple):
-    lines: Longs
-    spectra: Spectra
-    pixels: Pixels
-
-
-class Batch(NamedTuple):
-    bins: Complexes
+class Bundle(NamedTuple):
     first_line: int
     lines: int
-    first_map: int
+    bins: int  # of each lane
+    size: int  # of the FFT: `bins` if it is plain, more if it is a convolution
+    passes: int  # offsets into the tables
+    phases: int  # the mixing matrix [4, 4] and its transpose, then each bin's four phases
+    table: int  # the chirp and then its spectrum, or for a plain FFT each bin's scrambled position
+
+
+BUNDLE_FIELDS = len(Bundle._fields)
+
+
+class RingFfts(NamedTuple):
+    lines: Longs
+    bundles: Longs
+    passes: Longs
+    constants: Complexes  # twiddle factors, phases and chirps
+    positions: Ints
+    spectra: Spectra
+    pixels: Pixels
+    scratch: Complexes  # [thread, 2, capacity, 4]
+    scratch_quads: Quads  # the same address
+    capacity: int
     maps: int
 
 
-@inline
-def _shift(bins: Complexes, line: Line, inverse: bool) -> None:
-    """Multiply bin k by exp(±iπ k / n), as the product of two short tables."""
-    if not line.shifted:
-        return
-    fine = local_complexes(_FINE)
-    for k in range(min(_FINE, line.length)):
-        fine[k] = half_turns(2 * line.length - k if inverse else k, line.length)
-    for start in range(0, line.length, _FINE):
-        if start <= line.limit or start + _FINE > line.length - line.limit:
-            coarse = half_turns(start, line.length)
-            coarse = conj(coarse) if inverse else coarse
-            for k in range(min(_FINE, line.length - start)):
-                bins[start + k] *= coarse * fine[k]
+def _pass(radix: int) -> Callable[..., None]:
+    butterfly = BUTTERFLIES[radix]
+
+    @inline
+    def run(work: Quads, size: int, stride: int, roots: Complexes, transposed: bool) -> None:
+        v, above = local_quads(radix), 0
+        while above < size:
+            for below in range(stride):
+                own, powers = advance(work, above + below), advance(roots, (radix - 1) * below - 1)
+                for q in range(radix):
+                    v[q] = own[q * stride] * load(powers, q) if q and transposed else own[q * stride]
+                butterfly(v)
+                for q in range(radix):
+                    own[q * stride] = v[q] * load(powers, q) if q and below and not transposed else v[q]
+            above += radix * stride
+
+    return run
+
+
+_pass2, _pass3, _pass4, _pass5, _pass8 = map(_pass, (2, 3, 4, 5, 8))
 
 
 @inline
-def _wraps(line: Line) -> tuple[int, int]:
-    """The range of w for which some order k + w n is held."""
-    return -((line.limit + line.length - 1) // line.length), line.limit // line.length + 1
+def _turn(work: Quads, size: int, spectrum: Complexes) -> None:
+    v = local_quads(8)
+    for first in range(0, size, 8):
+        for q in range(8):
+            v[q] = work[first + q]
+        dft8(v)
+        for q in range(8):
+            v[q] = conj(v[q] * load(spectrum, first + q))
+        dft8(v)
+        for q in range(8):
+            work[first + q] = v[q]
 
 
 @inline
-def fold_modes(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
-    rows = rows_of(args.spectra, line, map_index)
-    for k in range(line.length):
-        store(bins, k, 0j)
-    for wrap in range(*_wraps(line)):
+def _transform(args: RingFfts, bundle: Bundle, work: Quads) -> None:
+    passes, size = advance(args.passes, bundle.passes), bundle.size
+    while passes[0]:
+        radix, stride, roots, transposed = (
+            passes[0],
+            passes[1],
+            advance(args.constants, passes[2]),
+            passes[3] == TRANSPOSED,
+        )
+        if passes[3] == TURN:
+            _turn(work, size, advance(args.constants, bundle.table + bundle.bins))
+        elif radix == 8:
+            _pass8(work, size, stride, roots, transposed)
+        elif radix == 4:
+            _pass4(work, size, stride, roots, transposed)
+        elif radix == 2:
+            _pass2(work, size, stride, roots, transposed)
+        elif radix == 3:
+            _pass3(work, size, stride, roots, transposed)
+        else:
+            _pass5(work, size, stride, roots, transposed)
+        passes = advance(passes, PASS_FIELDS)
+
+
+@inline
+def _mixed(matrix: Complexes, values: Complexes, stride: int) -> Quad:
+    """Σ matrix[q, lane] values[q * stride]: the radix-4 step of a split line, and otherwise a gather."""
+    first = load_quad(matrix, 0) * load(values, 0) + load_quad(matrix, 4) * load(values, stride)
+    return first + (
+        load_quad(matrix, 8) * load(values, 2 * stride) + load_quad(matrix, 12) * load(values, 3 * stride)
+    )
+
+
+@inline
+def _result(args: RingFfts, bundle: Bundle, work: Quads, index: int) -> Quad:
+    """Short of the chirp."""
+    return conj(work[index]) if bundle.size != bundle.bins else work[args.positions[bundle.table + index]]
+
+
+@inline
+def _chirped(args: RingFfts, bundle: Bundle, value: Quad, index: int) -> Quad:
+    return value * load(args.constants, bundle.table + index) if bundle.size != bundle.bins else value
+
+
+@inline
+def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> None:
+    """Add each order to its bin, or give each order its bin's value."""
+    for wrap in range(-((line.limit + line.length - 1) // line.length), line.limit // line.length + 1):
         origin, sign = wrap * line.length, alternating(wrap & line.shifted)
+        row = rows.minus if wrap < 0 else rows.plus
         for m in range(max(origin, -line.limit), min(origin + line.length, line.limit + 1)):
-            store(bins, m - origin, load(bins, m - origin) + scaled(load(mode_at(rows, m), 0), sign))
-    _shift(bins, line, False)
+            column = column_of(abs(m), rows.half_width)
+            if unfold:
+                store(row, column, scaled(conj(load(bins, m - origin)), sign))
+            else:
+                store(bins, m - origin, load(bins, m - origin) + scaled(load(row, column), sign))
+    if unfold:
+        store(rows.minus, 0, conj(load(bins, 0)))
 
 
 @inline
-def unfold_modes(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
-    rows = rows_of(args.spectra, line, map_index)
-    _shift(bins, line, True)
-    for wrap in range(*_wraps(line)):
-        origin, sign = wrap * line.length, alternating(wrap & line.shifted)
-        for m in range(max(origin, -line.limit), min(origin + line.length, line.limit + 1)):
-            store(mode_at(rows, m), 0, scaled(load(bins, m - origin), sign))
-    store(rows.minus, 0, load(bins, 0))
-
-
-@inline
-def _write(parts: Parts, line: Line, bins: Complexes) -> None:
+def _exchange_pixels(
+    pixels: Pixels, parts: Parts, line: Line, values: Complexes, stride: int, read: bool
+) -> None:
     for pixel in range(line.length):
-        write_pixel(parts, pixel, load(bins, pixel))
+        if read:
+            store(values, stride * pixel, conj(cleaned(pixels, line, read_pixel(parts, pixel))))
+        else:
+            write_pixel(parts, pixel, load(values, stride * pixel))
 
 
 @inline
-def write_pixels(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
-    if args.pixels.numbers.single:
-        _write(parts_of(args.pixels.numbers.singles, args.pixels, line, map_index), line, bins)
-    else:
-        _write(parts_of(args.pixels.numbers.doubles, args.pixels, line, map_index), line, bins)
+def _exchange(
+    args: RingFfts, bundle: Bundle, map_index: int, values: Complexes, pixels: bool, adjoint: bool
+) -> None:
+    numbers = args.pixels.numbers
+    for number in range(bundle.lines):
+        line = line_at(advance(args.lines, LINE_FIELDS * (bundle.first_line + number)))
+        own, stride = advance(values, number), 4 if line.length == bundle.bins else 1
+        if not pixels:
+            _exchange_modes(
+                rows_of(args.spectra, line, map_index), line, advance(values, number * line.length), adjoint
+            )
+        elif numbers.single:
+            _exchange_pixels(
+                args.pixels,
+                parts_of(numbers.singles, args.pixels, line, map_index),
+                line,
+                own,
+                stride,
+                adjoint,
+            )
+        else:
+            _exchange_pixels(
+                args.pixels,
+                parts_of(numbers.doubles, args.pixels, line, map_index),
+                line,
+                own,
+                stride,
+                adjoint,
+            )
 
 
 @inline
-def _read(pixels: Pixels, parts: Parts, line: Line, bins: Complexes) -> None:
-    for pixel in range(line.length):
-        store(bins, pixel, cleaned(pixels, line, read_pixel(parts, pixel)))
+def _clear(values: Complexes, start: int, end: int) -> None:
+    for index in range(start, end):
+        store(values, index, 0j)
 
 
-@inline
-def read_pixels(args: RingCopies, line: Line, map_index: int, bins: Complexes) -> None:
-    pixels = args.pixels
-    if pixels.numbers.single:
-        _read(pixels, parts_of(pixels.numbers.singles, pixels, line, map_index), line, bins)
-    else:
-        _read(pixels, parts_of(pixels.numbers.doubles, pixels, line, map_index), line, bins)
-
-
-def ring_copies(copy: Callable[..., None]) -> Callable[[tuple[Batch, RingCopies], int], None]:
-    def task(both: tuple[Batch, RingCopies], _number: int) -> None:
-        batch, args = both
-        bins = batch.bins
-        for number in range(batch.first_line, batch.first_line + batch.lines):
-            line = line_at(advance(args.lines, LINE_FIELDS * number))
-            for map_index in range(batch.first_map, batch.first_map + batch.maps):
-                copy(args, line, map_index, bins)
-                bins = advance(bins, line.length)
+def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
+    def task(args: RingFfts, number: int, thread: int) -> None:
+        bundle_number, map_index = divide(number, args.maps)
+        row = advance(args.bundles, BUNDLE_FIELDS * bundle_number)
+        bundle = Bundle(row[0], row[1], row[2], row[3], row[4], row[5], row[6])
+        values = advance(args.scratch, 8 * args.capacity * thread)
+        work, bins = advance(args.scratch_quads, args.capacity * (2 * thread + 1)), bundle.bins
+        matrix, phases = advance(args.constants, bundle.phases), advance(args.constants, bundle.phases + 32)
+        _clear(values, 4 * (args.capacity + bins), 4 * (args.capacity + bundle.size))
+        if not adjoint or (bundle.lines < 4 and args.lines[LINE_FIELDS * bundle.first_line] == bins):
+            _clear(values, 0, 4 * bins)
+        _exchange(args, bundle, map_index, values, adjoint, adjoint)
+        for k in range(bins):
+            if adjoint:
+                work[k] = _chirped(args, bundle, load_quad(values, 4 * k), k)
+            else:
+                work[k] = _mixed(matrix, advance(values, k), bins) * load_quad(phases, 4 * k)
+        _transform(args, bundle, work)
+        lanes = local_complexes(4)
+        for k in range(bins):
+            if adjoint:
+                store_quad(lanes, 0, _result(args, bundle, work, k) * load_quad(phases, 4 * k))
+                store_quad(lanes, 0, _mixed(advance(matrix, 16), lanes, 1))
+                for q in range(4):
+                    store(values, k + q * bins, load(lanes, q))
+            else:
+                store_quad(values, 4 * k, _chirped(args, bundle, _result(args, bundle, work, k), k))
+        _exchange(args, bundle, map_index, values, not adjoint, adjoint)
 
     return task

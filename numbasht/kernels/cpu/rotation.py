@@ -11,7 +11,7 @@ from numbasht.kernels.euler import SEED, QuarterTurn, degree_of, finish_row, sca
 from numbasht.kernels.language import divide, inline, load, local_doubles
 
 
-def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int], None]:
+def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int], None]:
     rows = lanes * registers // 8  # five such vectors stay in registers
     state_size = 4 * rows
 
@@ -39,7 +39,7 @@ def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int], Non
             sums = state[2 * rows + r], state[3 * rows + r]
             finish_row(args, channel, l, first + 2 * r, (state[r], state[rows + r]), sums)
 
-    def task(args: QuarterTurn, number: int) -> None:
+    def task(args: QuarterTurn, number: int, _thread: int) -> None:
         from_top, channel = divide(number, args.channels)
         l = args.source.L - 1 - from_top
         for tile in range(0, l + 1, 2 * rows):

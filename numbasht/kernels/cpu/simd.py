@@ -67,20 +67,38 @@ def _store_vector(context: Any, builder: Any, signature: Any, args: Any) -> None
     builder.store(args[2], _address(builder, args[0], args[1], args[2].type), align=8)
 
 
+def prefetch(pointer: Any) -> None:
+    """A hint to bring a cache line into L2."""
+
+
+@compiles(prefetch, lambda pointer: types.void(pointer))
+def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    address = builder.bitcast(args[0], cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
+        [address, I32(0), I32(2), I32(1)],
+    )
+
+
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
     """a b + c, where b is a vector, and a and c are vectors or floats."""
     return a * b + c
 
 
+def spread(builder: Any, value: Any, vector: Any) -> Any:
+    if value.type == vector:
+        return value
+    first = builder.insert_element(vector(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, vector.count)([0] * vector.count))
+
+
+def vector_multiply_add(builder: Any, *operands: Any) -> Any:
+    vector = operands[0].type
+    kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{vector.count}f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 @compiles(multiply_add, lambda a, b, c: b(a, b, c))
 def _multiply_add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    vector = args[1].type
-
-    def spread(value: Any) -> Any:
-        if value.type == vector:
-            return value
-        first = builder.insert_element(vector(ir.Undefined), value, I32(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(I32, vector.count)([0] * vector.count))
-
-    kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{vector.count}f64"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), list(map(spread, args)))
+    return vector_multiply_add(builder, *(spread(builder, value, args[1].type) for value in args))

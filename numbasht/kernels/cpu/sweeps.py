@@ -29,7 +29,7 @@ def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
     return math.sqrt(abs(squares[0]) * unit) if squares[1] > 0 else 1.0, math.sqrt(abs(squares[1]) * unit)
 
 
-def sweeps(adjoint: bool) -> Callable[[Sweeps, int], None]:
+def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
     travel = 1 if adjoint else -1
     stride = travel * GROUP_SIZE
 
@@ -102,7 +102,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int], None]:
                 at, held = GROUP_SIZE * row + slot, lowest[slot] <= base + row < args.L
                 store(target, at, load(source, at) if held else 0j)
 
-    def task(args: Sweeps, number: int) -> None:
+    def task(args: Sweeps, number: int, _thread: int) -> None:
         groups = args.groups
         group, channel = divide(number, args.channels)
         base, offset = groups.bases[group], groups.offsets[group]

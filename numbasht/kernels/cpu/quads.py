@@ -1,0 +1,110 @@
+"""Four complex numbers in one vector, with the arithmetic of one. Formulas written for `complex` take them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from numbasht.kernels.arithmetic import conj, scaled, times_i
+from numbasht.kernels.cpu.simd import spread, vector_multiply_add
+from numbasht.kernels.language import F64, I32, Complexes, compiles, local_array, local_signature
+
+_VECTOR = ir.VectorType(F64, 8)
+
+
+class _QuadType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("numbasht.Quad")
+
+
+@register_model(_QuadType)
+class _QuadModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _QuadType) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_QUAD = _QuadType()
+Quad: TypeAlias = Any
+Quads: TypeAlias = Annotated[Any, _QUAD]  # aligned to 64 bytes
+
+
+def _shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, 8)(lanes))
+
+
+def _turned(builder: Any, z: Any) -> Any:
+    return builder.fmul(_shuffled(builder, z, z, [1, 0, 3, 2, 5, 4, 7, 6]), _VECTOR([-1.0, 1.0] * 4))
+
+
+def _product(builder: Any, z: Any, real: Any, imaginary: Any) -> Any:
+    return vector_multiply_add(builder, z, real, builder.fmul(_turned(builder, z), imaginary))
+
+
+def _times_quad(builder: Any, z: Any, w: Any) -> Any:
+    parts = (_shuffled(builder, w, w, [2 * (lane // 2) + part for lane in range(8)]) for part in range(2))
+    return _product(builder, z, *parts)
+
+
+def _times_complex(builder: Any, z: Any, w: Any) -> Any:
+    return _product(
+        builder, z, *(spread(builder, builder.extract_value(w, part), _VECTOR) for part in range(2))
+    )
+
+
+def _define(function: Any, others: tuple[Any, ...], emit: Callable[..., Any]) -> None:
+    kinds = (_QUAD, *others)
+    compiles(function, lambda *args: _QUAD(*kinds) if args == kinds else None, kinds)(
+        lambda context, builder, signature, args: emit(builder, *args)
+    )
+
+
+_define(operator.add, (_QUAD,), lambda builder, z, w: builder.fadd(z, w, flags=["contract"]))
+_define(operator.sub, (_QUAD,), lambda builder, z, w: builder.fsub(z, w, flags=["contract"]))
+_define(operator.mul, (_QUAD,), _times_quad)
+_define(operator.mul, (types.complex128,), _times_complex)
+_define(
+    scaled,
+    (types.float64,),
+    lambda builder, z, x: builder.fmul(z, spread(builder, x, _VECTOR), flags=["contract"]),
+)
+_define(times_i, (), _turned)
+_define(conj, (), lambda builder, z: builder.fmul(z, _VECTOR([1.0, -1.0] * 4)))
+
+
+def _compiled_only() -> Any:
+    raise RuntimeError("this function only exists inside a compiled kernel")
+
+
+def load_quad(pointer: Complexes | Any, index: int) -> Quad:
+    """From an array of complex or real numbers, at any alignment."""
+    return _compiled_only()
+
+
+def _address(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index], inbounds=True), _VECTOR.as_pointer())
+
+
+@compiles(load_quad, lambda pointer, index: _QUAD(pointer, types.int64))
+def _load_quad(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.load(_address(builder, *args), align=8)
+
+
+def store_quad(pointer: Complexes | Any, index: int, value: Quad) -> None:
+    _compiled_only()
+
+
+@compiles(store_quad, lambda pointer, index, value: types.void(pointer, types.int64, _QUAD))
+def _store_quad(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    builder.store(args[2], _address(builder, args[0], args[1]), align=8)
+
+
+def local_quads(count: int) -> Quads:
+    return _compiled_only()
+
+
+compiles(local_quads, local_signature(_QUAD))(local_array)
