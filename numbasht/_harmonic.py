@@ -17,7 +17,7 @@ def checked_iterations(problem: Problem, iterations: object) -> int:
     count = integer("iter", iterations, 0)
     if count and problem.nside and 3 * problem.nside < problem.L:
         warn(
-            f"iter diverges for L above 3 * nside (L={problem.L}, nside={problem.nside}); "
+            f"iter diverges or stalls for L above 3 * nside (L={problem.L}, nside={problem.nside}); "
             "use iter=0, a lower L, or Plan.solve"
         )
     return count

@@ -46,7 +46,9 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
     for name in ("inverse", "forward") if largest is None or largest >= problem.L else ("inverse",):
         operator = Transform(sphere, name)
         maps = operator.reserve(batch, staged=True)
-        total += sum(time for _, time in step_times(operator, maps)) / maps
+        total += (
+            sum(time for _, time in step_times(operator, maps, repeats=3 if problem.L < 2048 else 1)) / maps
+        )
     return total
 
 

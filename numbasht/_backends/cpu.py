@@ -106,7 +106,9 @@ class CpuBackend(Backend):
         slow: bool = False,
         transposing: bool = False,
     ) -> Step:
-        tiled = Box(*box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (5, 6)))
+        tiled = Box(
+            *box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
+        )
         across, down = tiles_across(tiled)
         nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else 2.0)
         return Tasks(Kernel(elements.each, (body,)), (tiled, args), across * down * box[2], nanoseconds)

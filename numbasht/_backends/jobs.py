@@ -1,4 +1,4 @@
-"""CPU launches: a kernel's tasks, and jobs of several such stages, run by the team of `kernels/cpu/team.py`."""
+"""CPU launches: a kernel's tasks, and jobs of several such stages, for `kernels/cpu/team.py` to run."""
 
 from __future__ import annotations
 

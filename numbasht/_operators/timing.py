@@ -11,7 +11,10 @@ from numbasht._backends.base import Backend, Step
 from numbasht._backends.cuda import CudaBackend
 from numbasht._backends.stages import numbers
 from numbasht._operators.base import Operator
+from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
+
+_NOISE_PERIOD = 1 << 16
 
 
 def _one_run(backend: Backend, steps: list[Step], stream: int) -> list[float]:
@@ -34,10 +37,14 @@ def _one_run(backend: Backend, steps: list[Step], stream: int) -> list[float]:
 
 def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
     """Zeros would draw less power than real data, and run faster."""
-    noise = np.random.default_rng(0).normal(size=min(memory.nbytes // 8, 1 << 18))
-    for start in range(0, memory.nbytes, noise.nbytes):
-        size = min(noise.nbytes, memory.nbytes - start)
-        backend.copy_in(Memory(memory.address + start, size), noise.ctypes.data, size, stream)
+    noise = np.random.default_rng(0).normal(size=min(memory.nbytes // 8, _NOISE_PERIOD))
+    backend.copy_in(memory, noise.ctypes.data, noise.nbytes, stream)
+    rest = Memory(memory.address + noise.nbytes, 0)
+    whole, remainder = divmod(memory.nbytes // 8 - noise.size, noise.size)
+    for layers, size in (whole, noise.size), (1, remainder):
+        if layers and size:
+            backend.each(vectors.repeat, vectors.Repetition(rest, memory, size), (size, 1, layers))(stream)
+        rest = Memory(rest.address + 8 * size * layers, 0)
 
 
 def step_times(operator: Operator, maps: int = 1, repeats: int = 5) -> list[tuple[str, float]]:

@@ -38,7 +38,7 @@ class BundleTable:
         )
 
     def _bundle(self, length: int, shifted: int) -> Bundle:
-        """Lane r of a split line makes the pixels r, r + 4, …, so its first pixel is 2 r half steps further on."""
+        """Lane r of a split line makes the pixels r, r + 4, …, so it starts 2 r half steps further on."""
         split = length % 4 == 0
         bins, half_steps = length // 4 if split else length, 2 * np.arange(4) * split + shifted
         size, k = fft_size(bins), np.arange(bins)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from numbasht._grids import Integers
@@ -14,6 +16,7 @@ from numbasht.kernels.modes import LINE_FIELDS
 _MOST_SPLITS = 8  # each piece reads the whole line
 
 
+@lru_cache(1 << 15)
 def split(length: int, preferred: int, most: int) -> tuple[int, int]:
     """The fewest pieces whose FFT has `preferred` points at most, or else `most`; and that FFT's size."""
     for limit in preferred, most:
@@ -21,6 +24,11 @@ def split(length: int, preferred: int, most: int) -> tuple[int, int]:
             if length % splits == 0 and (size := fft_size(length // splits, limit)) <= limit:
                 return splits, size
     return 1, fft_size(length)
+
+
+@lru_cache(256)
+def _cells(size: int) -> Integers:
+    return np.array([cell(at) for at in scrambled_positions(size).tolist()])
 
 
 class PieceTable:
@@ -54,9 +62,7 @@ class PieceTable:
         key = bins if size == bins else -(bins + (size << 20))
         if key not in self._table_at:
             if size == bins:
-                self._table_at[key] = self._cells.add(
-                    np.array([cell(at) for at in scrambled_positions(size).tolist()])
-                )
+                self._table_at[key] = self._cells.add(_cells(size))
             else:
                 self._table_at[key] = self.spectrum_points
                 self.spectrum_points += size

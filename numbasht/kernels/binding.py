@@ -21,6 +21,11 @@ class Kernel:
         words = [getattr(part, "__name__", str(part)) for part in (self.factory, *self.constants)]
         return "_".join(words)
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """The name, and what tells apart functions of one name."""
+        return self.name, *(getattr(part, "__module__", None) for part in (self.factory, *self.constants))
+
     def build(self) -> Callable[..., None]:
         return self.factory(*self.constants)
 

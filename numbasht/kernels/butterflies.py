@@ -1,4 +1,4 @@
-"""The FFTs' small transforms, Σ v[j] exp(+2πi j k / radix) in place, and the table of passes that drives them.
+"""The FFTs' small transforms, Σ v[j] exp(+2πi j k / radix) in place, and the table of their passes.
 
 The passes of a plain transform take natural order to a scrambled one. A convolution follows them with
 their transposes, which lead back, so it never needs to unscramble. It conjugates in between, which makes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.language import Complexes, Doubles, Longs, inline, load, store
-from numbasht.kernels.modes import Spectra, column_of, mode_index, rings_from_rows, rows_from_rings
+from numbasht.kernels.modes import Spectra, column_of, load_rows, mode_index, rings_from_rows, rows_from_rings
 from numbasht.kernels.records import Pairs, Spins, spin_of
 
 
@@ -55,12 +55,13 @@ class Poles(NamedTuple):
 
 @inline
 def read_rings(own: RingModes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
-    pairs = own.pairs
-    if m > pairs.limits[pair]:
-        return 0j, 0j
-    at = mode_index(pairs, channel, pair, m)
-    north, south = rings_from_rows(load(own.modes, at), load(own.modes, at + 2 * pairs.half_width), own.real)
-    return north, south if pairs.mirrored[pair] else 0j
+    return rings_of(own, pair, load_rows(own.pairs, own.modes, channel, pair, m))
+
+
+@inline
+def rings_of(own: RingModes, pair: int, rows: tuple[complex, complex]) -> tuple[complex, complex]:
+    north, south = rings_from_rows(rows[0], rows[1], own.real)
+    return north, south if own.pairs.mirrored[pair] else 0j
 
 
 @inline

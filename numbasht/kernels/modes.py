@@ -112,11 +112,11 @@ def store_parts(args: Legendre, channel: int, pair: int, m: int, even: complex, 
 
 
 @inline
-def load_rows(args: Legendre, channel: int, pair: int, m: int) -> tuple[complex, complex]:
-    pairs, first, second = args.pairs, 0j, 0j
+def load_rows(pairs: Pairs, modes: Complexes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
+    first, second = 0j, 0j
     if m <= pairs.limits[pair]:
         at = mode_index(pairs, channel, pair, m)
-        first, second = load(args.modes, at), load(args.modes, at + 2 * pairs.half_width)
+        first, second = load(modes, at), load(modes, at + 2 * pairs.half_width)
     return first, second
 
 

@@ -77,3 +77,14 @@ def sum_squares(args: Squares, number: int, _row: int, layer: int) -> None:
             value = args.values[layer * args.size + index]
             total += value * value * (1.0 if index < args.counted_once else 2.0)
     args.sums[layer * args.sum_count + number] = total
+
+
+class Repetition(NamedTuple):
+    out: Doubles
+    source: Doubles
+    size: int
+
+
+@inline
+def repeat(args: Repetition, index: int, _row: int, layer: int) -> None:
+    args.out[layer * args.size + index] = args.source[index]

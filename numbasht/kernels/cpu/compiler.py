@@ -43,10 +43,9 @@ class _DiskCache:
     """Stands in for Numba's cache, which misses edits to helpers and fails where nothing is writable."""
 
     def __init__(self, kernel: Kernel) -> None:
-        modules = [getattr(part, "__module__", None) for part in (kernel.factory, *kernel.constants)]
         versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
         host = cpu_target.target_context.codegen().magic_tuple()
-        self._key = (kernel.name, modules, versions, host, int(config.OPT))
+        self._key = (kernel.identity, versions, host, int(config.OPT))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         stored = cache.read("cpu", self._key)

@@ -121,7 +121,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             for slot in range(GROUP_SIZE):
                 at = advance(own, 2 * slot)
                 if adjoint:
-                    rows = load_rows(args, channel, pair, orders[slot])
+                    rows = load_rows(args.pairs, args.modes, channel, pair, orders[slot])
                     even, odd = parts_from_rows(args, pair, rows[0], rows[1])
                     at[0], at[1], at[16], at[17] = even.real, even.imag, odd.real, odd.imag
                 else:

@@ -1,4 +1,4 @@
-"""Four complex numbers in one vector, with the arithmetic of one. Formulas written for `complex` take them."""
+"""Four complex numbers in one vector, with the arithmetic of one. Formulas for `complex` take them."""
 
 from __future__ import annotations
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.cpu.legendre import GROUP_SIZE
+from numbasht.kernels.cpu.quads import load_quad, store_quad
+from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
     advance,
     divide,
     inline,
     load,
-    local_complexes,
     local_doubles,
     store,
 )
@@ -20,7 +20,7 @@ from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of,
 from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises
-_CARRIES = 2 * GROUP_SIZE
+_ROW, _MASKS = 2 * GROUP_SIZE, 4 * GROUP_SIZE
 
 
 @inline
@@ -52,28 +52,26 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
                         store(values, at, value)
 
     @inline
-    def rotate_column(values: Complexes, carries: Complexes, cos: Doubles, sin: Doubles, rows: int) -> None:
-        first, second = carries[0], carries[1]
-        for n in range(0, rows, 2):
-            value, first = rotated(load(values, n * stride), first, cos[n], sin[n])
-            store(values, n * stride, value)
-            value, second = rotated(load(values, (n + 1) * stride), second, cos[n + 1], sin[n + 1])
-            store(values, (n + 1) * stride, value)
-        carries[0], carries[1] = first, second
-
-    @inline
     def sweep_orders(values: Complexes, l: int, rows: int, base: int) -> None:
-        cos, sin, carries = local_doubles(CHUNK), local_doubles(CHUNK), local_complexes(_CARRIES)
+        """A row is one vector. Slots that need no more sweeps get C = 0 and S = -1, which changes nothing."""
+        cos, sin, masks = local_doubles(CHUNK), local_doubles(CHUNK), local_doubles(_MASKS)
+        for index in range(_MASKS):
+            masks[index] = 0.0 if index < _ROW else 1.0
         for done in range(GROUP_SIZE - 1):
             sweep = done if adjoint else GROUP_SIZE - 2 - done
-            for index in range(_CARRIES):
-                carries[index] = 0j
+            active = load_vector(masks, _ROW - 2 * (sweep + 1), _ROW)
+            idle = multiply_add(-1.0, active, 1.0)
+            carry = waiting = load_vector(masks, 0, _ROW)
             for start in range(0, rows, CHUNK):
                 for n in range(CHUNK):
                     cos[n], sin[n] = _cos_sin(order_rotation(l + travel * (start + n), base + 2 * sweep))
-                for slot in range(sweep + 1, GROUP_SIZE):
-                    column = advance(values, start * stride + slot)
-                    rotate_column(column, advance(carries, 2 * slot), cos, sin, min(CHUNK, rows - start))
+                for n in range(min(CHUNK, rows - start)):
+                    at = stride * (start + n)
+                    value = load_vector(values, at, _ROW)
+                    # Adding -0.0 changes nothing, so it compiles to a bare product.
+                    c, minus_s = multiply_add(cos[n], active, -0.0), multiply_add(-sin[n], active, idle)
+                    store_vector(values, at, multiply_add(c, carry, multiply_add(minus_s, value, -0.0)))
+                    carry, waiting = waiting, multiply_add(sin[n], carry, multiply_add(c, value, -0.0))
 
     @inline
     def change_basis(values: Complexes, factors: Complexes, rows: int) -> None:
@@ -83,24 +81,23 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
             other = max(row - 2, 0) if adjoint else row + 2
             own, drawn = load(factors, row).real, load(factors, other if adjoint else row).imag
             drawn = 0.0 if adjoint and row < 2 else drawn
-            for slot in range(GROUP_SIZE):
-                value, neighbour = (
-                    load(values, GROUP_SIZE * row + slot),
-                    load(values, GROUP_SIZE * other + slot),
-                )
-                store(values, GROUP_SIZE * row + slot, scaled(value, own) + scaled(neighbour, drawn))
+            for slot in range(0, GROUP_SIZE, 4):
+                value = scaled(load_quad(values, GROUP_SIZE * row + slot), own)
+                neighbour = scaled(load_quad(values, GROUP_SIZE * other + slot), drawn)
+                store_quad(values, GROUP_SIZE * row + slot, value + neighbour)
 
     @inline
     def copy_degrees(args: Sweeps, source: Complexes, target: Complexes, group: int, channel: int) -> None:
         """Copy the degrees that each column holds, and clear the rest."""
-        groups, lowest = args.groups, local_doubles(GROUP_SIZE)
-        base = groups.bases[group]
+        groups, orders = args.groups, orders_of(args.groups, group, channel)
+        base, rows = groups.bases[group], 2 * (groups.offsets[group + 1] - groups.offsets[group])
+        for at in range(0, GROUP_SIZE * (args.L - base), 4):
+            store_quad(target, at, load_quad(source, at))
         for slot in range(GROUP_SIZE):
-            lowest[slot] = lowest_degree(args, channel, orders_of(groups, group, channel)[slot])
-        for row in range(2 * (groups.offsets[group + 1] - groups.offsets[group])):
-            for slot in range(GROUP_SIZE):
-                at, held = GROUP_SIZE * row + slot, lowest[slot] <= base + row < args.L
-                store(target, at, load(source, at) if held else 0j)
+            for row in range(min(lowest_degree(args, channel, orders[slot]), args.L) - base):
+                store(target, GROUP_SIZE * row + slot, 0j)
+        for at in range(GROUP_SIZE * (args.L - base), GROUP_SIZE * rows):
+            store(target, at, 0j)
 
     def task(args: Sweeps, number: int, _thread: int) -> None:
         groups = args.groups

@@ -90,7 +90,7 @@ def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[
 def cubin(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> bytes:
     """`compile_kernel` through the disk cache. Machine code runs on any driver of its major CUDA version."""
     toolkit = metadata.version("numba-cuda"), metadata.version("cuda-bindings").split(".")[0]
-    key = (kernel.name, tuple(bounds), capability, toolkit)
+    key = (kernel.identity, tuple(bounds), capability, toolkit)
     code = cache.read("cuda", key)
     if code is None:
         code = compile_kernel(kernel, args, bounds, capability).cubin

@@ -195,7 +195,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     @inline
     def load_column(args: Legendre, column: Column, pair: int, even: Complexes, odd: Complexes) -> None:
         for r in range(count):  # all the loads first, so that they overlap
-            even[r], odd[r] = load_rows(args, column.channel, pair + 4 * r, column.order)
+            even[r], odd[r] = load_rows(args.pairs, args.modes, column.channel, pair + 4 * r, column.order)
         for r in range(count):
             even[r], odd[r] = parts_from_rows(args, pair + 4 * r, even[r], odd[r])
 

@@ -20,7 +20,8 @@ from numbasht.kernels.language import (
     narrow,
     store,
 )
-from numbasht.kernels.meridians import RingModes, read_rings, write_rings
+from numbasht.kernels.meridians import RingModes, rings_of, write_rings
+from numbasht.kernels.modes import load_rows
 from numbasht.kernels.records import Spins, spin_of
 
 THREADS = 256
@@ -39,12 +40,6 @@ class Product(NamedTuple):
     rounds: int  # of SOURCE_PAIRS; the matrices have one more, of zeros
     target_tiles: int
     order_tiles: int  # for each parity of m
-
-
-@inline
-def _fetch(args: Product, channel: int, round_number: int, m: int) -> tuple[complex, complex]:
-    pair = SOURCE_PAIRS * round_number + (simt.thread() >> 5)
-    return read_rings(args.source, channel, min(pair, args.source.pairs.total), m)
 
 
 def quadrature_product(tile_product: str) -> Callable[[Product], None]:
@@ -94,12 +89,14 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
             sums[index] = 0.0
         for index in range(4):
             upcoming[index] = load(matrix, 32 * index)
-        north, south = _fetch(args, channel, 0, first_order + 2 * lane)
+        source, m = args.source, first_order + 2 * lane
+        rows = load_rows(source.pairs, source.modes, channel, warp, m)
         for round_number in range(args.rounds):
-            buffer = narrow(_STAGED * (round_number & 1))
+            buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * round_number + warp
+            north, south = rings_of(source, pair, rows)
             store(inlet, buffer, north + south)
             store(inlet, buffer + 32, north - south)
-            north, south = _fetch(args, channel, round_number + 1, first_order + 2 * lane)
+            rows = load_rows(source.pairs, source.modes, channel, pair + SOURCE_PAIRS, m)
             simt.barrier()
             for quad in range(2):
                 matrix = advance(matrix, 128)

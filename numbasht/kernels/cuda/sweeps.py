@@ -20,6 +20,7 @@ from numbasht.kernels.language import (
     load,
     local_complexes,
     local_doubles,
+    narrow,
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, spin_of
@@ -59,6 +60,12 @@ def _root_of_ratio(a: float, b: float) -> float:
 def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
     cos = _root_of_ratio(squares[0], squares[2]) if squares[1] > 0 else 1.0
     return cos, _root_of_ratio(squares[1], squares[2])
+
+
+@inline
+def _clamped(row: int, rows: int) -> int:
+    """So that a load past the end needs no branch."""
+    return min(narrow(row), narrow(rows - 1)) if row > 0 else 0
 
 
 @inline
@@ -165,26 +172,26 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
         args: Sweeps, values: Complexes, factors: Complexes, row: int, rows: int, relay: Relay
     ) -> None:
         """Between λ_lm and the recurrence's p[k]: an even degree also draws on the next but one."""
-        own, carries, gains = local_complexes(SEGMENT), local_complexes(2), local_doubles(2)
-        for e in range(SEGMENT):
-            own[e] = load(factors, min(max(row + travel * e, 0), rows - 1))
+        carries, gains = local_complexes(2), local_doubles(2)
         for chain in range(2):
-            carries[chain] = scaled(values[6 + chain], own[6 + chain].imag if adjoint else 1.0)
-            gains[chain] = 0.0
+            given = load(factors, _clamped(row + travel * (6 + chain), rows)).imag if adjoint else 1.0
+            carries[chain], gains[chain] = scaled(values[6 + chain], given), 0.0
         _exchange_two(carries, gains, relay, 0 if adjoint else exchanges(args) - 1)
         for e in range(SEGMENT):
-            incoming = scaled(carries[e & 1], 1.0 if adjoint else own[e].imag)
-            carries[e & 1] = scaled(values[e], own[e].imag if adjoint else 1.0)
-            values[e] = scaled(values[e], own[e].real) + incoming
+            own = load(factors, _clamped(row + travel * e, rows))
+            incoming = scaled(carries[e & 1], 1.0 if adjoint else own.imag)
+            carries[e & 1] = scaled(values[e], own.imag if adjoint else 1.0)
+            values[e] = scaled(values[e], own.real) + incoming
 
     def kernel(args: Sweeps) -> None:
         groups = args.groups
         group, first_channel, _ = block_task(groups, args.channels, 1)
         channel, m, origin = column_at(groups, args.channels, group, first_channel, simt.thread() & 7)
-        base, padded = groups.bases[group], 2 * (groups.offsets[group + 1] - groups.offsets[group])
-        lowest, end, rows = lowest_degree(args, channel, m) - base, args.L - base, padded - 2 * PADDING_STEPS
+        base, padded = narrow(groups.bases[group]), 2 * (groups.offsets[group + 1] - groups.offsets[group])
+        lowest, end = narrow(lowest_degree(args, channel, m) - base), narrow(args.L - base)
+        rows = narrow(padded - 2 * PADDING_STEPS)
         owned = first_channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
-        m = 0 if m == NO_ORDER else m
+        m = 0 if m == NO_ORDER else narrow(m)
         factors = advance(groups.factors, 2 * groups.offsets[group])
         relay = Relay(advance(args.carries, simt.block() * CARRIES * exchanges(args)), 0)
         slab_stride = (args.channels * groups.steps) << (groups.size_log2 + 1)
@@ -200,7 +207,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             for slab in range(args.slabs if adjoint else 1):
                 for e in range(SEGMENT):
                     at = row + travel * e
-                    value = load(source, slab * slab_stride + (min(max(at, 0), rows - 1) << groups.size_log2))
+                    value = load(source, slab * slab_stride + (_clamped(at, rows) << groups.size_log2))
                     values[e] += value if (adjoint or at >= lowest) and at < end else 0j
             if adjoint:
                 change_basis(args, values, factors, row, rows, relay)
@@ -215,7 +222,10 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
                 if owned and 0 <= at < rows:
                     kept = not adjoint or lowest <= at < end
                     store(target, at << groups.size_log2, values[e] if kept else 0j)
-            travelled, relay = travelled + simt.threads(), Relay(relay.saved, relay.done + exchanges(args))
+            travelled, relay = (
+                narrow(travelled + simt.threads()),
+                Relay(relay.saved, narrow(relay.done + exchanges(args))),
+            )
             if exchanges(args) == 1:
                 simt.barrier()  # otherwise one lies between saving a carry and loading it
 
