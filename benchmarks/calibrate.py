@@ -18,7 +18,7 @@ from numbasht._backends import gpus
 from numbasht._layouts import make_problem
 
 SWEEP = [Case(ratio * nside, nside, spin=spin) for nside in (128, 1024) for ratio, spin in ((1, 0), (3, 2))]
-HOST_CASES = [Case(2 * nside, nside, on_host=True) for nside in (4, 8, 16, 32, 64, 128)]
+HOST_CASES = [Case(2 * nside, nside, on_host=True) for nside in (16, 32, 64, 128, 256, 512)]
 
 
 def main() -> None:

@@ -89,16 +89,24 @@ def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
     return min(threads, max(32, 1 << (L - 1).bit_length()))
 
 
+def _group_size(sizes: Sizes) -> int:
+    """A small transform waits for its chain of sweeps, which smaller groups shorten, not for its products."""
+    products = sizes.pairs * sizes.L * sizes.orders * sizes.channels
+    if sizes.L < 64 or products >= 1 << 27:
+        return 8
+    return 2 if sizes.L > 128 and products < 1 << 24 else 4
+
+
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
-    tile_product = tile_products(limits.capability)[0]
+    tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
     # Larger tiles add to memory less often, but waste more at the ends of the rings.
     analysis = Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
-    column_sets = -(-sizes.orders // 8) * sizes.channels
+    column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     shared_points = limits.shared_bytes // 16
     return CudaConfig(
         tile_product=tile_product,
-        group_size=8,
+        group_size=group_size,
         synthesis=Blocks(32, 2, 6),
         analysis=analysis,
         slabs=slabs,
@@ -116,8 +124,11 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
 def candidates(limits: Limits) -> dict[str, list[Any]]:
     """The values that the tuner tries for each field."""
     shared_points = limits.shared_bytes // 16
+    analysis = Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)
     return {
-        "analysis": [Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)],
+        "analysis": [
+            blocks for blocks in analysis if analysis_shared_bytes(blocks.warps) <= limits.shared_bytes
+        ],
         "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
         "group_size": [8, 4, 2],
         "slabs": [1, 2, 4, 8],

@@ -42,8 +42,8 @@ def method_kind(method: Any) -> str:
 
 
 def gpu_pays(problem: Problem, maps: int) -> bool:
-    """For host arrays, whose copies cost about what the CPU needs for a transform of this size."""
-    return problem.L * problem.maps.parts * maps >= 1 << 20
+    """For host arrays. With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256."""
+    return problem.L * problem.maps.parts * maps >= 1 << 26
 
 
 def choose_ordinal(kind: str, device: int | None) -> int | None:

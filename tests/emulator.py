@@ -97,7 +97,7 @@ def _run_grid(function, args, blocks, threads, shared_bytes):
         "block": lambda: block,
         "blocks": lambda: blocks,
         "barrier": lambda: _meet("barrier"),
-        "shared_doubles": lambda: Pointer(_typed(shared, float)),
+        "shared_longs": lambda: Pointer(_typed(shared, np.int64)),
         "shared_complexes": lambda: Pointer(_typed(shared, complex)),
         "shuffle": lambda value, lane: _meet(_shuffle, value, lane),
         "add_to": _add_to,

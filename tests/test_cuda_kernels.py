@@ -64,7 +64,9 @@ def test_several_tiles_and_slabs(configured, rng):
 
 
 def test_sweeps_carry_from_tile_to_tile(configured, rng):
-    plan = configured({"sweep_threads": 64, **SMALL_TILES}, 150, 2, 2, "healpix", layout="packed", mmax=19)
+    plan = configured(
+        {"sweep_threads": 64, "group_size": 8, **SMALL_TILES}, 150, 2, 2, "healpix", layout="packed", mmax=19
+    )
     alm = references.random_alm(rng, 150, 2, mmax=19)
     assert error(plan.inverse(alm), references.ducc_synthesis(alm, 150, 2, "healpix", (48,), 19)) < 1e-13
     maps = noise(rng, (2, 48), real=True)

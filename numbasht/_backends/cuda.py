@@ -27,6 +27,7 @@ from numbasht.kernels.records import Legendre, Numbers, Sweeps
 if TYPE_CHECKING:
     from numbasht.kernels.cuda.driver import Device
 
+_GLOBAL_FFT_THREADS = 256  # its 64-bit addresses need the registers that this leaves
 _TALL_BOX = 1 << 21
 _NO_SPECTRA, _NO_PIXELS = Spectra(None, 0, 0), Pixels(Numbers(None, None, None, 0), 0, 0, 0)
 
@@ -198,10 +199,17 @@ class CudaBackend(Backend):
                 16 * capacity * in_shared_memory,
             )
             steps.append(
-                self.device.bind(kernel, args, Bounds(config.fft_threads, 1), blocks, threads, shared)
+                self.device.bind(
+                    kernel,
+                    args,
+                    Bounds(config.fft_threads if in_shared_memory else threads, 1),
+                    blocks,
+                    threads,
+                    shared,
+                )
             )
 
-        bind(config.fft_shared_points, int(sizes[0]), 1 << (config.fft_threads.bit_length() - 1), False)
+        bind(config.fft_shared_points, int(sizes[0]), _GLOBAL_FFT_THREADS, False)
         held = sizes[sizes <= config.fft_shared_points]
         if held.size:
             launches = fft_launches(config, self.limits, int(held[0]), held.size * maps)

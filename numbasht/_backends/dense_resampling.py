@@ -46,4 +46,8 @@ class DenseResampler:
         args = kernels.Product(source, target, self._uploaded[adjoint], spins, rounds, tiles, order_tiles)
         kernel = Kernel(kernels.quadrature_product, (backend.config.tile_product,))
         blocks, threads = 2 * maps * problem.signs * order_tiles * tiles, kernels.THREADS
-        return [backend.device.bind(kernel, args, Bounds(threads, 1), blocks, threads, kernels.SHARED_BYTES)]
+        return [
+            backend.device.bind(
+                kernel, args, Bounds(threads, 1), blocks, threads, kernels.shared_bytes(rounds)
+            )
+        ]

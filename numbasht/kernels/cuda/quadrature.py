@@ -22,13 +22,16 @@ from numbasht.kernels.language import (
 )
 from numbasht.kernels.meridians import RingModes, rings_of, write_rings
 from numbasht.kernels.modes import load_rows
-from numbasht.kernels.records import Spins, spin_of
+from numbasht.kernels.records import Pairs, Spins, spin_of
 
 THREADS = 256
 TARGET_PAIRS, ORDERS = 128, 32  # that a block owns
 SOURCE_PAIRS = 8  # staged at once
 _STAGED = 2 * SOURCE_PAIRS * ORDERS
-SHARED_BYTES = 2 * 16 * _STAGED
+
+
+def shared_bytes(rounds: int) -> int:
+    return 2 * 16 * _STAGED + 16 * SOURCE_PAIRS * (rounds + 1)
 
 
 class Product(NamedTuple):
@@ -40,6 +43,20 @@ class Product(NamedTuple):
     rounds: int  # of SOURCE_PAIRS; the matrices have one more, of zeros
     target_tiles: int
     order_tiles: int  # for each parity of m
+
+
+@inline
+def _source_in_shared_memory(args: Product) -> RingModes:
+    """A load of modes waits for its pair's limit, which the operands would push out of the cache."""
+    pairs, count = args.source.pairs, SOURCE_PAIRS * (args.rounds + 1)
+    limits = advance(simt.shared_longs(), 4 * _STAGED)
+    mirrored, pair = advance(limits, count), simt.thread()
+    while pair < count:
+        limits[pair], mirrored[pair] = pairs.limits[pair], pairs.mirrored[pair]
+        pair += THREADS
+    simt.barrier()
+    nearby = Pairs(pairs.cos, pairs.sin, limits, mirrored, pairs.total, pairs.half_width)
+    return RingModes(nearby, args.source.modes, args.source.real)
 
 
 def quadrature_product(tile_product: str) -> Callable[[Product], None]:
@@ -89,7 +106,7 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
             sums[index] = 0.0
         for index in range(4):
             upcoming[index] = load(matrix, 32 * index)
-        source, m = args.source, first_order + 2 * lane
+        source, m = _source_in_shared_memory(args), first_order + 2 * lane
         rows = load_rows(source.pairs, source.modes, channel, warp, m)
         for round_number in range(args.rounds):
             buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * round_number + warp

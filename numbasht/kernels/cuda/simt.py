@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import F64, I32, I64, Complexes, Doubles, compiles
+from numbasht.kernels.language import F64, I32, I64, Complexes, Doubles, Longs, compiles
 
 float64, int64 = types.float64, types.int64
 
@@ -68,17 +68,17 @@ def _barrier(context: Any, builder: Any, signature: Any, args: Any) -> None:
     _nvvm(builder, "barrier0", ir.VoidType())
 
 
-def shared_doubles() -> Doubles:
+def shared_complexes() -> Complexes:
     """The block's shared memory, whose size the launch gives."""
     return _outside_a_kernel()
 
 
-def shared_complexes() -> Complexes:
+def shared_longs() -> Longs:
     """The same memory."""
     return _outside_a_kernel()
 
 
-@compiles(shared_doubles, types.CPointer(float64))
+@compiles(shared_longs, types.CPointer(int64))
 @compiles(shared_complexes, types.CPointer(types.complex128))
 def _shared(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     memory = builder.module.globals.get("shared_memory")
@@ -118,6 +118,25 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
         "l,d",
         [builder.ptrtoint(args[0], I64), args[1]],
     )
+
+
+def opaque(value: int) -> int:
+    """A 32-bit `value`, hidden from the optimiser, which may else fill the registers with what it implies."""
+    return value
+
+
+@compiles(opaque, lambda value: int64(types.int32))
+def _opaque(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.sext(_ptx(builder, I32, "mov.b32 $0, $1;", "=r,r", args), I64)
+
+
+def keep_rolled() -> None:
+    """At the top of a loop, tells the assembler not to unroll it."""
+
+
+@compiles(keep_rolled, types.void)
+def _keep_rolled(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    _ptx(builder, ir.VoidType(), r".pragma \22nounroll\22;", "", args)
 
 
 def rough_inverse_root(value: float) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.cuda.legendre import block_task, column_at
+from numbasht.kernels.cuda.legendre import Column, block_task, column_at
 from numbasht.kernels.language import (
     Complexes,
     Doubles,
@@ -60,6 +60,12 @@ def _root_of_ratio(a: float, b: float) -> float:
 def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
     cos = _root_of_ratio(squares[0], squares[2]) if squares[1] > 0 else 1.0
     return cos, _root_of_ratio(squares[1], squares[2])
+
+
+@inline
+def _own_column(args: Sweeps, group: int, first_channel: int) -> Column:
+    """Looked up anew each time, as the sweeps leave no registers to keep it in."""
+    return column_at(args.groups, args.channels, group, first_channel, simt.opaque(simt.thread()) & 7)
 
 
 @inline
@@ -141,13 +147,15 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     travel = 1 if adjoint else -1
 
     @inline
-    def sweep_spin(args: Sweeps, values: Complexes, l: int, m: int, channel: int, relay: Relay) -> None:
+    def sweep_spin(args: Sweeps, values: Complexes, l: int, column: Column, relay: Relay) -> None:
         cos, sin, spins = local_doubles(SEGMENT), local_doubles(SEGMENT), args.groups.spins
+        channel, m = column.channel, 0 if column.order == NO_ORDER else narrow(column.order)
         for count in range(spins.largest):
             s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
             sweep = spins.largest - 1 - count if adjoint else count
+            degree = simt.opaque(l)
             for e in range(SEGMENT):
-                cos[e], unsigned = _cos_sin(spin_rotation(l + travel * e, m, s, sweep))
+                cos[e], unsigned = _cos_sin(spin_rotation(degree + travel * e, m, s, sweep))
                 sin[e] = sign * unsigned
             number = count + (1 << args.groups.size_log2 if adjoint else 0)
             _sweep_neighbours(values, cos, sin, sweep < min(m, s), relay, number)
@@ -183,55 +191,63 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             carries[e & 1] = scaled(values[e], own.imag if adjoint else 1.0)
             values[e] = scaled(values[e], own.real) + incoming
 
+    @inline
+    def load_segment(args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int) -> None:
+        groups = args.groups
+        source = advance(args.weights if adjoint else args.coefficients, column.origin)
+        lowest = 0 if adjoint else lowest_degree(args, column.channel, column.order) - base
+        for e in range(SEGMENT):
+            values[e] = 0j
+        for _ in range(args.slabs if adjoint else 1):
+            for e in range(SEGMENT):
+                value = load(source, _clamped(row + travel * e, rows) << groups.size_log2)
+                values[e] += value if lowest <= row + travel * e < args.L - base else 0j
+            source = advance(source, (args.channels * groups.steps) << (groups.size_log2 + 1))
+
+    @inline
+    def store_segment(args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int) -> None:
+        target = advance(args.coefficients if adjoint else args.weights, column.origin)
+        lowest = lowest_degree(args, column.channel, column.order) - base
+        for e in range(SEGMENT):
+            at = row + travel * e
+            if 0 <= at < rows:
+                kept = not adjoint or lowest <= at < args.L - base
+                store(target, at << args.groups.size_log2, values[e] if kept else 0j)
+
     def kernel(args: Sweeps) -> None:
         groups = args.groups
-        group, first_channel, _ = block_task(groups, args.channels, 1)
-        channel, m, origin = column_at(groups, args.channels, group, first_channel, simt.thread() & 7)
-        base, padded = narrow(groups.bases[group]), 2 * (groups.offsets[group + 1] - groups.offsets[group])
-        lowest, end = narrow(lowest_degree(args, channel, m) - base), narrow(args.L - base)
-        rows = narrow(padded - 2 * PADDING_STEPS)
-        owned = first_channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
-        m = 0 if m == NO_ORDER else narrow(m)
+        group, channel, _ = block_task(groups, args.channels, 1)
+        base = narrow(groups.bases[group])
+        rows = narrow(2 * (groups.offsets[group + 1] - groups.offsets[group] - PADDING_STEPS))
+        owned = channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
         factors = advance(groups.factors, 2 * groups.offsets[group])
         relay = Relay(advance(args.carries, simt.block() * CARRIES * exchanges(args)), 0)
-        slab_stride = (args.channels * groups.steps) << (groups.size_log2 + 1)
-        source = advance(args.weights if adjoint else args.coefficients, origin)
-        target = advance(args.coefficients if adjoint else args.weights, origin)
 
         values, travelled = local_complexes(SEGMENT), 0
         while travelled < rows:
             position = travelled + SEGMENT * (simt.thread() >> 3)
-            row = position if adjoint else rows - 1 - position
-            for e in range(SEGMENT):
-                values[e] = 0j
-            for slab in range(args.slabs if adjoint else 1):
-                for e in range(SEGMENT):
-                    at = row + travel * e
-                    value = load(source, slab * slab_stride + (_clamped(at, rows) << groups.size_log2))
-                    values[e] += value if (adjoint or at >= lowest) and at < end else 0j
+            row = simt.opaque(position if adjoint else rows - 1 - position)
+            column = _own_column(args, group, channel)
+            load_segment(args, values, column, base, row, rows)
             if adjoint:
                 change_basis(args, values, factors, row, rows, relay)
                 sweep_orders(args, values, base + row, base, relay)
-                sweep_spin(args, values, base + row, m, channel, relay)
+                sweep_spin(args, values, base + row, _own_column(args, group, channel), relay)
             else:
-                sweep_spin(args, values, base + row, m, channel, relay)
+                sweep_spin(args, values, base + row, column, relay)
                 sweep_orders(args, values, base + row, base, relay)
                 change_basis(args, values, factors, row, rows, relay)
-            for e in range(SEGMENT):
-                at = row + travel * e
-                if owned and 0 <= at < rows:
-                    kept = not adjoint or lowest <= at < end
-                    store(target, at << groups.size_log2, values[e] if kept else 0j)
-            travelled, relay = (
-                narrow(travelled + simt.threads()),
-                Relay(relay.saved, narrow(relay.done + exchanges(args))),
-            )
+            if owned:
+                store_segment(args, values, _own_column(args, group, channel), base, simt.opaque(row), rows)
+            travelled = narrow(travelled + simt.threads())
+            relay = Relay(relay.saved, narrow(relay.done + exchanges(args)))
             if exchanges(args) == 1:
                 simt.barrier()  # otherwise one lies between saving a carry and loading it
 
-        row = rows + (simt.thread() >> 3)
-        while owned and row < padded:
-            store(target, row << groups.size_log2, 0j)
+        target = advance(args.coefficients if adjoint else args.weights, _own_column(args, group, channel).origin)
+        row = simt.thread() >> 3
+        while owned and row < 2 * PADDING_STEPS:
+            store(target, (rows + row) << groups.size_log2, 0j)
             row += simt.threads() >> 3
 
     return kernel

@@ -24,13 +24,16 @@ def by_m8n8k4(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
 @inline
 def by_shuffles(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
     lane = simt.thread() & 31
-    for k in range(4):
+    k = 0
+    while simt.opaque(k) < 4:
+        simt.keep_rolled()  # or the shuffles of many products would be held in registers at once
         top, bottom = simt.shuffle(a_top, (lane & 28) + k), simt.shuffle(a_bottom, (lane & 28) + k)
         left, right = simt.shuffle(b, 8 * (lane & 3) + k), simt.shuffle(b, 8 * (lane & 3) + 4 + k)
         c[0] += top * left
         c[1] += top * right
         c[2] += bottom * left
         c[3] += bottom * right
+        k += 1
 
 
 TILE_PRODUCTS = {"m16n8k4": by_m16n8k4, "m8n8k4": by_m8n8k4, "shuffle": by_shuffles}
