@@ -79,6 +79,11 @@ def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
     return -(-3 * limits.multiprocessors * analysis.resident // blocks)
 
 
+def most_sweep_threads(limits: Limits) -> int:
+    """Before compute capability 9, shuffles take registers for a fallback, and 128 a thread are too few."""
+    return 512 if limits.capability >= (9, 0) else 256
+
+
 def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
     """Wide blocks shorten each serial chain; narrow ones do less work, given enough to fill a card."""
     threads = next(
@@ -100,17 +105,24 @@ def _group_size(sizes: Sizes) -> int:
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
     # Larger tiles add to memory less often, but waste more at the ends of the rings.
-    analysis = Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
+    synthesis, analysis = (
+        Blocks(32, 2, 6),
+        Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2),
+    )
+    if tile_product == "shuffle":  # the most that fits in the registers
+        synthesis = analysis = Blocks(16, 4, 2)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     shared_points = limits.shared_bytes // 16
     return CudaConfig(
         tile_product=tile_product,
         group_size=group_size,
-        synthesis=Blocks(32, 2, 6),
+        synthesis=synthesis,
         analysis=analysis,
         slabs=slabs,
-        sweep_threads=_sweep_threads(sizes.L, column_sets / limits.multiprocessors),
+        sweep_threads=min(
+            _sweep_threads(sizes.L, column_sets / limits.multiprocessors), most_sweep_threads(limits)
+        ),
         # Few lines finish sooner in more pieces, although each piece reads its whole line.
         fft_points=min(
             1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
@@ -132,7 +144,9 @@ def candidates(limits: Limits) -> dict[str, list[Any]]:
         "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
         "group_size": [8, 4, 2],
         "slabs": [1, 2, 4, 8],
-        "sweep_threads": [32, 64, 128, 256, 512],
+        "sweep_threads": [
+            threads for threads in (32, 64, 128, 256, 512) if threads <= most_sweep_threads(limits)
+        ],
         "fft_threads": [512, 768],
         "fft_points": [points for points in (512, 1024, 2048, 4096, 8192) if points <= shared_points],
         "dense_rings": [0, _DENSE_RINGS],
@@ -145,6 +159,10 @@ def check_config(config: CudaConfig, limits: Limits) -> None:
         raise ValueError(
             f"config uses the tile product {config.tile_product}, which compute capability "
             f"{limits.capability[0]}.{limits.capability[1]} lacks"
+        )
+    if config.sweep_threads > (most := most_sweep_threads(limits)):
+        raise ValueError(
+            f"config needs {config.sweep_threads} threads for the sweeps; this GPU allows {most}"
         )
     needed = max(16 * config.fft_shared_points, analysis_shared_bytes(config.analysis.warps))
     if needed > limits.shared_bytes:

@@ -13,7 +13,7 @@ from numbasht._backends import transfers
 from numbasht._backends.base import Backend, LineFfts, Step
 from numbasht._backends.gpus import check_not_forked
 from numbasht._grids import Integers
-from numbasht._planner import CudaConfig, Limits, fft_launches, slabs_to_fill
+from numbasht._planner import CudaConfig, Limits, fft_launches, most_sweep_threads, slabs_to_fill
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.pieces import PieceTable
 from numbasht.kernels.binding import Kernel, Memory
@@ -140,7 +140,14 @@ class CudaBackend(Backend):
         blocks, threads = self._column_sets(args.groups.total, args.channels), self.config.sweep_threads
         carries = self.workspace("carries", 16 * sweeps.CARRIES * sweeps.exchanges(args) * blocks)
         kernel, args = Kernel(sweeps.sweeps, (adjoint,)), args._replace(carries=carries)
-        return self.device.bind(kernel, args, Bounds(512, 1), blocks, threads, sweeps.shared_bytes(threads))
+        return self.device.bind(
+            kernel,
+            args,
+            Bounds(most_sweep_threads(self.limits), 1),
+            blocks,
+            threads,
+            sweeps.shared_bytes(threads),
+        )
 
     def legendre(self, args: Legendre, adjoint: bool) -> Step:
         shape, product = self.config.analysis if adjoint else self.config.synthesis, self.config.tile_product

@@ -205,7 +205,9 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             source = advance(source, (args.channels * groups.steps) << (groups.size_log2 + 1))
 
     @inline
-    def store_segment(args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int) -> None:
+    def store_segment(
+        args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int
+    ) -> None:
         target = advance(args.coefficients if adjoint else args.weights, column.origin)
         lowest = lowest_degree(args, column.channel, column.order) - base
         for e in range(SEGMENT):
@@ -244,7 +246,9 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             if exchanges(args) == 1:
                 simt.barrier()  # otherwise one lies between saving a carry and loading it
 
-        target = advance(args.coefficients if adjoint else args.weights, _own_column(args, group, channel).origin)
+        target = advance(
+            args.coefficients if adjoint else args.weights, _own_column(args, group, channel).origin
+        )
         row = simt.thread() >> 3
         while owned and row < 2 * PADDING_STEPS:
             store(target, (rows + row) << groups.size_log2, 0j)
