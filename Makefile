@@ -3,18 +3,19 @@
 PYTHON ?= python3
 # More requirements for the tests' environment, as in `make test PINS=torch==2.13.0`.
 PINS ?=
-# More arguments for `numbasht check` or pytest, as in `make demo ARGS=map.fits`.
+# More arguments for `numbasht check`, pytest or `asv run`, as in `make demo ARGS=map.fits`.
 ARGS ?=
 
 DEMO := .venv-demo
 DEV := .venv-dev
+ASV := $(CURDIR)/$(DEV)/bin/asv
 
 # Prints cu12 or cu13 where there is an NVIDIA driver, and otherwise nothing.
 EXTRA_FOR_DRIVER := -c 'from numbasht._backends import gpus; print(gpus.extra_for_driver() or "")'
-# With cu13 the tests compile the CUDA kernels, even where there is no GPU.
-TEST_EXTRA := $(if $(filter Linux,$(shell uname -s)),[cu13])
+# The tests compile the CUDA kernels even where there is no GPU, and then use cu13.
+TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),[$(or $(shell $(DEV)/bin/python $(EXTRA_FOR_DRIVER)),cu13)])
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench bench-check
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/numbasht check $(ARGS)
@@ -26,6 +27,17 @@ lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
+
+bench: $(DEV)/.installed-for-tests
+	$(ASV) machine --yes
+	$(ASV) run --python=same --set-commit-hash "$$(git rev-parse HEAD)" $(ARGS)
+	$(ASV) publish
+
+# Each benchmark once, at its smallest size.
+bench-check: $(DEV)/.installed-for-tests
+	$(ASV) machine --yes >/dev/null
+	$(ASV) check --python=same
+	NUMBASHT_QUICK_BENCHMARKS=1 $(ASV) run --python=same --quick --show-stderr
 
 # pip has dependency groups since 25.1.
 $(DEMO)/.created $(DEV)/.created:
@@ -47,7 +59,5 @@ $(DEV)/.installed: pyproject.toml $(DEV)/.created
 
 $(DEV)/.installed-for-tests: $(DEV)/.installed
 	$(DEV)/bin/python -m pip install --quiet --editable '.$(TEST_EXTRA)' --group dev --group torch $(PINS)
-	@extra=$$($(DEV)/bin/python $(EXTRA_FOR_DRIVER)) && if [ "$$extra" = cu13 ]; then \
-		echo "Found an NVIDIA driver: installing CuPy for the GPU tests"; \
-		$(DEV)/bin/python -m pip install --quiet cupy-cuda13x; fi
+	$(DEV)/bin/python benchmarks/install_gpu_packages.py
 	@touch $@

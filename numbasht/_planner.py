@@ -110,7 +110,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2),
     )
     if tile_product == "shuffle":  # the most that fits in the registers
-        synthesis = analysis = Blocks(16, 4, 2)
+        synthesis, analysis = Blocks(16, 4, 2), Blocks(8, 4, 2)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     shared_points = limits.shared_bytes // 16

@@ -1,6 +1,5 @@
 """The compiled kernels on disk, tried with one small kernel."""
 
-import ctypes
 import os
 
 import numpy as np
@@ -19,8 +18,8 @@ def run_small_kernel():
     arrays = np.ones(3), np.arange(3.0), np.array([2.0, 10.0])
     args = Box(3, 1, 1, 4, 0), vectors.Update(*(Memory(each.ctypes.data, 0) for each in arrays), 3)
     function = compiler._compile(Kernel(elements.each, (vectors.update,)), args)
-    arguments, counter = Arguments(args), ctypes.c_int64(0)
-    compiler._PROTOTYPE(function.address)(arguments.address, ctypes.addressof(counter), 1, 1)
+    arguments = Arguments(args)
+    compiler._PROTOTYPE(function.address)(arguments.address, 0, 0)
     assert arrays[0].tolist() == [2, 12, 22]
     return "loaded" if function.cache_hits else "compiled"
 

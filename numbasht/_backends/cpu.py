@@ -31,6 +31,10 @@ from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
 
 _ALIGNMENT = 64
+_CONTROL_GROUPS = (  # versions 2 and 1: the folder, the file with the limit, and the entry for memory in use
+    ("/sys/fs/cgroup", "memory.max", "anon"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+)
 
 _backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
 
@@ -54,8 +58,10 @@ def free_host_bytes() -> int:
     found = []
     with suppress(OSError, ValueError, IndexError):
         found.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
-    with suppress(OSError, ValueError):
-        found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for folder, limit, used in _CONTROL_GROUPS:
+        with suppress(OSError, ValueError, KeyError):
+            figures = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
+            found.append(int(Path(folder, limit).read_text()) - int(figures[used]))
     with suppress(OSError, ValueError, AttributeError):
         found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(found, default=2**62)
