@@ -74,6 +74,25 @@ class Library:
                 raise MemoryError(f"the result needs {nbytes} bytes of GPU memory; {free} are free") from None
 
 
+class Borrowed(NamedTuple):
+    """GPU memory that a framework lends for one call, which needs no looking into."""
+
+    view: View
+    ordinal: int
+    size: int
+
+
+class _Lender(Library):
+    def ordinal(self, array: Borrowed) -> int:
+        return array.ordinal
+
+    def view(self, array: Borrowed) -> View:
+        return array.view
+
+    def stream(self, array: Borrowed) -> int:
+        return 0
+
+
 class _CuPy(Library):
     def ordinal(self, array: Any) -> int:
         return int(array.data.device_id)
@@ -147,7 +166,7 @@ class _Torch(Library):
                 raise MemoryError(str(error)) from None
 
 
-_OTHER, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
+_OTHER, _LENDER, _CUPY, _TORCH = Library(), _Lender(), _CuPy(), _Torch()
 
 
 def _is_numba(array: object) -> bool:
@@ -198,6 +217,8 @@ def device_library(array: Any) -> Library | None:
         if array.device.type != "cpu":
             raise ValueError(f"tensors must be on the CPU or a CUDA device; got one on {array.device}")
         return None
+    if type(array) is Borrowed:
+        return _LENDER
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
 
 

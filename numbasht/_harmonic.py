@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from numbasht._backends.base import Backend
 from numbasht._checks import integer, warn
-from numbasht._foreign import Array, namespace
 from numbasht._layouts import Problem, Space
-from numbasht._linear import Linear, indices
+from numbasht._linear import Linear
 from numbasht._operators.spherical import Sphere, Transform
 
 
@@ -23,23 +22,6 @@ def checked_iterations(problem: Problem, iterations: object) -> int:
     return count
 
 
-def counted_as_read(problem: Problem, flm: Array) -> Array:
-    """`after_adjoint` for an operator that reads coefficients: of a real field, m > 0 stands for -m too."""
-    if problem.packed:
-        return flm * (1 + (indices(0, flm.shape[-1], flm) >= problem.L))
-    return flm * (1 + namespace(flm).sign(indices(1 - problem.L, problem.L, flm))) if problem.real else flm
-
-
-def shared_as_written(problem: Problem, flm: Array) -> Array:
-    """`before_adjoint` for an operator that writes coefficients: a real field's m < 0 are copies."""
-    if problem.packed:
-        return flm * (1 + (indices(0, flm.shape[-1], flm) < problem.L)) / 2
-    if not problem.real:
-        return flm
-    signs = 1 - 2 * (indices(1 - problem.L, problem.L, flm) % 2)
-    return (flm + namespace(flm).flip(flm, (-1,)).conj() * signs) / 2
-
-
 @dataclass(frozen=True)
 class Harmonic(Linear):
     """`name` is that of one of a plan's four linear methods."""
@@ -47,6 +29,7 @@ class Harmonic(Linear):
     problem: Problem
     name: str
     iterations: int = 0
+    plain: bool = False  # the plain transpose of `adjoint`
 
     def __post_init__(self) -> None:
         if self.name.startswith("forward"):
@@ -70,6 +53,10 @@ class Harmonic(Linear):
         return Harmonic(self.problem, direction if adjoint else f"{direction}_adjoint", self.iterations)
 
     @property
+    def transposed(self) -> Harmonic:
+        return replace(self.adjoint, plain=not self.plain)
+
+    @property
     def key(self) -> Problem:
         return self.problem
 
@@ -81,14 +68,8 @@ class Harmonic(Linear):
         return Sphere(self.problem, backend)
 
     def operator(self, built: Sphere) -> Transform:
-        return Transform(built, self.name, self.iterations)
+        return Transform(built, self.name, self.iterations, self.plain)
 
     @property
     def skips_unseen(self) -> bool:
-        return self.name == "forward"
-
-    def before_adjoint(self, cotangent: Array) -> Array:
-        return shared_as_written(self.problem, cotangent) if self._analyses else cotangent
-
-    def after_adjoint(self, cotangent: Array) -> Array:
-        return cotangent if self._analyses else counted_as_read(self.problem, cotangent)
+        return self.name == "forward" and not self.plain

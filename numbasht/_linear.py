@@ -74,12 +74,17 @@ class Linear(ABC):
         """Whether UNSEEN entries of the source count as zero, so that their gradient is zero."""
         return False
 
+    @property
+    def transposed(self) -> Linear:
+        """What gradients run: the adjoint, or else an operator that does the two steps below itself."""
+        return self.adjoint
+
     def before_adjoint(self, cotangent: Array) -> Array:
         """See `after_adjoint`."""
         return cotangent
 
     def after_adjoint(self, cotangent: Array) -> Array:
-        """`after_adjoint(adjoint(before_adjoint(y)))` is the transpose, with arrays seen as lists of reals.
+        """`after_adjoint(transposed(before_adjoint(y)))` is the transpose, with arrays as lists of reals.
 
         The two differ from the identity where an array holds a real field's coefficients, which are
         redundant or stand for two. They are array code for JAX and PyTorch alike: see `indices`.

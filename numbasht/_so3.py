@@ -11,7 +11,7 @@ from typing import Any
 
 from numbasht._backends.base import Backend
 from numbasht._foreign import Array, namespace
-from numbasht._harmonic import Harmonic, counted_as_read, shared_as_written
+from numbasht._harmonic import Harmonic
 from numbasht._layouts import Problem, Space
 from numbasht._linear import Linear, indices
 from numbasht._operators.rotation import Degrees, Turns, exact_angle
@@ -92,6 +92,23 @@ class Wigner(Linear):
         return cotangent * (1 + namespace(cotangent).sign(n * self.scalar.problem.L + m))
 
 
+def _counted_as_read(problem: Problem, flm: Array) -> Array:
+    """`after_adjoint` for an operator that reads coefficients: of a real field, m > 0 stands for -m too."""
+    if problem.packed:
+        return flm * (1 + (indices(0, flm.shape[-1], flm) >= problem.L))
+    return flm * (1 + namespace(flm).sign(indices(1 - problem.L, problem.L, flm))) if problem.real else flm
+
+
+def _shared_as_written(problem: Problem, flm: Array) -> Array:
+    """`before_adjoint` for an operator that writes coefficients: a real field's m < 0 are copies."""
+    if problem.packed:
+        return flm * (1 + (indices(0, flm.shape[-1], flm) < problem.L)) / 2
+    if not problem.real:
+        return flm
+    signs = 1 - 2 * (indices(1 - problem.L, problem.L, flm) % 2)
+    return (flm + namespace(flm).flip(flm, (-1,)).conj() * signs) / 2
+
+
 def checked_angle(name: str, value: Any) -> float:
     """A finite real number, which may come as an array of no axes."""
     try:
@@ -145,7 +162,7 @@ class Rotation(Linear):
         return Turns(built, self.problem, self.angles)
 
     def before_adjoint(self, cotangent: Array) -> Array:
-        return shared_as_written(self.problem, cotangent)
+        return _shared_as_written(self.problem, cotangent)
 
     def after_adjoint(self, cotangent: Array) -> Array:
-        return counted_as_read(self.problem, cotangent)
+        return _counted_as_read(self.problem, cotangent)

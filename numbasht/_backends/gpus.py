@@ -144,6 +144,12 @@ def usable_device() -> Device | None:
         return None
 
 
+def ordinal_of(address: int) -> int:
+    from numbasht.kernels.cuda import driver
+
+    return driver.ordinal_of(address)
+
+
 def check_not_forked() -> None:
     """For plans that a child inherited."""
     if _forked:

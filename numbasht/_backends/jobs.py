@@ -63,7 +63,8 @@ class _Team:
             take_part(address, team.STOP, 0)
         self._job = job
         try:
-            board[: team.THREADS + 1] = ctypes.addressof(job.stages), len(job.steps), min(threads, self.size)
+            board[team.JOB], board[team.STAGES] = ctypes.addressof(job.stages), len(job.steps)
+            board[team.THREADS] = min(threads, self.size)
             take_part(address, team.START, 0)
             while board[team.THREADS]:
                 take_part(address, team.RESUME, 0)

@@ -59,10 +59,10 @@ class Coefficients:
     def _origins(self) -> Memory:
         return self.backend.upload(self.table.origins)
 
-    def pack(self, flm: Numbers, coefficients: Memory, maps: int, adjoint: bool) -> Step:
+    def pack(self, flm: Numbers, coefficients: Memory, maps: int, adjoint: bool, plain: bool) -> Step:
         p, table = self.problem, self.table
         component_size = p.coefficients.size // (2 if p.components else 1)
-        layout = p.L, p.mmax, p.L_lower, p.packed, component_size
+        layout = p.L, p.mmax, p.L_lower, p.packed, component_size, plain
         args = packing.Packing(
             flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout
         )

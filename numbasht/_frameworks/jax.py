@@ -97,12 +97,15 @@ def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[Array, int]:
     return _bind(call, jnp.moveaxis(arrays[0], axes[0], 0)), 0
 
 
-def _at_address(address: int, like: Any, on_gpu: bool) -> Any:
+def _on_host(address: int, like: Any) -> Any:
     """A writable view of memory that holds `like`'s shape and dtype, in C order."""
     interface = {"data": (address, False), "shape": like.shape, "typestr": like.dtype.str, "version": 3}
-    if on_gpu:
-        return SimpleNamespace(__cuda_array_interface__=interface)
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _on_gpu(address: int, like: Any) -> _arrays.Borrowed:
+    view = _arrays.View(address, like.shape, like.dtype, None)
+    return _arrays.Borrowed(view, gpus.ordinal_of(address), like.size)
 
 
 def _check_platform(call: Call, platform: str) -> None:
@@ -125,8 +128,8 @@ def _launch(call: Call, platform: str, array: Array) -> Array:
         run(call, np.asarray(values), np.asarray(out))
 
     def on_gpu(context: Any, out: Any, values: Any) -> None:
-        values = _at_address(values.__cuda_array_interface__["data"][0], source, True)
-        out = _at_address(out.__cuda_array_interface__["data"][0], target, True)
+        values = _on_gpu(values.__cuda_array_interface__["data"][0], source)
+        out = _on_gpu(out.__cuda_array_interface__["data"][0], target)
         run(call, values, out, context.stream)
 
     if array.size == 0:
@@ -165,11 +168,11 @@ def apply_now(
         result = jnp.zeros(shape, dtype_of(target, single), device=device)  # no one has seen it yet
     if array.size:
         values, out = (
-            _at_address(each.block_until_ready().unsafe_buffer_pointer(), each, on_gpu)
+            (_on_gpu if on_gpu else _on_host)(each.block_until_ready().unsafe_buffer_pointer(), each)
             for each in (array, result)
         )
         work(values, single, out)
-        if library := _arrays.device_library(out):
-            with (gpu := gpus.open_device(library.ordinal(out))):
-                gpu.wait(library.stream(out))
+        if on_gpu:
+            with (gpu := gpus.open_device(out.ordinal)):
+                gpu.wait(0)
     return result

@@ -41,7 +41,7 @@ def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any
 
 @lru_cache(256)
 def _adjoint(call: Call, single: bool) -> Call:
-    return replace(call, linear=call.linear.adjoint, single=single)
+    return replace(call, linear=call.linear.transposed, single=single)
 
 
 def transpose(apply: Apply, call: Call, cotangent: Array, single: bool) -> Array:

@@ -8,7 +8,7 @@ import torch
 
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
-from numbasht._frameworks.tracking import is_transformed
+from numbasht._frameworks.tracking import is_tracked, is_transformed, is_watched
 from numbasht._linear import Call, from_token, run
 from numbasht._operators.apply import batch_shape
 
@@ -42,7 +42,7 @@ def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tu
 
 
 class _Derivatives(torch.autograd.Function):
-    """`torch.func` and forward mode need this class. All else takes the bare operator, which is quicker."""
+    """`torch.func` and forward mode need this class."""
 
     generate_vmap_rule = True
 
@@ -68,6 +68,18 @@ class _Derivatives(torch.autograd.Function):
         return apply(ctx.call, _where_seen(ctx, tangent))
 
 
+class _Eager(torch.autograd.Function):
+    """For plain autograd. The dispatcher's way to the operator costs more than a mid-sized transform."""
+
+    @staticmethod
+    def forward(ctx: Any, array: Array, token: str) -> Array:
+        result = run(from_token(token), array)
+        _Derivatives.setup_context(ctx, (array, token), result)
+        return result
+
+    backward = staticmethod(_Derivatives.backward)
+
+
 def _where_seen(ctx: Any, change: Array) -> Array:
     return rules.where_seen(ctx.saved_tensors[0].detach(), change) if ctx.call.linear.skips_unseen else change
 
@@ -81,4 +93,6 @@ def _apply(array: Array, token: str) -> Array:
 
 
 def apply(call: Call, array: Array) -> Array:
-    return _apply(array, call.token)
+    if is_watched(array):
+        return _apply(array, call.token)
+    return _Eager.apply(array, call.token) if is_tracked(array) else run(call, array)

@@ -12,13 +12,17 @@ def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
-def is_tracked(tensor: Any) -> bool:
+def is_watched(tensor: Any) -> bool:
+    """By anything but plain autograd."""
     torch = sys.modules["torch"]
     return bool(
         torch.compiler.is_compiling()
-        or (tensor.requires_grad and torch.is_grad_enabled())
         or is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or not torch._C._has_storage(tensor)  # the batches of `autograd.grad(is_grads_batched=True)`
     )
+
+
+def is_tracked(tensor: Any) -> bool:
+    return is_watched(tensor) or bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())

@@ -73,17 +73,21 @@ class Sphere:
 
 
 class Transform(Operator):
-    """`name` is one of the four in the module's docstring."""
+    """`name` is one of the four in the module's docstring. `plain` is explained in `kernels/packing.py`."""
 
-    def __init__(self, sphere: Sphere, name: str, iterations: int = 0) -> None:
+    def __init__(self, sphere: Sphere, name: str, iterations: int = 0, plain: bool = False) -> None:
         problem = sphere.problem
         self.sphere, self._iterations = sphere, 0 if problem.grid.exact else iterations
-        self._analyses, self._skip_unseen = name in ("forward", "inverse_adjoint"), name == "forward"
+        self._analyses, self._skip_unseen = (
+            name in ("forward", "inverse_adjoint"),
+            name == "forward" and not plain,
+        )
+        self._plain = plain
         self._route = sphere.weighted if name.startswith("forward") else sphere.unweighted
         spaces = (
             (problem.maps, problem.coefficients) if self._analyses else (problem.coefficients, problem.maps)
         )
-        super().__init__(sphere.backend, (id(sphere), name, self._iterations), *spaces)
+        super().__init__(sphere.backend, (id(sphere), name, self._iterations, plain), *spaces)
 
     def _buffer_bytes(self, maps: int) -> dict[str, int]:
         route, coefficients = self._route, self.sphere.coefficients.map_bytes * maps
@@ -138,7 +142,7 @@ class Transform(Operator):
             ((target, source), (after, before)) if adjoint else ((source, target), (before, after))
         )
         stages = [
-            [coefficients.pack(flm, outer, maps, adjoint)],
+            [coefficients.pack(flm, outer, maps, adjoint, self._plain)],
             self._refinement(buffers, maps) if self._iterations else [],
             [coefficients.sweep(inner, weights, maps, route.legendre.slabs(maps) if adjoint else 1, adjoint)],
             [route.legendre.legendre(weights, ring_modes, route.scales, maps, adjoint)],

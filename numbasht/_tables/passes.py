@@ -60,7 +60,8 @@ class Store:
     """Arrays laid end to end in one table."""
 
     def __init__(self, dtype: type) -> None:
-        self._parts, self._size = [np.zeros(1, dtype)], 1
+        self._parts: list[NDArray[Any]] = [np.zeros(1, dtype)]
+        self._size = 1
 
     def add(self, *parts: NDArray[Any]) -> int:
         """Returns where the first one starts."""

@@ -1,4 +1,8 @@
-"""Copy coefficients between a caller's layout and the groups' own, one (m, l) at a time."""
+"""Copy coefficients between a caller's layout and the groups' own, one (m, l) at a time.
+
+A real field's m > 0 stands for -m too, so the adjoint under the sum over all m is not the plain transpose
+that gradients need. With `plain`, each function here is the plain transpose of the other one without it.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ class Packing(NamedTuple):
     L_lower: int
     packed: int
     component_size: int  # of one array in the caller's layout; packed spin fields have two, E and B
+    plain: int
 
 
 @inline
@@ -51,6 +56,9 @@ def _own_place(args: Packing, m: int, l: int, map_index: int) -> tuple[int, int]
 def _read(args: Packing, at: int, m: int) -> complex:
     """A real field's coefficient, which has no imaginary part at m = 0."""
     value = read_complex(args.flm, at)
+    if args.plain and m:
+        mirror = 0j if args.packed else scaled(conj(read_complex(args.flm, at - 2 * m)), alternating(m))
+        value = scaled(value + mirror, 0.5)
     return value if m else complex(value.real, 0.0)
 
 
@@ -87,6 +95,8 @@ def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
             plus_sign, minus_sign = _signs(m, spin)
             plus = scaled(plus, plus_sign)
             minus = scaled(load(args.coefficients, own + args.channel_stride), minus_sign) if m else plus
+    if args.plain and m and (args.packed or args.spins.signs == 1):
+        plus, minus = plus + plus, minus + minus if args.packed else 0j
     at = _position(args, m, l, map_index)
     if not args.packed:
         write_complex(args.flm, at, plus)

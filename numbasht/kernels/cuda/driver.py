@@ -45,8 +45,7 @@ def driver_version() -> tuple[int, int]:
 
 def current_ordinal() -> int:
     """The device of the thread's current context, or else device 0."""
-    status, device = driver.cuCtxGetDevice()
-    return 0 if status else int(device)
+    return int(check(driver.cuCtxGetDevice())) if int(check(driver.cuCtxGetCurrent())) else 0
 
 
 def _attribute(ordinal: int, name: str) -> int:

@@ -31,7 +31,7 @@ _STAGED = 2 * SOURCE_PAIRS * ORDERS
 
 
 def shared_bytes(rounds: int) -> int:
-    return 2 * 16 * _STAGED + 16 * SOURCE_PAIRS * (rounds + 1)
+    return 2 * 16 * _STAGED + 16 * SOURCE_PAIRS * (rounds + 2)
 
 
 class Product(NamedTuple):
@@ -48,7 +48,7 @@ class Product(NamedTuple):
 @inline
 def _source_in_shared_memory(args: Product) -> RingModes:
     """A load of modes waits for its pair's limit, which the operands would push out of the cache."""
-    pairs, count = args.source.pairs, SOURCE_PAIRS * (args.rounds + 1)
+    pairs, count = args.source.pairs, SOURCE_PAIRS * (args.rounds + 2)
     limits = advance(simt.shared_longs(), 4 * _STAGED)
     mirrored, pair = advance(limits, count), simt.thread()
     while pair < count:
@@ -57,6 +57,13 @@ def _source_in_shared_memory(args: Product) -> RingModes:
     simt.barrier()
     nearby = Pairs(pairs.cos, pairs.sin, limits, mirrored, pairs.total, pairs.half_width)
     return RingModes(nearby, args.source.modes, args.source.real)
+
+
+@inline
+def _stage(source: RingModes, inlet: Complexes, pair: int, rows: tuple[complex, complex]) -> None:
+    north, south = rings_of(source, pair, rows)
+    store(inlet, 0, north + south)
+    store(inlet, 32, north - south)
 
 
 def quadrature_product(tile_product: str) -> Callable[[Product], None]:
@@ -101,25 +108,26 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
         inlet = advance(simt.shared_complexes(), 256 * (warp >> 2) + 64 * (lane >> 3) + 4 * g + (warp & 3))
         outlet = advance(simt.shared_complexes(), 128 * (warp >> 2) + lane)
 
-        sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(4)
+        sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(8)
         for index in range(64):
             sums[index] = 0.0
-        for index in range(4):
+        for index in range(8):
             upcoming[index] = load(matrix, 32 * index)
         source, m = _source_in_shared_memory(args), first_order + 2 * lane
-        rows = load_rows(source.pairs, source.modes, channel, warp, m)
+        _stage(source, inlet, warp, load_rows(source.pairs, source.modes, channel, warp, m))
+        rows = load_rows(source.pairs, source.modes, channel, SOURCE_PAIRS + warp, m)
         for round_number in range(args.rounds):
-            buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * round_number + warp
-            north, south = rings_of(source, pair, rows)
-            store(inlet, buffer, north + south)
-            store(inlet, buffer + 32, north - south)
-            rows = load_rows(source.pairs, source.modes, channel, pair + SOURCE_PAIRS, m)
+            buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * (round_number + 1) + warp
+            matrix = advance(matrix, 256)
             simt.barrier()
             for quad in range(2):
-                matrix = advance(matrix, 128)
                 for index in range(4):
-                    entries[index], upcoming[index] = upcoming[index], load(matrix, 32 * index)
+                    entries[index] = upcoming[4 * quad + index]
+                    upcoming[4 * quad + index] = load(matrix, 128 * quad + 32 * index)
                 accumulate(sums, entries, advance(outlet, buffer + 256 * quad))
+                if quad == 0:  # the next round's, in the shadow of this one's products
+                    _stage(source, advance(inlet, _STAGED - buffer), pair, rows)
+                    rows = load_rows(source.pairs, source.modes, channel, pair + SOURCE_PAIRS, m)
         store_sums(
             args, sums, channel, 32 * strip + (lane >> 2), first_order + 32 * (warp >> 2) + 2 * (lane & 3)
         )
