@@ -10,7 +10,10 @@ import pytest
 
 import numbasht
 from numbasht import _cache
-from numbasht._backends import cpu, gpus
+from numbasht._backends import cpu, gpus, host_memory
+from numbasht._backends.stages import numbers
+from numbasht._operators.spherical import Transform
+from numbasht.kernels.binding import Port
 from tests.emulated_streams import queued
 from tests.emulator import emulated
 from tests.references import error, noise, random_flm
@@ -219,3 +222,34 @@ def test_memory_that_another_process_takes_at_the_last_moment(rng):
         device.taken = device.free_bytes() - 5 * one_map // 2
         assert error(plan.forward(f), expected) < 1e-14
         assert plan._sphere.backend.workspace_bytes < 3 * one_map
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "entry"),
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/slurm/job/step", "slurm/job", "memory.max", "anon"),
+        ("5:cpu:/\n4:memory:/docker/id", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_containers_limit_counts_less_what_is_in_use(
+    tmp_path, monkeypatch, membership, folder, limit, entry
+):
+    files = {
+        "proc/self/cgroup": membership,
+        f"sys/fs/cgroup/{folder}/{limit}": "4000000\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": f"file 77\n{entry} 3900000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    assert host_memory.free_host_bytes() == 100_000
+
+
+def test_the_estimate_covers_the_scratch_of_high_spins():
+    with emulated(run=False):
+        operator = Transform(numbasht.Plan(512, 511, sampling="gl", method="cuda")._sphere, "inverse")
+        estimate = operator.missing_table_bytes() + operator.workspace_bytes(1)
+        operator.steps(numbers(Port()), numbers(Port()), 1)
+        assert 0.95 < estimate / operator.backend.nbytes < 1.2

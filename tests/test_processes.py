@@ -246,3 +246,43 @@ def test_a_clean_exit_with_plans_and_threads_alive(method, compiled_kernels):
         finished.wait()
     """
     assert run_script(script, method).split() == ["3.544908"]
+
+
+@needs_fork
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_handler_may_transform_but_not_on_the_plan_it_interrupted(
+    eager_threads, rng, monkeypatch, threads
+):
+    monkeypatch.setattr(jobs, "_INTERRUPTIBLE", 1)  # so that a job comes back to Python after every task
+    numbasht.set_num_threads(threads)
+    plan, other = (numbasht.Plan(L, 0, 64, "healpix", "cpu") for L in (256, 8))
+    flm, small, seen = random_flm(rng, 256), random_flm(rng, 8), []
+    expected, expected_small = plan.inverse(flm), other.inverse(small)
+
+    def handler(number, frame):
+        if plan._sphere.backend.running:
+            with pytest.raises(RuntimeError, match="already in a call on this plan"):
+                plan.inverse(flm)
+            seen.append(other.inverse(small))
+
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        while not seen:
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            np.testing.assert_array_equal(plan.inverse(flm), expected)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    np.testing.assert_array_equal(seen[0], expected_small)
+
+
+def test_threads_that_are_coroutines_are_not_used(eager_threads, rng, monkeypatch):
+    def start_in_place(thread):
+        thread._native_id = threading.get_native_id()
+        thread.run()
+
+    flm = random_flm(rng, 32)
+    expected = numbasht.inverse(flm, 32, method="cpu")
+    monkeypatch.setattr(jobs, "_teams", jobs._Teams())
+    monkeypatch.setattr(threading.Thread, "start", start_in_place)
+    np.testing.assert_array_equal(numbasht.inverse(flm, 32, method="cpu"), expected)

@@ -42,7 +42,7 @@ class Backend(ABC):
     host_stream: int  # for work on host arrays
 
     def __init__(self) -> None:
-        self.table_bytes = 0
+        self.table_bytes, self.running = 0, False
         self.programs: dict[Hashable, Any] = {}  # bound steps, dropped when their workspace is retired
         self._workspace: dict[str, Memory] = {}
         self._lock = threading.RLock()
@@ -123,6 +123,10 @@ class Backend(ABC):
     @abstractmethod
     def slabs(self, groups: int, pairs: int, channels: int) -> int:
         """How many partial sums the adjoint Legendre product leaves for the sweeps to add up."""
+
+    @abstractmethod
+    def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
+        """About what `sweeps` and `line_ffts` add to the workspace."""
 
     @abstractmethod
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step: ...

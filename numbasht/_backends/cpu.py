@@ -6,9 +6,8 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from itertools import groupby
-from pathlib import Path
 from threading import RLock
 from typing import Any, cast
 
@@ -17,11 +16,13 @@ from numpy.typing import NDArray
 
 from numbasht import _threads
 from numbasht._backends.base import Backend, LineFfts, Step
+from numbasht._backends.host_memory import free_host_bytes
 from numbasht._backends.jobs import Job, Tasks
 from numbasht._grids import Integers
 from numbasht._planner import CpuConfig
 from numbasht._tables.bundles import BundleTable
 from numbasht._tables.pairs import Tiling
+from numbasht._tables.passes import fft_size
 from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cpu import elements, legendre, rings, rotation, sweeps
 from numbasht.kernels.cpu.simd import host_registers
@@ -31,10 +32,6 @@ from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
 
 _ALIGNMENT = 64
-_CONTROL_GROUPS = (  # versions 2 and 1: the folder, the file with the limit, and the entry for memory in use
-    ("/sys/fs/cgroup", "memory.max", "anon"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-)
 
 _backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
 
@@ -42,7 +39,7 @@ _backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
 def _unlock_after_fork() -> None:
     """A thread that was in a transform does not exist in the child, and would hold its lock for ever."""
     for backend in _backends:
-        backend._lock = RLock()
+        backend._lock, backend.running = RLock(), False
 
 
 if hasattr(os, "register_at_fork"):
@@ -53,18 +50,9 @@ def default_config() -> CpuConfig:
     return CpuConfig(*host_registers())
 
 
-def free_host_bytes() -> int:
-    """What can be allocated without swapping, within a container's limit too, as far as the system says."""
-    found = []
-    with suppress(OSError, ValueError, IndexError):
-        found.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
-    for folder, limit, used in _CONTROL_GROUPS:
-        with suppress(OSError, ValueError, KeyError):
-            figures = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
-            found.append(int(Path(folder, limit).read_text()) - int(figures[used]))
-    with suppress(OSError, ValueError, AttributeError):
-        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(found, default=2**62)
+def _most_threads() -> int:
+    """That a job bound now may ever use."""
+    return max(os.cpu_count() or 1, _threads.num_threads())
 
 
 class CpuBackend(Backend):
@@ -89,9 +77,8 @@ class CpuBackend(Backend):
 
     def upload(self, array: NDArray[Any]) -> Memory:
         array = np.ascontiguousarray(array)
-        memory = self.table(array.nbytes)
-        self.copy_in(memory, array.ctypes.data, array.nbytes, 0)
-        return memory
+        self.table_bytes += array.nbytes
+        return Memory(array.ctypes.data, array.nbytes, array)
 
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(memory.address, host_address, nbytes)
@@ -125,6 +112,9 @@ class CpuBackend(Backend):
     def slabs(self, groups: int, pairs: int, channels: int) -> int:
         return 1
 
+    def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
+        return 128 * fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line) * _most_threads()
+
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step:
         nanoseconds = args.groups.steps * args.channels * (100.0 + 50.0 * args.groups.spins.largest)
         return Tasks(Kernel(sweeps.sweeps, (adjoint,)), args, args.groups.total * args.channels, nanoseconds)
@@ -143,7 +133,7 @@ class CpuBackend(Backend):
         count, capacity, points = len(table.bundles), table.capacity, table.points
 
         def steps(spectra: Spectra, pixels: Pixels, maps: int, adjoint: bool) -> list[Step]:
-            threads = min(count * maps, max(os.cpu_count() or 1, _threads.num_threads()))
+            threads = min(count * maps, _most_threads())
             scratch = self.workspace("fft", 128 * capacity * threads)
             args = rings.RingFfts._make([*tables, spectra, pixels, scratch, scratch, capacity, maps])
             return [

@@ -15,7 +15,7 @@ from numbasht._backends.gpus import check_not_forked
 from numbasht._grids import Integers
 from numbasht._planner import CudaConfig, Limits, fft_launches, most_sweep_threads, slabs_to_fill
 from numbasht._tables.pairs import Tiling
-from numbasht._tables.pieces import PieceTable
+from numbasht._tables.pieces import PieceTable, split
 from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cuda import elements, legendre, rings, rotation, sweeps
 from numbasht.kernels.cuda.compiler import Bounds
@@ -135,6 +135,11 @@ class CudaBackend(Backend):
     def slabs(self, groups: int, pairs: int, channels: int) -> int:
         wanted = slabs_to_fill(self.limits, self.config.analysis, self._column_sets(groups, channels))
         return min(self.config.slabs, wanted, -(-pairs // self.config.analysis.pairs))
+
+    def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
+        size = split(longest_line, self.config.fft_points, self.config.fft_shared_points)[1]
+        fft = size * self.limits.multiprocessors if size > self.config.fft_shared_points else 0
+        return 16 * (fft + sweeps.CARRIES * (self.group_size + spin) * self._column_sets(groups, channels))
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Step:
         blocks, threads = self._column_sets(args.groups.total, args.channels), self.config.sweep_threads

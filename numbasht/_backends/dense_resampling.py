@@ -17,7 +17,7 @@ from numbasht.kernels.cuda.compiler import Bounds
 class DenseResampler:
     """Takes the modes on `coarse` to those on `working`, with the quadrature's weights applied."""
 
-    map_bytes = 0
+    map_bytes, longest_line = 0, 1
 
     def __init__(self, backend: CudaBackend, coarse: Rings, quadrature: Quadrature) -> None:
         self._backend, self._coarse, self._quadrature = backend, coarse, quadrature

@@ -15,6 +15,7 @@ from numbasht.kernels.cpu import team
 from numbasht.kernels.cpu.compiler import compiled
 
 _THREAD_WORTH = 60_000  # nanoseconds of work that pay for waking one more thread
+_MOST_TEAMS = 4
 _INTERRUPTIBLE = 5e7  # nanoseconds after which the calling thread comes back to Python, for Ctrl-C
 
 
@@ -38,12 +39,13 @@ class _Team:
         self._board = (ctypes.c_int64 * (team.LOCKS + most))()
         record = team.Team(Memory(ctypes.addressof(self._board), 0), *_system_functions())
         self._arguments, self._take_part = Arguments(record), compiled(Kernel(team.take_part), record)
-        self.size, self._job = 1, None
+        self._size, self._most, self._job = 1, most, None
 
-    def _serve(self, member: int) -> None:
-        self._take_part(self._arguments.address, team.SERVE, member)
+    def _serve(self, member: int, starter: int) -> None:
+        if threading.get_native_id() != starter:
+            self._take_part(self._arguments.address, team.SERVE, member)
 
-    def grow(self, size: int) -> None:
+    def _grow(self, size: int) -> None:
         python = ctypes.pythonapi
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -51,20 +53,32 @@ class _Team:
         )
         # No thread starts at the system's limit or at exit. The others then do the work.
         with suppress(RuntimeError):
-            while self.size < size and not sys.is_finalizing() and (lock := new_lock()):
-                acquire(lock, 1)
-                self._board[team.LOCKS + self.size] = lock
-                threading.Thread(target=self._serve, args=(self.size,), name="numbasht", daemon=True).start()
-                self.size += 1
+            while self._size < size and not sys.is_finalizing():
+                if not self._board[team.LOCKS + self._size]:
+                    if not (lock := new_lock()):
+                        return
+                    acquire(lock, 1)
+                    self._board[team.LOCKS + self._size] = lock
+                own = threading.get_native_id()
+                helper = threading.Thread(
+                    target=self._serve, args=(self._size, own), name="numbasht", daemon=True
+                )
+                helper.start()
+                if helper.native_id == own:  # gevent has made threads into coroutines, which must not block
+                    self._most = self._size
+                    return
+                self._size += 1
 
     def run(self, job: Any, threads: int) -> None:
         board, address, take_part = self._board, self._arguments.address, self._take_part
         if board[team.THREADS]:  # a second Ctrl-C cut the last job's ending short
             take_part(address, team.STOP, 0)
+        if self._size < min(threads, self._most):
+            self._grow(min(threads, self._most))
         self._job = job
         try:
             board[team.JOB], board[team.STAGES] = ctypes.addressof(job.stages), len(job.steps)
-            board[team.THREADS] = min(threads, self.size)
+            board[team.THREADS] = min(threads, self._size)
             take_part(address, team.START, 0)
             while board[team.THREADS]:
                 take_part(address, team.RESUME, 0)
@@ -75,23 +89,30 @@ class _Team:
 
 
 class _Teams:
-    """Jobs that want helpers take turns with one team. Small ones run alone, whatever others do."""
+    """Concurrent jobs each take a team. Once `_MOST_TEAMS` have helpers, further ones run alone."""
 
     def __init__(self) -> None:
-        self._shared: _Team | None = None
-        self._turn, self._own = threading.Lock(), threading.local()
+        self._with_helpers: list[_Team] = []
+        self._alone: list[_Team] = []
+        self._count = 0
+
+    def _take(self, threads: int) -> tuple[_Team, list[_Team]]:
+        if threads > 1:
+            with suppress(IndexError):
+                return self._with_helpers.pop(), self._with_helpers
+            if self._count < _MOST_TEAMS:
+                self._count += 1
+                return _Team(_threads.MAX_THREADS), self._with_helpers
+        with suppress(IndexError):
+            return self._alone.pop(), self._alone
+        return _Team(1), self._alone
 
     def run(self, job: Job, threads: int) -> None:
-        if threads == 1:
-            if not hasattr(self._own, "team"):
-                self._own.team = _Team(1)
-            self._own.team.run(job, 1)
-            return
-        with self._turn:
-            self._shared = self._shared or _Team(_threads.MAX_THREADS)
-            if self._shared.size < threads:
-                self._shared.grow(threads)
-            self._shared.run(job, threads)
+        taken, idle = self._take(threads)
+        try:
+            taken.run(job, threads)
+        finally:
+            idle.append(taken)
 
 
 _teams = _Teams()

@@ -11,6 +11,7 @@ from numbasht._backends.stages import Rings, numbers
 from numbasht._grids import Circle, Resampling
 from numbasht._tables.lines import circle_lines
 from numbasht._tables.pairs import half_width
+from numbasht._tables.passes import fft_size
 from numbasht.kernels import meridians
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.modes import Pixels, Spectra
@@ -58,6 +59,7 @@ class Resampler:
             16 * self._fine.circle_count * max(source.points, target.points) * self._problem.signs
         )
         self._spectra_size = 4 * half_width(band) * self._fine.circle_count
+        self.longest_line = max(source.points, target.points, key=fft_size)
         self.map_bytes = self._circle_bytes + 16 * self._spectra_size * self._problem.signs
 
     @cached_property

@@ -127,7 +127,7 @@ class Rings:
 
     def fft_table_bytes(self) -> int:
         """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
-        per_pixel = 32 if self.backend.ordinal is None else 12
+        per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, and if no ring can be split
         return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(self.problem.grid.lengths).sum())
 
     def _start_table(self, tiling: Tiling) -> Starts:

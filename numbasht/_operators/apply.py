@@ -10,7 +10,7 @@ import numpy as np
 
 from numbasht import _arrays
 from numbasht._arrays import Library, View
-from numbasht._backends.cpu import free_host_bytes
+from numbasht._backends.host_memory import free_host_bytes
 from numbasht._checks import warn
 from numbasht._layouts import Space
 from numbasht._operators.base import Buffer, Operator

@@ -133,12 +133,20 @@ class Operator(ABC):
 
     def run(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         """Enqueue a batch on `stream`. A target on the host is complete on return."""
-        with self.backend.turn(stream):
+        backend = self.backend
+        with backend.turn(stream):
+            if backend.running:
+                raise RuntimeError(
+                    "this thread is already in a call on this plan, as a signal handler would be"
+                )
             try:
+                backend.running = True
                 self._run_chunks(source, target, count, chunk, stream)
             except BaseException:
                 _threads.settle()
                 raise
+            finally:
+                backend.running = False
 
     def _run_chunks(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         source_bytes = self.source.parts * (4 if source.single else 8)

@@ -102,7 +102,14 @@ class Transform(Operator):
     def workspace_bytes(self, maps: int) -> int:
         problem, resampler = self.sphere.problem, self._route.resampler
         others = (resampler.map_bytes if resampler else 0) + 8 * problem.maps.parts * problem.nest
-        return sum(self._buffer_bytes(maps).values()) + others * maps
+        longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
+        sizes = (
+            len(self.sphere.coefficients.table),
+            maps * problem.signs,
+            max(map(abs, problem.spins)),
+            longest,
+        )
+        return sum(self._buffer_bytes(maps).values()) + others * maps + self.backend.scratch_bytes(*sizes)
 
     def missing_table_bytes(self) -> int:
         directions = (False, True) if self._iterations else (self._analyses,)

@@ -102,7 +102,7 @@ def take_part() -> Callable[[Team, int, int], None]:
     def kernel(team: Team, role: int, member: int) -> None:
         """A job is over when the board's THREADS is 0. Until then the leader must RESUME or STOP it."""
         board = team.board
-        while role == SERVE:
+        while role == SERVE:  # if Ctrl-C led to two helpers for one lock, each wake-up still goes to just one
             _call(team.acquire, board[LOCKS + member], 1)
             _wake_next(team, member)
             _work(team, member)
