@@ -90,6 +90,14 @@ def in_torch(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[floa
     )
 
 
+def in_torch_on_one_thread(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[float, float, Any]:
+    """By default a GPU's backward pass is handed to another thread, which slows the host's share of both."""
+    import torch
+
+    with torch.autograd.set_multithreading_enabled(False):
+        return in_torch(plan, arrays, repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--nside", type=int, default=512, help="L is twice this")
@@ -107,8 +115,8 @@ def main() -> None:
     print(f"nside {nside}, L {L}, {plan.backend}; times in ms")
     print("| Framework | Two transforms | Loss alone | Value and gradient | Ratio | Gradient's error |")
     print("|---|---|---|---|---|---|")
-    for name, measure in ("jax", in_jax), ("torch", in_torch):
-        if find_spec(name):
+    for name, measure in ("jax", in_jax), ("torch", in_torch), ("torch, one thread", in_torch_on_one_thread):
+        if find_spec(name.split(",")[0]):
             alone, whole, gradient = measure(plan, [f, flm, orders], options.repeats)
             ratio, error = (
                 whole / (bare + alone),

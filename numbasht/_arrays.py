@@ -137,7 +137,7 @@ class _ForeignStream(NamedTuple):
 
 class _Torch(Library):
     def ordinal(self, array: Any) -> int:
-        return int(array.device.index)
+        return int(array.get_device())
 
     def view(self, array: Any) -> View:
         dtype, shape = torch_dtype(array), tuple(array.shape)
@@ -149,7 +149,8 @@ class _Torch(Library):
         return int(array.data_ptr())
 
     def stream(self, array: Any) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+        # What `torch.cuda.current_stream` wraps, at a tenth of the cost.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()))
 
     def empty(
         self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None

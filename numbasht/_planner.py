@@ -128,7 +128,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
             1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
         ),
         fft_shared_points=shared_points,
-        fft_threads=512,
+        fft_threads=640,
         dense_rings=_DENSE_RINGS if limits.capability in _FULL_RATE_FP64 else 0,
     )
 
@@ -147,7 +147,7 @@ def candidates(limits: Limits) -> dict[str, list[Any]]:
         "sweep_threads": [
             threads for threads in (32, 64, 128, 256, 512) if threads <= most_sweep_threads(limits)
         ],
-        "fft_threads": [512, 768],
+        "fft_threads": [512, 640, 768],
         "fft_points": [points for points in (512, 1024, 2048, 4096, 8192) if points <= shared_points],
         "dense_rings": [0, _DENSE_RINGS],
     }

@@ -48,6 +48,6 @@ class DenseResampler:
         blocks, threads = 2 * maps * problem.signs * order_tiles * tiles, kernels.THREADS
         return [
             backend.device.bind(
-                kernel, args, Bounds(threads, 1), blocks, threads, kernels.shared_bytes(rounds)
+                kernel, args, Bounds(threads, 2), blocks, threads, kernels.shared_bytes(rounds)
             )
         ]

@@ -50,11 +50,18 @@ def transpose(apply: Apply, call: Call, cotangent: Array, single: bool) -> Array
     return linear.after_adjoint(apply(_adjoint(call, single), linear.before_adjoint(cotangent)))
 
 
-def where_seen(pixels: Array, change: Array) -> Array:
+def _zero_where_small(change: Array, distance: Array, bound: float) -> Array:
+    return namespace(change).where(abs(distance) <= bound, 0, change)
+
+
+def where_seen(
+    pixels: Array, change: Array, zero_where_small: Callable[..., Array] = _zero_where_small
+) -> Array:
     """`change`, with zero for each real number of `pixels` that is UNSEEN."""
     if is_complex(pixels):
-        return where_seen(pixels.real, change.real) + 1j * where_seen(pixels.imag, change.imag)
-    return namespace(change).where(abs(pixels - UNSEEN) <= UNSEEN_TOLERANCE, 0, change)
+        real = where_seen(pixels.real, change.real, zero_where_small)
+        return real + 1j * where_seen(pixels.imag, change.imag, zero_where_small)
+    return zero_where_small(change, pixels - UNSEEN, UNSEEN_TOLERANCE)
 
 
 def check_version(name: str, version: str, oldest: tuple[int, ...], purpose: str) -> None:

@@ -81,7 +81,10 @@ class _Eager(torch.autograd.Function):
 
 
 def _where_seen(ctx: Any, change: Array) -> Array:
-    return rules.where_seen(ctx.saved_tensors[0].detach(), change) if ctx.call.linear.skips_unseen else change
+    if not ctx.call.linear.skips_unseen:
+        return change
+    # One launch, where `abs`, a comparison and `where` make four.
+    return rules.where_seen(ctx.saved_tensors[0].detach(), change, torch.ops.aten.hardshrink_backward.default)
 
 
 operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)

@@ -131,7 +131,7 @@ def parts_from_rows(args: Legendre, pair: int, first: complex, second: complex) 
 
 @inline
 def line_at(row: Longs) -> Line:
-    return Line(row[0], row[1], row[2], row[3], row[4], row[5], row[6])
+    return Line(narrow(row[0]), narrow(row[1]), narrow(row[2]), row[3], row[4], row[5], row[6])
 
 
 @inline

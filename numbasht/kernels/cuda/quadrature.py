@@ -24,8 +24,8 @@ from numbasht.kernels.meridians import RingModes, rings_of, write_rings
 from numbasht.kernels.modes import load_rows
 from numbasht.kernels.records import Pairs, Spins, spin_of
 
-THREADS = 256
-TARGET_PAIRS, ORDERS = 128, 32  # that a block owns
+THREADS = 128
+TARGET_PAIRS, ORDERS = 128, 16  # that a block owns
 SOURCE_PAIRS = 8  # staged at once
 _STAGED = 2 * SOURCE_PAIRS * ORDERS
 
@@ -89,7 +89,7 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
                 write_rings(args.target, channel, pair + 8 * row, m + 8 * column, (even + odd, even - odd))
 
     def kernel(args: Product) -> None:
-        """A block owns 128 target pairs and 32 orders of one parity, and a warp 32 and 16 of them.
+        """A block owns 128 target pairs and 16 orders of one parity, and a warp 32 of the pairs.
 
         A thread stages one order of one source pair in each round, in two shared buffers used in turn.
         """
@@ -99,37 +99,36 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
         if first_order > args.target.pairs.limits[TARGET_PAIRS * tile]:
             return
         lane, warp = simt.thread() & 31, simt.thread() >> 5
-        strip, odd = 4 * tile + (warp & 3), (first_order + spin_of(args.spins, channel)) & 1
+        strip, odd = 4 * tile + warp, (first_order + spin_of(args.spins, channel)) & 1
         matrix = advance(
             args.matrices, (odd * 4 * args.target_tiles + strip) * (args.rounds + 1) * 256 + lane
         )
         # Column g of a tile product is order g / 2 + 4 (g mod 2), so that lanes write neighbouring orders.
         g = 2 * (lane & 3) + ((lane >> 2) & 1)
-        inlet = advance(simt.shared_complexes(), 256 * (warp >> 2) + 64 * (lane >> 3) + 4 * g + (warp & 3))
-        outlet = advance(simt.shared_complexes(), 128 * (warp >> 2) + lane)
+        own_pair, own_order = simt.thread() >> 4, lane & 15
+        place = 128 * (own_pair >> 2) + 64 * (own_order >> 3) + 4 * g + (own_pair & 3)
+        inlet, outlet = advance(simt.shared_complexes(), place), advance(simt.shared_complexes(), lane)
 
         sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(8)
         for index in range(64):
             sums[index] = 0.0
         for index in range(8):
             upcoming[index] = load(matrix, 32 * index)
-        source, m = _source_in_shared_memory(args), first_order + 2 * lane
-        _stage(source, inlet, warp, load_rows(source.pairs, source.modes, channel, warp, m))
-        rows = load_rows(source.pairs, source.modes, channel, SOURCE_PAIRS + warp, m)
+        source, m = _source_in_shared_memory(args), first_order + 2 * own_order
+        _stage(source, inlet, own_pair, load_rows(source.pairs, source.modes, channel, own_pair, m))
+        rows = load_rows(source.pairs, source.modes, channel, SOURCE_PAIRS + own_pair, m)
         for round_number in range(args.rounds):
-            buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * (round_number + 1) + warp
+            buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * (round_number + 1) + own_pair
             matrix = advance(matrix, 256)
             simt.barrier()
             for quad in range(2):
                 for index in range(4):
                     entries[index] = upcoming[4 * quad + index]
                     upcoming[4 * quad + index] = load(matrix, 128 * quad + 32 * index)
-                accumulate(sums, entries, advance(outlet, buffer + 256 * quad))
+                accumulate(sums, entries, advance(outlet, buffer + 128 * quad))
                 if quad == 0:  # the next round's, in the shadow of this one's products
                     _stage(source, advance(inlet, _STAGED - buffer), pair, rows)
                     rows = load_rows(source.pairs, source.modes, channel, pair + SOURCE_PAIRS, m)
-        store_sums(
-            args, sums, channel, 32 * strip + (lane >> 2), first_order + 32 * (warp >> 2) + 2 * (lane & 3)
-        )
+        store_sums(args, sums, channel, 32 * strip + (lane >> 2), first_order + 2 * (lane & 3))
 
     return kernel

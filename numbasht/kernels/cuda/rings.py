@@ -76,6 +76,13 @@ class RingFfts(NamedTuple):
 
 
 @inline
+def _piece_at(row: Longs) -> Piece:
+    return Piece(
+        narrow(row[0]), narrow(row[1]), narrow(row[2]), narrow(row[3]), narrow(row[4]), row[5], row[6]
+    )
+
+
+@inline
 def _chirped(piece: Piece) -> bool:
     return piece.size != piece.bins
 
@@ -266,9 +273,7 @@ def ring_ffts(task: Callable[..., None], in_shared_memory: bool) -> Callable[[Ri
         while number < args.piece_count * args.maps:
             map_index, piece_number = divide(number, args.piece_count)
             row = advance(args.pieces, PIECE_FIELDS * piece_number)
-            own = advance(row, LINE_FIELDS)
-            piece = Piece(own[0], own[1], own[2], own[3], own[4], own[5], own[6])
-            task(args, work, line_at(row), piece, map_index)
+            task(args, work, line_at(row), _piece_at(advance(row, LINE_FIELDS)), map_index)
             if in_shared_memory:
                 break  # there the launch has a block for each piece
             simt.barrier()
