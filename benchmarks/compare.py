@@ -73,9 +73,16 @@ def stage_lines(case: Case, backend: str, flops: float, bandwidth: float) -> lis
     return [*lines, f"    the plan holds {plan.nbytes / 1e9:.2f} GB"]
 
 
-def timings(calls: dict[str, Callable[[], Any]], case: Case, fewest: int) -> str:
-    wanted = ["forward"] if case.iter else ["inverse", "forward"]
-    return " / ".join(f"{1e3 * median_seconds(calls[name], fewest=fewest):.4g}" for name in wanted)
+def timings(libraries: dict[str, dict[str, Callable[[], Any]]], case: Case, rounds: int) -> list[str]:
+    """The libraries take turns, so that a machine whose speed drifts treats them alike."""
+    columns: dict[str, list[str]] = {library: [] for library in libraries}
+    for name in ["forward"] if case.iter else ["inverse", "forward"]:
+        turns = [
+            [median_seconds(calls[name], 0.05, 1) for calls in libraries.values()] for _ in range(rounds)
+        ]
+        for library, seconds in zip(libraries, np.median(turns, axis=0), strict=True):
+            columns[library].append(f"{1e3 * seconds:.4g}")
+    return [f"{library} {' / '.join(figures)}" for library, figures in columns.items()]
 
 
 def main() -> None:
@@ -83,7 +90,7 @@ def main() -> None:
     parser.add_argument("backend", choices=["cuda", "cpu"])
     parser.add_argument("--cases", type=int, nargs="+", metavar="N", help="their numbers (default: all)")
     parser.add_argument("--peers", nargs="*", choices=peers.installed(), default=peers.installed())
-    parser.add_argument("--peer-repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     try:
         array_module(options.backend)
@@ -95,12 +102,12 @@ def main() -> None:
     for number, case in enumerate(GPU_CASES if options.backend == "cuda" else CPU_CASES, 1):
         if options.cases and number not in options.cases:
             continue
-        results = [f"numbasht {timings(case.calls(options.backend), case, 7)}"]
+        libraries = {"numbasht": case.calls(options.backend)}
+        libraries |= {name: calls for name in options.peers if (calls := peers.PEERS[name](case))}
+        results = timings(libraries, case, options.rounds)
+        del libraries
         numbasht.clear_cache()
         stages = [] if case.iter or case.on_host else stage_lines(case, options.backend, flops, bandwidth)
-        for name in options.peers:
-            if calls := peers.PEERS[name](case):
-                results.append(f"{name} {timings(calls, case, options.peer_repeats)}")
         print(f"{number}. {case}: {'; '.join(results)}", *stages, sep="\n", flush=True)
 
 

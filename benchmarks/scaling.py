@@ -1,6 +1,6 @@
 """Plot the time of a HEALPix round trip against nside, and the CPU's speed against its threads.
 
-python benchmarks/scaling.py docs/images/scaling.png
+python benchmarks/scaling.py docs/scaling.png
 """
 
 from __future__ import annotations

@@ -48,8 +48,8 @@ def quick() -> bool:
 
 def median_seconds(call: Callable[[], Any], budget: float = 0.25, fewest: int = 5) -> float:
     """Of warm calls, repeated for about `budget` seconds."""
-    call()
     times: list[float] = []
+    call()
     while len(times) < fewest or (sum(times) < budget and len(times) < 1000):
         begin = time.perf_counter()
         call()

@@ -13,7 +13,7 @@ from numbasht.kernels.records import NEVER, Legendre, orders_of
 
 GROUP_SIZE, COLUMNS = 8, 32
 ROWS = 6  # of a register tile
-PAIRS, STEPS = 48, 24  # with both operands, a block of this size fits in 32 KB
+PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 
 
