@@ -3,8 +3,9 @@
     python benchmarks/gradients.py --nside 512
 
 The parts are `forward` and `forward_adjoint` on CuPy arrays (NumPy's with `--method cpu`), and the loss's own
-value and gradient on given coefficients. Each time is a median of calls that are waited for one by one. JAX
-and PyTorch are set to raise if they copy between host and device during the timed calls.
+value and gradient on given coefficients. The three take turns, and each is timed in two ways: waited for call
+by call, and in a loop that waits only at its end, as an optimiser's does. JAX and PyTorch are set to raise if
+they copy between host and device during the timed calls.
 """
 
 from __future__ import annotations
@@ -14,21 +15,33 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import numbasht
 
 
-def milliseconds(work: Callable[[], Any], wait: Callable[[Any], Any], repeats: int) -> float:
+class Contender(NamedTuple):
+    alone: Callable[[], Any]
+    whole: Callable[[], Any]
+    wait: Callable[[Any], Any]
+    no_copies: Callable[[], AbstractContextManager[Any]]
+    to_numpy: Callable[[Any], Any]
+
+
+def milliseconds(work: Callable[[], Any], wait: Callable[[Any], Any], calls_between_waits: int) -> float:
     times = []
-    for _ in range(3 + repeats):
+    for _ in range(max(3, 30 // calls_between_waits)):
         begin = time.perf_counter()
-        wait(work())
-        times.append(1e3 * (time.perf_counter() - begin))
-    return statistics.median(times[3:])
+        for _ in range(calls_between_waits):
+            result = work()
+        wait(result)
+        times.append(1e3 * (time.perf_counter() - begin) / calls_between_waits)
+    return statistics.median(times)
 
 
 def spectral_loss(flm: Any, orders: Any) -> Any:
@@ -36,20 +49,16 @@ def spectral_loss(flm: Any, orders: Any) -> Any:
     return (((flm.real**2 + flm.imag**2).sum(-1) / orders - 1) ** 2).sum()
 
 
-def bare_transforms(plan: numbasht.Plan, f: Any, repeats: int) -> float:
-    def wait(result: Any) -> None:
-        if plan.backend == "cuda":
-            result.device.synchronize()
+def bare_transforms(plan: numbasht.Plan, f: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    if plan.backend == "cpu":
+        return lambda: plan.forward_adjoint(plan.forward(f)), lambda result: None
+    import cupy
 
-    if plan.backend == "cuda":
-        import cupy
-
-        f = cupy.asarray(f)
-    return milliseconds(lambda: plan.forward_adjoint(plan.forward(f)), wait, repeats)
+    on_gpu = cupy.asarray(f)
+    return lambda: plan.forward_adjoint(plan.forward(on_gpu)), lambda result: result.device.synchronize()
 
 
-def in_jax(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[float, float, Any]:
-    """The times of the loss alone and of the whole, and the gradient."""
+def in_jax(plan: numbasht.Plan, arrays: list[Any]) -> Contender:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
@@ -57,16 +66,13 @@ def in_jax(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[float,
     f, flm, orders = jax.device_put(arrays, jax.devices(plan.backend)[0])
     alone = jax.jit(jax.value_and_grad(spectral_loss))
     whole = jax.jit(jax.value_and_grad(lambda f, orders: spectral_loss(plan.forward(f), orders)))
-    gradient = np.asarray(whole(f, orders)[1])
-    with jax.transfer_guard("disallow"):
-        return (
-            milliseconds(lambda: alone(flm, orders), jax.block_until_ready, repeats),
-            milliseconds(lambda: whole(f, orders), jax.block_until_ready, repeats),
-            gradient,
-        )
+    guard = partial(jax.transfer_guard, "disallow")
+    return Contender(
+        lambda: alone(flm, orders)[1], lambda: whole(f, orders)[1], jax.block_until_ready, guard, np.asarray
+    )
 
 
-def in_torch(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[float, float, Any]:
+def in_torch(plan: numbasht.Plan, arrays: list[Any]) -> Contender:
     import torch
 
     f, flm, orders = (torch.tensor(array, device=plan.backend) for array in arrays)
@@ -83,26 +89,15 @@ def in_torch(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[floa
             torch.cuda.synchronize()
         return result
 
-    return (
-        milliseconds(lambda: gradient(lambda flm: flm, flm), wait, repeats),
-        milliseconds(lambda: gradient(plan.forward, f), wait, repeats),
-        wait(gradient(plan.forward, f)).numpy(force=True),
-    )
-
-
-def in_torch_on_one_thread(plan: numbasht.Plan, arrays: list[Any], repeats: int) -> tuple[float, float, Any]:
-    """By default a GPU's backward pass is handed to another thread, which slows the host's share of both."""
-    import torch
-
-    with torch.autograd.set_multithreading_enabled(False):
-        return in_torch(plan, arrays, repeats)
+    alone, whole = partial(gradient, lambda flm: flm, flm), partial(gradient, plan.forward, f)
+    return Contender(alone, whole, wait, nullcontext, lambda result: wait(result).numpy(force=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--nside", type=int, default=512, help="L is twice this")
     parser.add_argument("--method", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--repeats", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     nside, L = options.nside, 2 * options.nside
     plan = numbasht.Plan(L, nside=nside, sampling="healpix", method=options.method, reality=True)
@@ -110,21 +105,28 @@ def main() -> None:
     flm = plan.forward(f)
     spectrum = (abs(flm) ** 2).sum(-1) / orders
     expected = plan.forward_adjoint(4 * ((spectrum - 1) / orders)[:, None] * flm)
-    bare = bare_transforms(plan, f, options.repeats)
+    bare = bare_transforms(plan, f)
 
-    print(f"nside {nside}, L {L}, {plan.backend}; times in ms")
-    print("| Framework | Two transforms | Loss alone | Value and gradient | Ratio | Gradient's error |")
+    print(f"nside {nside}, L {L}, {plan.backend}; medians in ms; the ratio is the whole to its two parts")
+    print("| Framework | Waits | Two transforms | Loss alone | Value and gradient | Ratio (range) |")
     print("|---|---|---|---|---|---|")
-    for name, measure in ("jax", in_jax), ("torch", in_torch), ("torch, one thread", in_torch_on_one_thread):
-        if find_spec(name.split(",")[0]):
-            alone, whole, gradient = measure(plan, [f, flm, orders], options.repeats)
-            ratio, error = (
-                whole / (bare + alone),
-                np.linalg.norm(gradient - expected) / np.linalg.norm(expected),
-            )
-            print(
-                f"| {name} | {bare:.3f} | {alone:.3f} | {whole:.3f} | {ratio:.2f} | {error:.0e} |", flush=True
-            )
+    for name, prepare in ("jax", in_jax), ("torch", in_torch):
+        if not find_spec(name):
+            continue
+        own = prepare(plan, [f, flm, orders])
+        np.testing.assert_allclose(
+            own.to_numpy(own.whole()), expected, rtol=0, atol=1e-10 * abs(expected).max()
+        )
+        for waits, calls in ("after each call", 1), ("after 30 calls", 30):
+            timed = bare, (own.alone, own.wait), (own.whole, own.wait)
+            with own.no_copies():
+                times = np.array(
+                    [[milliseconds(*each, calls) for each in timed] for _ in range(options.rounds)]
+                )
+            ratios = times[:, 2] / times[:, :2].sum(axis=1)
+            medians = " | ".join(f"{median:.3f}" for median in np.median(times, axis=0))
+            ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+            print(f"| {name} | {waits} | {medians} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import sys
@@ -51,3 +52,18 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
         return value.lower()
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} must be one of {', '.join(options)}; got {value!r}")
+
+
+def angle(name: str, value: Any) -> float:
+    """A finite real number, which may come as an array of no axes."""
+    try:
+        if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):
+            raise TypeError
+        if "complex" in str(getattr(value, "dtype", "")) or getattr(value, "requires_grad", False):
+            raise TypeError
+        radians = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a concrete real number; got {value!r}") from None
+    if not math.isfinite(radians):
+        raise ValueError(f"{name} must be finite; got {radians}")
+    return radians

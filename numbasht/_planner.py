@@ -128,7 +128,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
             1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
         ),
         fft_shared_points=shared_points,
-        fft_threads=640,
+        fft_threads=640 if limits.capability >= (9, 0) else 512,  # as many as leave enough registers
         dense_rings=_DENSE_RINGS if limits.capability in _FULL_RATE_FP64 else 0,
     )
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from numbasht._backends.base import Backend
 from numbasht._foreign import Array, namespace
@@ -107,21 +105,6 @@ def _shared_as_written(problem: Problem, flm: Array) -> Array:
         return flm
     signs = 1 - 2 * (indices(1 - problem.L, problem.L, flm) % 2)
     return (flm + namespace(flm).flip(flm, (-1,)).conj() * signs) / 2
-
-
-def checked_angle(name: str, value: Any) -> float:
-    """A finite real number, which may come as an array of no axes."""
-    try:
-        if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):
-            raise TypeError
-        if "complex" in str(getattr(value, "dtype", "")) or getattr(value, "requires_grad", False):
-            raise TypeError
-        angle = float(value)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a concrete real number; got {value!r}") from None
-    if not math.isfinite(angle):
-        raise ValueError(f"{name} must be finite; got {angle}")
-    return angle
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
         operator = Transform(sphere, name)
         maps = operator.reserve(batch, staged=True)
         total += (
-            sum(time for _, time in step_times(operator, maps, repeats=3 if problem.L < 2048 else 1)) / maps
+            sum(time for _, time in step_times(operator, maps, repeats=9 if problem.L < 2048 else 1)) / maps
         )
     return total
 

@@ -135,7 +135,7 @@ READ_ONLY = np.broadcast_to(ALM, (3, 45))
         (lambda: ours.alm2map(ALM, 4, lmax=5), ValueError, "cannot truncate"),
         (lambda: ours.alm2map(ALM, 0), ValueError, "nside must be at least 1"),
         (lambda: ours.alm2map([ALM, ALM], 4), ValueError, "alms must hold 1 field, or 3"),
-        (lambda: ours.alm2map(ALM, 4, fwhm="5"), TypeError, "fwhm must be a real number"),
+        (lambda: ours.alm2map(ALM, 4, fwhm="5"), TypeError, "fwhm must be a concrete real number"),
         (lambda: ours.alm2map(ALM, 4, pixwin=[CL] * 3), ValueError, "pixwin must be True, False, or"),
         (lambda: ours.alm2map_der1([ALM, ALM], 4), ValueError, r"alm must have shape \(..., 1, n\)"),
         (lambda: ours.alm2cl(ALM, lmax=5), ValueError, "alms1 has 45 coefficients.*lmax=5"),

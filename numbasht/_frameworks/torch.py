@@ -83,8 +83,11 @@ class _Eager(torch.autograd.Function):
 def _where_seen(ctx: Any, change: Array) -> Array:
     if not ctx.call.linear.skips_unseen:
         return change
-    # One launch, where `abs`, a comparison and `where` make four.
-    return rules.where_seen(ctx.saved_tensors[0].detach(), change, torch.ops.aten.hardshrink_backward.default)
+    pixels = ctx.saved_tensors[0].detach()
+    if is_watched(change):
+        return rules.where_seen(pixels, change)
+    # One launch, where `abs`, a comparison and `where` make four. The compiler cannot trace it.
+    return rules.where_seen(pixels, change, torch.ops.aten.hardshrink_backward.default)
 
 
 operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)

@@ -88,7 +88,9 @@ class Operator(ABC):
         most = min(_MOST_MAPS, max(1, backend.batch_bytes // map_bytes))
         chunk = whole = -(-count // -(-count // most))
         with backend.turn(backend.host_stream if stream is None else stream):
-            free = backend.free_bytes() + backend.workspace_bytes
+            free = backend.workspace_bytes
+            if self._needed_bytes(chunk, staged) + other_bytes > free:  # asking the system is slow
+                free += backend.free_bytes()
             while (needed := self._needed_bytes(chunk, staged) + other_bytes) > free:
                 if chunk == 1:
                     raise self._too_large(needed, free)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -20,12 +18,3 @@ def whole(name: str, value: Any, lowest: int | None = None, highest: int | None 
 def limit(name: str, value: Any) -> int | None:
     """A band limit, or None where the caller leaves it open with None or a negative number."""
     return None if value is None or whole(name, value) < 0 else whole(name, value)
-
-
-def angle(name: str, value: Any) -> float:
-    number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be a real number; got {value!r}")
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite; got {number}")
-    return float(number)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._checks import angle
 from numbasht._foreign import Array, constant, device_of, namespace
 from numbasht._grids import Healpix
 from numbasht._linear import indices
-from numbasht.healpy._arguments import angle
 from numbasht.kernels.modes import UNSEEN, UNSEEN_TOLERANCE
 
 

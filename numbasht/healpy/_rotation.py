@@ -9,11 +9,11 @@ import numpy as np
 
 from numbasht import _selection
 from numbasht._arrays import host_array, is_instance, is_tensor
+from numbasht._checks import angle
 from numbasht._dispatch import dispatch
 from numbasht._layouts import make_problem
 from numbasht._linear import Call, memoised
 from numbasht._so3 import Rotation
-from numbasht.healpy._arguments import angle
 from numbasht.healpy._fields import as_fields
 from numbasht.healpy._in_place import write_back
 from numbasht.healpy._triangle import held_by

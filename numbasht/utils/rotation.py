@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbasht import _arrays, _selection
+from numbasht._checks import angle as checked_angle
 from numbasht._dispatch import dispatch
 from numbasht._foreign import Array, as_complex, constant, namespace
 from numbasht._layouts import make_problem
@@ -14,7 +15,7 @@ from numbasht._linear import Call, constant_when_compiled, indices, memoised
 from numbasht._operators.apply import batch_shape
 from numbasht._operators.rotation import NO_TURN
 from numbasht._s2fft_aliases import generate_rotate_dls
-from numbasht._so3 import Rotation, checked_angle
+from numbasht._so3 import Rotation
 
 __all__ = ["generate_rotate_dls", "rotate_flms"]
 
