@@ -15,7 +15,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Contender(NamedTuple):
     alone: Callable[[], Any]
     whole: Callable[[], Any]
     wait: Callable[[Any], Any]
-    no_copies: Callable[[], AbstractContextManager[Any]]
+    setting: Callable[[], AbstractContextManager[Any]]
     to_numpy: Callable[[Any], Any]
 
 
@@ -72,7 +72,8 @@ def in_jax(plan: numbasht.Plan, arrays: list[Any]) -> Contender:
     )
 
 
-def in_torch(plan: numbasht.Plan, arrays: list[Any]) -> Contender:
+def in_torch(plan: numbasht.Plan, arrays: list[Any], one_thread: bool = False) -> Contender:
+    """Unless `one_thread`, PyTorch hands a GPU's backward pass to another thread."""
     import torch
 
     f, flm, orders = (torch.tensor(array, device=plan.backend) for array in arrays)
@@ -90,14 +91,15 @@ def in_torch(plan: numbasht.Plan, arrays: list[Any]) -> Contender:
         return result
 
     alone, whole = partial(gradient, lambda flm: flm, flm), partial(gradient, plan.forward, f)
-    return Contender(alone, whole, wait, nullcontext, lambda result: wait(result).numpy(force=True))
+    setting = partial(torch.autograd.set_multithreading_enabled, not one_thread)
+    return Contender(alone, whole, wait, setting, lambda result: wait(result).numpy(force=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--nside", type=int, default=512, help="L is twice this")
     parser.add_argument("--method", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     nside, L = options.nside, 2 * options.nside
     plan = numbasht.Plan(L, nside=nside, sampling="healpix", method=options.method, reality=True)
@@ -110,8 +112,12 @@ def main() -> None:
     print(f"nside {nside}, L {L}, {plan.backend}; medians in ms; the ratio is the whole to its two parts")
     print("| Framework | Waits | Two transforms | Loss alone | Value and gradient | Ratio (range) |")
     print("|---|---|---|---|---|---|")
-    for name, prepare in ("jax", in_jax), ("torch", in_torch):
-        if not find_spec(name):
+    for name, prepare in (
+        ("torch", in_torch),
+        ("torch, one thread", partial(in_torch, one_thread=True)),
+        ("jax", in_jax),
+    ):
+        if not find_spec(name.split(",")[0]):
             continue
         own = prepare(plan, [f, flm, orders])
         np.testing.assert_allclose(
@@ -119,7 +125,7 @@ def main() -> None:
         )
         for waits, calls in ("after each call", 1), ("after 30 calls", 30):
             timed = bare, (own.alone, own.wait), (own.whole, own.wait)
-            with own.no_copies():
+            with own.setting():
                 times = np.array(
                     [[milliseconds(*each, calls) for each in timed] for _ in range(options.rounds)]
                 )
