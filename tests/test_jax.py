@@ -10,6 +10,7 @@ import pytest
 
 import numbasht
 from numbasht import _cache
+from numbasht._arrays import Borrowed
 from tests import references
 from tests.emulator import emulated
 from tests.jacobians import HEALPIX, METHODS, PLANS, UNSEEN, bound, dense_gradient, noise_like, random_input
@@ -52,8 +53,7 @@ def runs():
     shapes, run = [], module.run
 
     def counted(call, values, *rest):
-        interface = getattr(values, "__cuda_array_interface__", None)
-        shapes.append(interface["shape"] if interface else values.shape)
+        shapes.append((values.view if isinstance(values, Borrowed) else values).shape)
         run(call, values, *rest)
 
     jax.clear_caches()

@@ -12,7 +12,7 @@ from numbasht import _selection, _tuning
 from numbasht.__main__ import main
 from numbasht._backends import gpus
 from numbasht._layouts import make_problem
-from numbasht._planner import Sizes, candidates, check_config, configure, fft_launches
+from numbasht._planner import CpuConfig, Sizes, candidates, check_config, configure, fft_launches
 from numbasht._tables.lines import ring_lines
 from numbasht._tables.pairs import PairTable
 from numbasht._tables.pieces import PieceTable
@@ -153,3 +153,13 @@ def test_every_candidate_and_the_tuned_plan_give_the_same_transform(rng, monkeyp
             plan = numbasht.Plan(300, 2, sampling="mwss", method="cuda", config=config)
             assert error(plan.inverse(flm), expected) < 1e-12
             assert error(plan.forward(expected), flm) < 1e-12
+
+
+@pytest.mark.parametrize("registers", [(4, 16), (2, 32)], ids=["AVX2", "NEON"])
+def test_the_vector_shapes_of_other_processors(rng, registers):
+    """LLVM fits any shape to this host, so their logic can be checked here."""
+    plan = numbasht.Plan(110, 1, 30, "healpix", "cpu", config=CpuConfig(*registers))
+    flm = random_flm(rng, 110, 1)
+    f = references.inverse(flm, 1, "healpix", (10800,))
+    assert error(plan.inverse(flm), f) < 1e-13
+    assert error(plan.inverse_adjoint(f), references.adjoint(f, 110, 1, "healpix")) < 1e-13
