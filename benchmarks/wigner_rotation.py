@@ -78,7 +78,7 @@ def on_cpu() -> None:
             "ducc0": partial(ducc0.sht.rotate_alm, alm, L - 1, nthreads=num_threads()),
         }
         for library, rotate in rotations.items():
-            timer(f"rotate_alm, L {L}, {library}", at_new_angles(rotate))
+            timer(f"rotate_alm, L {L}, {library}", at_new_angles(rotate), repeats=max(5, 2**20 // L**2))
 
 
 if __name__ == "__main__":
