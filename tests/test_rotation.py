@@ -32,7 +32,8 @@ def test_against_s2fft(rng):
     flm, before = random_flm(rng, 4), jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", True)
     try:
-        expected = np.asarray(s2fft.rotate_flms(flm, 4, ANGLES))
+        with jax.disable_jit():  # compiled by JAX 0.6.2, s2fft's rotation is wrong
+            expected = np.asarray(s2fft.rotate_flms(jax.numpy.asarray(flm), 4, ANGLES))
     finally:
         jax.config.update("jax_enable_x64", before)
     dl_array = numbasht.utils.rotation.generate_rotate_dls(4, ANGLES[1])
