@@ -137,7 +137,7 @@ def test_importing_and_the_cpu_load_no_cuda():
         numbasht.forward(np.ones(12), 2, 0, 1, "healpix", "cpu")
         numbasht.Plan(2, 0, 1, "healpix", "numpy").forward(np.ones(12))
         numbasht.clear_cache()
-        packages = "cuda", "cuda.bindings", "numba.cuda", "numba_cuda", "cupy", "torch", "jax", "dask", "healpy"
+        packages = "cuda cuda.bindings numba.cuda numba_cuda cupy torch jax dask healpy".split()
         print([name for name in packages if name in sys.modules.keys() - at_start_up])
         print([name for name in libraries if "libcuda" in str(name) or "nvcuda" in str(name)])
     """
