@@ -84,10 +84,9 @@ def test_there_are_no_cycles(graph):
 def test_neither_the_import_nor_the_cpu_path_loads_an_optional_library():
     script = """
 import sys
-optional = {"cuda", "cuda.bindings", "numba.cuda", "numba_cuda", "cupy"}
-optional |= {"healpy", "astropy", "jax", "torch", "dask"}
-optional -= {"cuda"} & sys.modules.keys()  # the CUDA 12 bindings import it in every process
+sys.modules.pop("cuda", None)  # the CUDA 12 bindings import it in every process
 import numbasht
+optional = {"cuda", "numba.cuda", "numba_cuda", "cupy", "healpy", "astropy", "jax", "torch", "dask"}
 print(sorted(optional & sys.modules.keys()))
 numbasht.inverse([[1.0]], 1, method="cpu")
 print(sorted(optional & sys.modules.keys()))

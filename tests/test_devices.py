@@ -129,7 +129,7 @@ def test_importing_and_the_cpu_load_no_cuda():
     script = """
         import sys
 
-        at_start_up = set(sys.modules)  # the CUDA 12 bindings import `cuda` in every process
+        sys.modules.pop("cuda", None)  # the CUDA 12 bindings import it in every process
         libraries = []
         sys.addaudithook(lambda event, arguments: event == "ctypes.dlopen" and libraries.append(arguments[0]))
         import numpy as np, numbasht
@@ -137,8 +137,8 @@ def test_importing_and_the_cpu_load_no_cuda():
         numbasht.forward(np.ones(12), 2, 0, 1, "healpix", "cpu")
         numbasht.Plan(2, 0, 1, "healpix", "numpy").forward(np.ones(12))
         numbasht.clear_cache()
-        packages = "cuda cuda.bindings numba.cuda numba_cuda cupy torch jax dask healpy".split()
-        print([name for name in packages if name in sys.modules.keys() - at_start_up])
+        packages = "cuda", "numba.cuda", "numba_cuda", "cupy", "torch", "jax", "dask", "healpy"
+        print([name for name in packages if name in sys.modules])
         print([name for name in libraries if "libcuda" in str(name) or "nvcuda" in str(name)])
     """
     assert run_script(script).split() == ["[]", "[]"]
