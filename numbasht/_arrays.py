@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -156,15 +155,15 @@ class _Torch(Library):
         self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
     ) -> Any:
         torch = sys.modules["torch"]
-        with ExitStack() as stack:
-            if stream != self.stream(like):
-                streams, device = torch.cuda, like.device
-                foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
-                stack.enter_context(streams.stream(foreign))
-            try:
-                return torch.empty(shape, dtype=_as_torch(dtype), device=like.device)
-            except torch.cuda.OutOfMemoryError as error:
-                raise MemoryError(str(error)) from None
+        streams, device = torch.cuda, like.device
+        try:
+            if stream == self.stream(like):
+                return torch.empty(shape, dtype=_as_torch(dtype), device=device)
+            foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
+            with streams.stream(foreign):
+                return torch.empty(shape, dtype=_as_torch(dtype), device=device)
+        except streams.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
 
 
 _OTHER, _LENDER, _CUPY, _TORCH = Library(), _Lender(), _CuPy(), _Torch()

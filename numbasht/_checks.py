@@ -54,12 +54,18 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     raise error(f"{name} must be one of {', '.join(options)}; got {value!r}")
 
 
+def has_complex_dtype(value: Any) -> bool:
+    """For any library's array or scalar."""
+    dtype = getattr(value, "dtype", None)  # NumPy takes microseconds to spell its name
+    return bool(getattr(dtype, "kind", None) == "c" or getattr(dtype, "is_complex", False))
+
+
 def angle(name: str, value: Any) -> float:
     """A finite real number, which may come as an array of no axes."""
     try:
         if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):
             raise TypeError
-        if "complex" in str(getattr(value, "dtype", "")) or getattr(value, "requires_grad", False):
+        if has_complex_dtype(value) or getattr(value, "requires_grad", False):
             raise TypeError
         radians = float(value)
     except (TypeError, ValueError):

@@ -71,16 +71,16 @@ class QueuedDevice(EmulatedDevice):
         self.bound.clear()  # it would keep the memory alive
         ports = [leaf for leaf in leaves(args) if isinstance(leaf, Port)]
 
-        def run(addresses):
-            later = [port.address for port in ports]
-            for port, address in zip(ports, addresses, strict=True):
-                port.address = address
+        def run(values):
+            later = [port.value for port in ports]
+            for port, value in zip(ports, values, strict=True):
+                port.value = value
             launch(0)
-            for port, address in zip(ports, later, strict=True):
-                port.address = address
+            for port, value in zip(ports, later, strict=True):
+                port.value = value
 
         def enqueue(stream):
-            self.queues[stream].work.append(partial(run, [port.address for port in ports]))
+            self.queues[stream].work.append(partial(run, [port.value for port in ports]))
 
         enqueue.name = launch.name
         return enqueue

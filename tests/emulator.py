@@ -18,7 +18,7 @@ from greenlet import getcurrent, greenlet
 
 from numbasht._backends import gpus
 from numbasht._planner import Limits
-from numbasht.kernels.binding import Memory
+from numbasht.kernels.binding import Memory, Port
 from numbasht.kernels.cuda import simt
 from numbasht.kernels.language import field_types
 
@@ -158,6 +158,8 @@ class EmulatedDevice(nullcontext):
     copy_out = copy_in
 
     def _resolved(self, value, annotation):
+        if isinstance(value, Port):
+            value = Memory(value.value, 0) if hasattr(annotation, "__metadata__") else value.value
         if hasattr(annotation, "__metadata__"):
             if value is None:
                 return Pointer(np.empty(0))

@@ -11,10 +11,10 @@ import pytest
 import numbasht
 from numbasht._arrays import stream_handle
 from numbasht._backends import gpus
-from tests import array_libraries, references
+from tests import array_libraries, references, wigner_matrices
 from tests.array_libraries import CuPy, Emulated, Numba, Torch
 from tests.emulated_streams import EmulatedArray, QueuedDevice, queued
-from tests.references import error, noise
+from tests.references import error, noise, random_flm
 
 L, PIXELS = 3, 12
 GRID = {"nside": 1, "sampling": "healpix"}
@@ -139,6 +139,16 @@ def test_a_side_stream_is_followed_and_never_waited_for(library, plan, rng, give
         library.copy_later(stale, fresh, stream)
         flm = transform()
     assert error(library.get(flm, stream), analysed(f)) < 1e-14
+
+
+def test_queued_rotations_keep_their_own_angles(library, rng):
+    flm, angles, stream = random_flm(rng, L), rng.normal(size=(2, 3)), library.new_stream()
+    with library.on(stream, library.put(flm)) as array:
+        library.get(numbasht.rotate_flms(array, L, (0, 0, 0)), stream)
+        with library.held_up(stream):
+            results = [numbasht.rotate_flms(array, L, own) for own in angles]
+    for result, own in zip(results, angles, strict=True):
+        assert error(library.get(result, stream), wigner_matrices.rotated(flm, *own)) < 1e-14
 
 
 def test_streams_take_turns_at_a_plans_workspace(library, plan, rng):

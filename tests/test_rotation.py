@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import ducc0
 import numpy as np
 import pytest
@@ -150,6 +152,23 @@ def test_new_angles_need_no_more_memory(rng):
         result = rotate_flms(flm, 16, angles)
     assert error(result, wigner_matrices.rotated(flm, *angles)) < 1e-13
     assert _cache.cached_bytes() == held
+
+
+def test_new_angles_need_no_new_launches(rng):
+    flm = random_flm(rng, 3)
+    with emulated() as device:
+        rotate_flms(flm, 3, ANGLES, method="cuda")
+        device.bound.clear()
+        result = rotate_flms(flm, 3, (2.0, 0.4, 1.0), method="cuda")
+    assert device.bound == []
+    assert error(result, wigner_matrices.rotated(flm, 2.0, 0.4, 1.0)) < 1e-13
+
+
+def test_threads_keep_their_own_angles(method, rng):
+    flm, angles = random_flm(rng, 12), rng.normal(size=(60, 3))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda own: rotate_flms(flm, 12, own, method=method), angles))
+    assert error(np.array(results), np.array([wigner_matrices.rotated(flm, *own) for own in angles])) < 1e-13
 
 
 @pytest.mark.parametrize("theta", [1.1, 2.5, 0.0, 1e-9, np.pi, np.pi - 1e-9])

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from numbasht import _arrays, _selection
 from numbasht._backends import gpus
+from numbasht._checks import has_complex_dtype
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
 from numbasht._layouts import Space
@@ -60,7 +61,7 @@ def _conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, 
         raise TypeError(f"{space.name} must hold numbers; got dtype {array.dtype}")
     only_single = jax.dtypes.canonicalize_dtype(np.float64) == np.float32  # 64-bit mode is off
     single_in = only_single or rules.is_single(array)
-    array = array.real if rules.is_complex(array) and not space.is_complex else array
+    array = array.real if has_complex_dtype(array) and not space.is_complex else array
     return array.astype(dtype_of(space, single_in)), only_single or (single_in if single is None else single)
 
 

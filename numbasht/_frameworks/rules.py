@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._checks import has_complex_dtype
 from numbasht._foreign import Array, namespace
 from numbasht._linear import Call
 from numbasht._operators.apply import batch_shape, dtype_of
@@ -20,16 +21,8 @@ from numbasht.kernels.modes import UNSEEN, UNSEEN_TOLERANCE
 Apply = Callable[[Call, Array], Array]
 
 
-def _dtype_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
-
-
 def is_single(array: Array) -> bool:
-    return _dtype_name(array).endswith(("float32", "complex64", "f4", "c8"))  # the last two: big-endian
-
-
-def is_complex(array: Array) -> bool:
-    return _dtype_name(array).startswith("complex")
+    return str(array.dtype).endswith(("float32", "complex64", "f4", "c8"))  # the last two: big-endian
 
 
 def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -58,7 +51,7 @@ def where_seen(
     pixels: Array, change: Array, zero_where_small: Callable[..., Array] = _zero_where_small
 ) -> Array:
     """`change`, with zero for each real number of `pixels` that is UNSEEN."""
-    if is_complex(pixels):
+    if has_complex_dtype(pixels):
         real = where_seen(pixels.real, change.real, zero_where_small)
         return real + 1j * where_seen(pixels.imag, change.imag, zero_where_small)
     return zero_where_small(change, pixels - UNSEEN, UNSEEN_TOLERANCE)

@@ -64,6 +64,9 @@ class Operator(ABC):
     def missing_table_bytes(self) -> int:
         return 0
 
+    def set_ports(self) -> None:  # noqa: B027
+        """Those of the steps' arguments that `key` leaves out, other than the source and the target."""
+
     def _needed_bytes(self, maps: int, staged: bool) -> int:
         return self.missing_table_bytes() + self.workspace_bytes(maps) + maps * self._staging_bytes(staged)
 
@@ -143,6 +146,7 @@ class Operator(ABC):
                 )
             try:
                 backend.running = True
+                self.set_ports()
                 self._run_chunks(source, target, count, chunk, stream)
             except BaseException:
                 _threads.settle()
@@ -165,13 +169,13 @@ class Operator(ABC):
                 chunk = maps
             steps, inlet, outlet = program
             if isinstance(inlet, Port):
-                inlet.address = source.address + first * source_bytes
+                inlet.value = source.address + first * source_bytes
             elif source.gather is not None:
                 source.gather(inlet, first, maps)(stream)
             else:
                 backend.copy_in(inlet, source.address + first * source_bytes, maps * source_bytes, stream)
             if isinstance(outlet, Port):
-                outlet.address = target.address + first * target_bytes
+                outlet.value = target.address + first * target_bytes
             for step in steps:
                 step(stream)
             if isinstance(outlet, Memory):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from numbasht._backends.base import Backend, Step
 from numbasht._layouts import Problem
 from numbasht._operators.base import Operator
 from numbasht.kernels import euler
-from numbasht.kernels.binding import Memory
+from numbasht.kernels.binding import Memory, Port
 from numbasht.kernels.records import Numbers
 
 _FRACTION_BITS = 128
@@ -23,15 +24,18 @@ NO_TURN = euler.Angle(0, 0.0)
 
 def exact_angle(radians: float, right_angles: int = 0) -> euler.Angle:
     """Their sum, without the rounding that high orders would magnify."""
-    ticks, rest = divmod(Fraction(radians), _TICK)
-    return euler.Angle((ticks + right_angles * euler.TICKS // 2) % (2 * euler.TICKS), float(rest))
+    numerator, denominator = radians.as_integer_ratio()  # arithmetic on fractions outlasts a small rotation
+    ticks, rest = divmod(numerator * _TICK.denominator, denominator * _TICK.numerator)
+    ticks = (ticks + right_angles * euler.TICKS // 2) % (2 * euler.TICKS)
+    return euler.Angle(ticks, rest / (denominator * _TICK.denominator))
 
 
 class Degrees:
-    """The one table that all rotations up to a band limit share."""
+    """The one table that all rotations up to a band limit share, and the ports for their three angles."""
 
     def __init__(self, L: int, backend: Backend) -> None:
         self.L, self.backend = L, backend
+        self.ports: list[Any] = [(Port(0), Port(0.0)) for _ in range(3)]
 
     @cached_property
     def ratios(self) -> Memory:
@@ -48,9 +52,12 @@ class Turns(Operator):
 
     def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[euler.Angle, ...]) -> None:
         self._degrees, self._problem, self._angles = degrees, problem, angles
-        super().__init__(
-            degrees.backend, (problem.packed, angles), problem.coefficients, problem.coefficients
-        )
+        key = problem.packed, len(angles)
+        super().__init__(degrees.backend, key, problem.coefficients, problem.coefficients)
+
+    def set_ports(self) -> None:
+        for (ticks, rest), angle in zip(self._degrees.ports, self._angles, strict=False):
+            ticks.value, rest.value = angle
 
     def workspace_bytes(self, maps: int) -> int:
         return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
@@ -61,7 +68,7 @@ class Turns(Operator):
             euler.Terms(backend.workspace(name, self.workspace_bytes(maps) // 2), self._degrees.ratios, L)
             for name in ("terms", "spare terms")
         )
-        first, *later = self._angles
+        first, *later = map(euler.Angle._make, self._degrees.ports[: len(self._angles)])
         steps = [backend.each(euler.to_terms, euler.Conversion(source, terms, first, packed), (L, L, maps))]
         for angle in later:
             args = euler.QuarterTurn(terms, spare, angle, maps * self._problem.signs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbasht._checks import has_complex_dtype
 from numbasht._foreign import Array, as_double, device_of, namespace
 from numbasht.healpy._fields import alike, as_array, first_foreign, resized, zeros
 from numbasht.healpy._spectra import by_diagonals
@@ -65,6 +66,6 @@ def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
     spectra = {pair: as_double(row) for pair, row in ordered if row is not None and row.shape[-1]}
     if not spectra:
         raise ValueError("cls must hold a spectrum that is neither None nor empty; got none")
-    if any("complex" in str(spectrum.dtype) for spectrum in spectra.values()):
+    if any(map(has_complex_dtype, spectra.values())):
         raise TypeError("cls must be real; got complex spectra")
     return Covariance(spectra, fields, lone)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays import is_instance
-from numbasht._checks import flag
+from numbasht._checks import flag, has_complex_dtype
 from numbasht._foreign import Array, device_of
 from numbasht.healpy._fields import alike
 
@@ -33,7 +33,7 @@ def write_back(target: Any, result: Array) -> bool:
     """Into the complex arrays of `target`. Returns whether it now holds all of `result` to the last bit."""
     if _is_nested(target):
         return all([write_back(item, result[index]) for index, item in enumerate(target)])
-    if "complex" not in str(getattr(target, "dtype", "")):
+    if not has_complex_dtype(target):
         return False
     with device_of(target):
         target[...] = alike("the result", result, target)

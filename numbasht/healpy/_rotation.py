@@ -9,10 +9,10 @@ import numpy as np
 
 from numbasht import _selection
 from numbasht._arrays import host_array, is_instance, is_tensor
-from numbasht._checks import angle
+from numbasht._checks import angle, has_complex_dtype
 from numbasht._dispatch import dispatch
-from numbasht._layouts import make_problem
-from numbasht._linear import Call, memoised
+from numbasht._layouts import Problem, make_problem
+from numbasht._linear import Call, memoised, remembered
 from numbasht._so3 import Rotation
 from numbasht.healpy._fields import as_fields
 from numbasht.healpy._in_place import write_back
@@ -21,9 +21,14 @@ from numbasht.healpy._triangle import held_by
 _ORTHOGONAL = 1e-5  # wide enough for single precision, and for a matrix printed with six digits
 
 
+@remembered
+def _problem(lmax: int) -> Problem:
+    return make_problem(lmax + 1, layout="packed")
+
+
 @memoised
 def _call(kind: str, lmax: int, *angles: float) -> Call:
-    return Call(Rotation.by_euler_angles(make_problem(lmax + 1, layout="packed"), *angles), kind, False)
+    return Call(Rotation.by_euler_angles(_problem(lmax), *angles), kind, False)
 
 
 def _check_writable(alm: Any) -> None:
@@ -35,7 +40,7 @@ def _check_writable(alm: Any) -> None:
             f"alm is rotated in place, so it must be a NumPy, CuPy or PyTorch array, or a list of them; got "
             f"{type(alm).__name__}. numbasht.rotate_flms returns a new array"
         )
-    elif "complex" not in str(alm.dtype):
+    elif not has_complex_dtype(alm):
         raise TypeError(f"alm is rotated in place, so it must be complex; got dtype {alm.dtype}")
     elif isinstance(alm, np.ndarray) and not alm.flags.writeable:
         raise ValueError("alm is rotated in place, so it must be writable; got a read-only array")

@@ -38,9 +38,10 @@ class Memory:
 
 
 class Port:
-    """An address that is given anew for each run, as those of a caller's arrays are."""
+    """An argument that is given anew for each run, as an array's address is. A float must stay a float."""
 
-    address = 0
+    def __init__(self, value: float = 0) -> None:
+        self.value: Any = value
 
 
 def leaves(args: tuple[Any, ...]) -> Iterator[Any]:
@@ -52,11 +53,11 @@ def leaves(args: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _word(field: Any) -> int:
-    if isinstance(field, Memory | Port):
+    if isinstance(field, Memory):
         return field.address
     if isinstance(field, float):
         return int(struct.unpack("q", struct.pack("d", field))[0])
-    return 0 if field is None else int(field)
+    return 0 if field is None or isinstance(field, Port) else int(field)
 
 
 class Arguments:
@@ -66,8 +67,13 @@ class Arguments:
         self._fields = list(leaves(args))
         self.words = (ctypes.c_int64 * len(self._fields))(*map(_word, self._fields))
         self.address = ctypes.addressof(self.words)
-        self._ports = [(at, field) for at, field in enumerate(self._fields) if isinstance(field, Port)]
+        floats = (ctypes.c_double * len(self._fields)).from_buffer(self.words)
+        self._ports = [
+            (floats if isinstance(field.value, float) else self.words, at, field)
+            for at, field in enumerate(self._fields)
+            if isinstance(field, Port)
+        ]
 
     def read_ports(self) -> None:
-        for at, port in self._ports:
-            self.words[at] = port.address
+        for words, at, port in self._ports:
+            words[at] = port.value

@@ -8,6 +8,7 @@ import numpy as np
 
 from numbasht import _arrays, _selection
 from numbasht._checks import angle as checked_angle
+from numbasht._checks import has_complex_dtype
 from numbasht._dispatch import dispatch
 from numbasht._foreign import Array, as_complex, constant, namespace
 from numbasht._layouts import make_problem
@@ -42,7 +43,7 @@ def _turned_about_z(flm: Array, angle: Any, quarters: int) -> Array:
     exact = np.array([1, -1j, -1, 1j])[m * quarters % 4]
     if namespace(angle) is not xp:
         phases = constant(exact * np.exp(-1j * m * checked_angle("each angle of rotation", angle)), flm)
-    elif angle.ndim or "complex" in str(angle.dtype):
+    elif angle.ndim or has_complex_dtype(angle):
         raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
     else:
         angle = angle.to(flm.device, xp.float64) if _arrays.is_tensor(angle) else angle.astype(float)
