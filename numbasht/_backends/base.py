@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from numbasht._grids import Integers
 from numbasht._planner import Config
 from numbasht._tables.pairs import Tiling
-from numbasht.kernels.binding import Memory
+from numbasht.kernels.binding import Memory, Port
 from numbasht.kernels.euler import QuarterTurn
 from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
@@ -72,6 +72,10 @@ class Backend(ABC):
         memory = self.allocate(nbytes)
         self.table_bytes += nbytes
         return memory
+
+    def first_touch(self, target: Memory | Port, nbytes: int) -> list[Step]:
+        """Steps that make a result quicker to write, and may spoil what it holds."""
+        return []
 
     def fused(self, steps: list[Step]) -> list[Step]:
         """The same work, in fewer steps if that makes it quicker to start."""

@@ -23,8 +23,8 @@ from numbasht._planner import CpuConfig
 from numbasht._tables.bundles import BundleTable
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.passes import fft_size
-from numbasht.kernels.binding import Kernel, Memory
-from numbasht.kernels.cpu import elements, legendre, rings, rotation, sweeps
+from numbasht.kernels.binding import Kernel, Memory, Port
+from numbasht.kernels.cpu import elements, legendre, pages, rings, rotation, sweeps
 from numbasht.kernels.cpu.simd import host_registers
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.euler import QuarterTurn
@@ -32,6 +32,7 @@ from numbasht.kernels.modes import Pixels, Spectra
 from numbasht.kernels.records import Legendre, Sweeps
 
 _ALIGNMENT = 64
+_WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
 
 _backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
 
@@ -141,6 +142,12 @@ class CpuBackend(Backend):
             ]
 
         return steps
+
+    def first_touch(self, target: Memory | Port, nbytes: int) -> list[Step]:
+        if nbytes < _WORTH_TOUCHING:
+            return []
+        args = pages.Pages._make([target, target, nbytes])
+        return [Tasks(Kernel(pages.touch), args, nbytes // pages.HUGE_PAGE + 2, 0.1 * nbytes)]
 
     def fused(self, steps: list[Step]) -> list[Step]:
         runs = groupby(steps, lambda step: isinstance(step, Tasks))

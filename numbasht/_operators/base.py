@@ -120,7 +120,8 @@ class Operator(ABC):
                 )
             ]
             steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
-            program = Program(backend.fused(steps), *ends)
+            touch = backend.first_touch(ends[1], self.target.parts * maps * (4 if target.single else 8))
+            program = Program(backend.fused(touch + steps), *ends)
             self._remember(key, program)
         return program
 
