@@ -178,6 +178,13 @@ def _as_torch(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)  # NumPy takes microseconds to spell a name
 
 
+@cache
+def _from_torch(dtype: Any) -> np.dtype[Any]:
+    if (found := _TENSOR_DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise TypeError(f"tensors must hold booleans, integers or floats of 16 to 64 bits; got {dtype}")
+    return found
+
+
 def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any]) -> tuple[int, ...] | None:
     expected = dtype.itemsize
     for size, stride in zip(shape[::-1], (strides or ())[::-1], strict=False):
@@ -198,11 +205,7 @@ def is_tensor(array: object) -> bool:
 def torch_dtype(tensor: Any) -> np.dtype[Any]:
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"tensors must be dense and not nested; got layout {tensor.layout}")
-    if (dtype := _TENSOR_DTYPES.get(str(tensor.dtype).removeprefix("torch."))) is None:
-        raise TypeError(
-            f"tensors must hold booleans, integers or floats of 16 to 64 bits; got {tensor.dtype}"
-        )
-    return dtype
+    return _from_torch(tensor.dtype)
 
 
 def device_library(array: Any) -> Library | None:

@@ -8,7 +8,7 @@ import torch
 
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
-from numbasht._frameworks.tracking import is_tracked, is_transformed, is_watched
+from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
 from numbasht._linear import Call, from_token, run
 from numbasht._operators.apply import batch_shape
 
@@ -61,7 +61,9 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
         gradient = rules.transpose(apply, ctx.call, cotangent, ctx.single)
-        return _where_seen(ctx, (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)), None
+        if gradient.dtype != ctx.dtype:
+            gradient = (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)
+        return _where_seen(ctx, gradient), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Array, _token: None) -> Array:
@@ -101,4 +103,4 @@ def _apply(array: Array, token: str) -> Array:
 def apply(call: Call, array: Array) -> Array:
     if is_watched(array):
         return _apply(array, call.token)
-    return _Eager.apply(array, call.token) if is_tracked(array) else run(call, array)
+    return _Eager.apply(array, call.token) if needs_gradient(array) else run(call, array)

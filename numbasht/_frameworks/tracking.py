@@ -24,5 +24,9 @@ def is_watched(tensor: Any) -> bool:
     )
 
 
+def needs_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+
 def is_tracked(tensor: Any) -> bool:
-    return is_watched(tensor) or bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+    return needs_gradient(tensor) or is_watched(tensor)
