@@ -182,6 +182,21 @@ def test_a_complex_map_in_a_real_transform(method):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_out_is_filled_and_its_neighbours_are_kept(rng, dtype):
+    """At this size the CPU touches the result's pages first."""
+    nside, margin = 300, 1 << 20
+    flm, block = (
+        references.random_flm(rng, 4, real=True),
+        np.full(12 * nside**2 + 2 * margin + 3, 1 / 3, dtype),
+    )
+    before, out, after = np.split(block, [margin + 3, -margin])
+    numbasht.Plan(4, 0, nside, "healpix", "cpu", True, dtype=dtype).inverse(flm, out=out)
+    expected = references.inverse(flm, 0, "healpix", out.shape).real
+    np.testing.assert_allclose(out, expected, rtol=0, atol=1e-6 if dtype is np.float32 else 1e-13)
+    assert (before == dtype(1 / 3)).all() and (after == dtype(1 / 3)).all()
+
+
 def test_out_receives_the_result(method, rng):
     plan = numbasht.Plan(8, method=method, **HEALPIX)
     flm, f = random_flm(rng, 8, batch=(2,)), noise(rng, (2, 768))

@@ -10,7 +10,7 @@ import pytest
 
 import numbasht
 from numbasht import _cache
-from numbasht._arrays import Borrowed
+from numbasht._operators.base import Operator
 from tests import references
 from tests.emulator import emulated
 from tests.jacobians import HEALPIX, METHODS, PLANS, UNSEEN, bound, dense_gradient, noise_like, random_input
@@ -47,18 +47,16 @@ def device(method, double_precision_on_the_cpu):
 
 @pytest.fixture
 def runs():
-    """The shapes that reach the kernels."""
-    from numbasht._frameworks import jax as module
+    """The batches that reach the kernels: how many arrays, and of what shape."""
+    batches, run = [], Operator.run
 
-    shapes, run = [], module.run
-
-    def counted(call, values, *rest):
-        shapes.append((values.view if isinstance(values, Borrowed) else values).shape)
-        run(call, values, *rest)
+    def counted(operator, source, target, count, *rest):
+        batches.append((count, operator.source.shape))
+        run(operator, source, target, count, *rest)
 
     jax.clear_caches()
-    with mock.patch.object(module, "run", counted):
-        yield shapes
+    with mock.patch.object(Operator, "run", counted):
+        yield batches
 
 
 def power(array):
@@ -204,15 +202,15 @@ def test_unseen_pixels_have_no_gradient(rng, device, reality):
 @traces
 def test_vmap_is_one_batched_transform(rng, device, runs):
     f = noise(rng, (3, 48, 2), real=True)
-    flm = jax.jit(jax.vmap(jax.vmap(lambda f: forward(f), in_axes=1)))(f)
-    assert error(np.asarray(flm), forward(f.swapaxes(1, 2), method="cpu")) < 1e-13
-    assert runs == [(3, 2, 48)]
+    flm = np.asarray(jax.jit(jax.vmap(jax.vmap(lambda f: forward(f), in_axes=1)))(f))
+    assert runs == [(3 * 2, (48,))]
+    assert error(flm, forward(f.swapaxes(1, 2), method="cpu")) < 1e-13
 
 
 @traces
 def test_the_backward_pass_is_one_transform_whatever_iter(rng, runs):
     jax.jit(jax.grad(lambda f: power(forward(f, iter=5))))(noise(rng, 48, real=True)).block_until_ready()
-    assert runs == [(48,), (4, 7)]
+    assert runs == [(1, (48,)), (1, (4, 7))]
 
 
 @traces

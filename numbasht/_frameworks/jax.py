@@ -20,8 +20,9 @@ from numbasht._checks import has_complex_dtype
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
 from numbasht._layouts import Space
-from numbasht._linear import Call, run
+from numbasht._linear import Call, enqueue, run
 from numbasht._operators.apply import batch_shape, dtype_of
+from numbasht._operators.base import Buffer
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -122,16 +123,16 @@ def _check_platform(call: Call, platform: str) -> None:
 
 def _launch(call: Call, platform: str, array: Array) -> Array:
     _check_platform(call, platform)
-    source = jax.ShapeDtypeStruct(array.shape, array.dtype)
     target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
+    count, single_in, single = array.size // call.linear.source.size, *map(rules.is_single, (array, target))
 
     def on_cpu(_context: Any, out: Any, values: Any) -> None:
         run(call, np.asarray(values), np.asarray(out))
 
     def on_gpu(context: Any, out: Any, values: Any) -> None:
-        values = _on_gpu(values.__cuda_array_interface__["data"][0], source)
-        out = _on_gpu(out.__cuda_array_interface__["data"][0], target)
-        run(call, values, out, context.stream)
+        source = Buffer(values.__cuda_array_interface__["data"][0], single_in, False)
+        result = Buffer(out.__cuda_array_interface__["data"][0], single, False)
+        enqueue(call, gpus.ordinal_of(source.address), source, result, count, context.stream)
 
     if array.size == 0:
         return jnp.zeros(target.shape, target.dtype)

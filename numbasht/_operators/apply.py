@@ -58,6 +58,12 @@ def apply(
     return result
 
 
+def check_gpu(operator: Operator, ordinal: int) -> None:
+    if ordinal != (own := operator.backend.ordinal):
+        name = operator.source.name
+        raise ValueError(f"{name} must be on the plan's GPU, {own}; got an array on GPU {ordinal}")
+
+
 def _check_out(out: View, source: View, shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int) -> None:
     if out.shape != shape or out.dtype != dtype:
         raise ValueError(f"out must have shape {shape} and dtype {dtype}; got {out.shape} and {out.dtype}")
@@ -132,8 +138,8 @@ def _on_device(
     batch, single_in = batch_shape(source, shape_in), dtype_in.char in "fF"
     single = single_in if single is None else single
     count, shape, dtype = math.prod(batch), batch + target.shape, _DTYPES[target.is_complex, single]
-    if count and (own := library.ordinal(array)) != ordinal:  # an empty array may not know its device
-        raise ValueError(f"{source.name} must be on the plan's GPU, {ordinal}; got an array on GPU {own}")
+    if count:  # an empty array may not know its device
+        check_gpu(operator, library.ordinal(array))
     handle = library.stream(array) if stream is None else _arrays.stream_handle(stream)
     if out is not None:
         if _arrays.device_library(out) is not library or (count and library.ordinal(out) != ordinal):
