@@ -129,6 +129,11 @@ class Call:
         self.token: str
         object.__setattr__(self, "token", base64.b64encode(data.getvalue()).decode())
 
+    @cached_property
+    def loan(self) -> str:
+        """Names the owner's tables. Text is far quicker to look up than dataclasses are."""
+        return repr((self.owner, self.linear.key, self.ordinal, self.config))
+
     def __hash__(self) -> int:
         return hash(self.token)
 
@@ -175,12 +180,12 @@ def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
     return lookup
 
 
-_lent: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_lent: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 def lend(call: Call, built: _cache.Holder) -> None:
     """Calls with this one's owner use `built` while it lives. A compiled function may outlive it."""
-    _lent[call.owner, call.linear.key, call.ordinal, call.config] = built
+    _lent[call.loan] = built
 
 
 class _Key(tuple[Hashable, ...]):
@@ -206,7 +211,7 @@ def _cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[_Key, Cal
 
 
 def _lent_operator(call: Call) -> Operator | None:
-    built = _lent.get((call.owner, call.linear.key, call.ordinal, call.config)) if call.owner else None
+    built = _lent.get(call.loan) if call.owner else None
     return None if built is None else call.linear.operator(built)
 
 
@@ -237,7 +242,7 @@ def run(call: Call, array: Any, out: Any = None, stream: Any = None) -> Any:
 
 
 def enqueue(call: Call, ordinal: int, source: Buffer, target: Buffer, count: int, stream: int) -> None:
-    """`run` for buffers on a GPU whose shapes and types a compiler has fixed, so that they need no checks."""
+    """`run` for buffers on a GPU that are known to have the call's shapes and types, in C order."""
 
     def work(own: Operator) -> None:
         check_gpu(own, ordinal)

@@ -1,10 +1,12 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from numbasht._backends import gpus
+from numbasht._operators.base import Operator
 from tests.emulator import emulated
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -34,6 +36,19 @@ def any_method(request):
             yield "cuda"
     else:
         yield request.param
+
+
+@pytest.fixture
+def runs():
+    """The batches that reach the kernels: how many arrays, and of what shape."""
+    batches, run = [], Operator.run
+
+    def counted(operator, source, target, count, *rest):
+        batches.append((count, operator.source.shape))
+        run(operator, source, target, count, *rest)
+
+    with mock.patch.object(Operator, "run", counted):
+        yield batches
 
 
 @pytest.fixture

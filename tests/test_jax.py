@@ -10,7 +10,6 @@ import pytest
 
 import numbasht
 from numbasht import _cache
-from numbasht._operators.base import Operator
 from tests import references
 from tests.emulator import emulated
 from tests.jacobians import HEALPIX, METHODS, PLANS, UNSEEN, bound, dense_gradient, noise_like, random_input
@@ -43,20 +42,6 @@ def device(method, double_precision_on_the_cpu):
         pytest.skip("this JAX was built without CUDA")
     with jax.default_device(device):
         yield device
-
-
-@pytest.fixture
-def runs():
-    """The batches that reach the kernels: how many arrays, and of what shape."""
-    batches, run = [], Operator.run
-
-    def counted(operator, source, target, count, *rest):
-        batches.append((count, operator.source.shape))
-        run(operator, source, target, count, *rest)
-
-    jax.clear_caches()
-    with mock.patch.object(Operator, "run", counted):
-        yield batches
 
 
 def power(array):

@@ -1,5 +1,4 @@
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,15 +20,6 @@ def tensor(method):
     if method == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch was built without CUDA")
     return lambda values, grad=True: torch.tensor(values, device=method, requires_grad=grad)
-
-
-@pytest.fixture
-def runs():
-    """The shapes that reach the kernels through the custom operator."""
-    from numbasht._frameworks import torch as module
-
-    with mock.patch.object(module, "run", wraps=module.run) as run:
-        yield lambda: [tuple(call.args[1].shape) for call in run.call_args_list]
 
 
 def host(result):
@@ -113,6 +103,19 @@ def test_conjugated_and_strided_views(rng, tensor):
     assert error(host(leaf.grad), expected) < 1e-13
 
 
+@pytest.mark.parametrize(
+    "view",
+    [torch.conj, torch._neg_view, torch.real, lambda flm: flm[:0], lambda flm: flm.real.bfloat16()],
+    ids=["conjugated", "negated", "real", "empty", "bfloat16"],
+)
+def test_a_tracked_tensor_gives_what_its_values_give(rng, tensor, view):
+    flm = view(tensor(noise(rng, (2, 4, 7))))
+    expected = inverse(flm.detach().cpu(), method="cpu")
+    f = inverse(flm)
+    assert f.requires_grad
+    torch.testing.assert_close(f.cpu(), expected, rtol=0, atol=1e-13)
+
+
 @pytest.mark.parametrize("reality", [True, False])
 def test_unseen_pixels_have_no_gradient(rng, tensor, reality):
     f = noise(rng, 48, real=reality)
@@ -126,8 +129,8 @@ def test_unseen_pixels_have_no_gradient(rng, tensor, reality):
 def test_vmap_is_one_batched_transform(rng, tensor, runs):
     f = noise(rng, (3, 48, 2), real=True)
     flm = torch.func.vmap(torch.func.vmap(forward, in_dims=1))(tensor(f, grad=False))
+    assert runs == [(3 * 2, (48,))]
     assert error(host(flm), forward(f.swapaxes(1, 2), method="cpu")) < 1e-13
-    assert runs() == [(3, 2, 48)]
 
 
 def test_function_transforms(rng, tensor):
@@ -143,7 +146,7 @@ def test_function_transforms(rng, tensor):
 
 def test_the_backward_pass_is_one_transform_whatever_iter(rng, runs):
     power(forward(torch.tensor(noise(rng, 48, real=True), requires_grad=True), iter=5)).backward()
-    assert runs() == [(48,), (4, 7)]
+    assert runs == [(1, (48,)), (1, (4, 7))]
 
 
 def test_compile_makes_one_graph(rng, method, tensor):
@@ -211,6 +214,17 @@ def test_both_passes_follow_a_side_stream(rng, tensor):
         power(forward(leaf.copy_(values).requires_grad_(), **size)).backward()
     stream.synchronize()
     assert error(host(leaf.grad), host(on_host.grad)) < 1e-13
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["cuda"])
+def test_errors_on_a_gpu(tensor):
+    with pytest.raises(ValueError, match=r"f must have shape \(\.\.\., 48\).*\(47,\)"):
+        forward(tensor(np.zeros(47)))
+    with pytest.raises(ValueError, match="f must be a host array"):
+        forward(tensor(np.zeros(48)), method="cpu")
+    with pytest.raises(MemoryError):
+        inverse(tensor(np.zeros((1 << 16, 4, 7), complex)), nside=512)
 
 
 def test_errors():

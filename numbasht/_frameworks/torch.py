@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
-from numbasht._linear import Call, from_token, run
-from numbasht._operators.apply import batch_shape
+from numbasht._linear import Call, enqueue, from_token, run
+from numbasht._operators.apply import batch_shape, dtype_of
+from numbasht._operators.base import Buffer
 
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 
@@ -23,7 +27,7 @@ rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and c
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 def operator(array: Array, token: str) -> Array:
-    return run(from_token(token), array)
+    return _run(from_token(token), array)
 
 
 @operator.register_fake
@@ -41,6 +45,54 @@ def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tu
     return operator(array, token), 0
 
 
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    maps: int
+    single_in: bool
+    single: bool
+
+
+@lru_cache(256)
+def _result(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> _Result | None:
+    """None unless a GPU's kernels can read a contiguous tensor of this shape and dtype as it is."""
+    call, like = from_token(token), SimpleNamespace(shape=shape, dtype=dtype)
+    source, single_in = call.linear.source, rules.is_single(like)
+    if call.kind == "cpu" or 0 in shape or dtype != getattr(torch, dtype_of(source, single_in).name):
+        return None
+    result_shape, kind = rules.result_type(call, like)
+    maps = math.prod(shape) // source.size
+    return _Result(result_shape, getattr(torch, kind.name), maps, single_in, kind.char in "fF")
+
+
+def _run(call: Call, array: Array) -> Array:
+    """`run`, with its checks remembered. Python is several times slower on autograd's waking threads."""
+    if (
+        array.is_cuda
+        and array.layout is torch.strided
+        and not (array.is_nested or array.is_conj() or array.is_neg())
+        and array.is_contiguous()
+        and (address := array.data_ptr()) % array.itemsize == 0
+        and (result := _result(call.token, array.shape, array.dtype))
+    ):
+        shape, dtype, maps, single_in, single = result
+        ordinal = array.get_device()
+        try:
+            out = torch.empty(shape, dtype=dtype, device=ordinal)
+        except torch.cuda.OutOfMemoryError:
+            return run(call, array)  # for its MemoryError
+        buffers = Buffer(address, single_in, False), Buffer(out.data_ptr(), single, False)
+        enqueue(call, ordinal, *buffers, maps, torch._C._cuda_getCurrentRawStream(ordinal))
+        return out
+    return run(call, array)
+
+
+def _keep(ctx: Any, call: Call, array: Array) -> None:
+    ctx.call, ctx.dtype, ctx.single = call, array.dtype, array.dtype in (torch.float32, torch.complex64)
+    if call.linear.skips_unseen:
+        ctx.save_for_backward(array)
+
+
 class _Derivatives(torch.autograd.Function):
     """`torch.func` and forward mode need this class."""
 
@@ -53,9 +105,8 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Array, str], output: Array) -> None:
         array, token = inputs
-        ctx.call, ctx.dtype, ctx.single = from_token(token), array.dtype, rules.is_single(array)
+        _keep(ctx, from_token(token), array)
         if ctx.call.linear.skips_unseen:
-            ctx.save_for_backward(array)
             ctx.save_for_forward(array)
 
     @staticmethod
@@ -74,20 +125,22 @@ class _Eager(torch.autograd.Function):
     """For plain autograd. The dispatcher's way to the operator costs more than a mid-sized transform."""
 
     @staticmethod
-    def forward(ctx: Any, array: Array, token: str) -> Array:
-        result = run(from_token(token), array)
-        _Derivatives.setup_context(ctx, (array, token), result)
-        return result
+    def forward(ctx: Any, array: Array, call: Call) -> Array:
+        _keep(ctx, call, array)
+        return _run(call, array)
 
     backward = staticmethod(_Derivatives.backward)
+
+
+_apply_eagerly = super(torch.autograd.Function, _Eager).apply  # less the wrapper that serves `torch.func`
 
 
 def _where_seen(ctx: Any, change: Array) -> Array:
     if not ctx.call.linear.skips_unseen:
         return change
-    pixels = ctx.saved_tensors[0].detach()
-    if is_watched(change):
-        return rules.where_seen(pixels, change)
+    pixels = ctx.saved_tensors[0]
+    if torch.is_grad_enabled() or is_watched(change):
+        return rules.where_seen(pixels.detach(), change)
     # One launch, where `abs`, a comparison and `where` make four. The compiler cannot trace it.
     return rules.where_seen(pixels, change, torch.ops.aten.hardshrink_backward.default)
 
@@ -103,4 +156,4 @@ def _apply(array: Array, token: str) -> Array:
 def apply(call: Call, array: Array) -> Array:
     if is_watched(array):
         return _apply(array, call.token)
-    return _Eager.apply(array, call.token) if needs_gradient(array) else run(call, array)
+    return _apply_eagerly(array, call) if needs_gradient(array) else _run(call, array)
