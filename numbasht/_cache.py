@@ -56,6 +56,12 @@ def fetch(key: Hashable, make: Callable[[], Held]) -> Held:
     return entry
 
 
+def note_used(key: Hashable) -> None:
+    with _lock:
+        if (entry := _entries.pop(key, None)) is not None:
+            _entries[key] = entry
+
+
 def trim(newest: Holder) -> None:
     """Keep the entries on `newest`'s device that fit, the most recently used first."""
     limit, ordinal = _chosen_limit(), newest.backend.ordinal

@@ -29,8 +29,8 @@ from numbasht import _arrays, _cache, _selection
 from numbasht._backends.base import Backend
 from numbasht._foreign import Array, namespace
 from numbasht._layouts import Problem, Space
-from numbasht._operators.apply import apply, check_gpu
-from numbasht._operators.base import Buffer, Operator
+from numbasht._operators.apply import apply
+from numbasht._operators.base import Operator
 from numbasht._planner import Config
 
 Result = TypeVar("Result")
@@ -200,7 +200,7 @@ class _Key(tuple[Hashable, ...]):
 
 
 @lru_cache(256)
-def _cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[_Key, Callable[[], _cache.Holder]]:
+def cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[_Key, Callable[[], _cache.Holder]]:
     problem, transforms = call.linear.workload
     config = call.config or _selection.default_config(problem, ordinal, max(1, count) * transforms)
 
@@ -210,23 +210,15 @@ def _cache_entry(call: Call, ordinal: int | None, count: int) -> tuple[_Key, Cal
     return _Key((call.linear.key, ordinal, config)), build
 
 
-def _lent_operator(call: Call) -> Operator | None:
+def lent_operator(call: Call) -> Operator | None:
     built = _lent.get(call.loan) if call.owner else None
     return None if built is None else call.linear.operator(built)
-
-
-def _with_cached_operator(
-    call: Call, ordinal: int | None, count: int, work: Callable[[Operator], Any]
-) -> Any:
-    return _cache.run_cached(
-        *_cache_entry(call, ordinal, count), lambda built: work(call.linear.operator(built))
-    )
 
 
 def run(call: Call, array: Any, out: Any = None, stream: Any = None) -> Any:
     """Apply a call to an array whose memory is at hand."""
     linear, kind, ordinal = call.linear, call.kind, call.ordinal
-    if lent := _lent_operator(call):
+    if lent := lent_operator(call):
         return apply(lent, array, call.single, out, stream)
     library = _arrays.device_library(array)
     if library is None and not _arrays.is_tensor(array):
@@ -236,22 +228,10 @@ def run(call: Call, array: Any, out: Any = None, stream: Any = None) -> Any:
         ordinal = library.ordinal(array) if ordinal is None and kind != "cpu" else ordinal
     elif kind != "auto" or _selection.gpu_pays(linear.workload[0], count * linear.workload[1]):
         ordinal = _selection.choose_ordinal(kind, ordinal)
-    return _with_cached_operator(
-        call, ordinal, count, lambda own: apply(own, array, call.single, out, stream)
+    key, make = cache_entry(call, ordinal, count)
+    return _cache.run_cached(
+        key, make, lambda built: apply(linear.operator(built), array, call.single, out, stream)
     )
-
-
-def enqueue(call: Call, ordinal: int, source: Buffer, target: Buffer, count: int, stream: int) -> None:
-    """`run` for buffers on a GPU that are known to have the call's shapes and types, in C order."""
-
-    def work(own: Operator) -> None:
-        check_gpu(own, ordinal)
-        own.run(source, target, count, own.reserve(count, False, 0, stream), stream)
-
-    if lent := _lent_operator(call):
-        work(lent)
-    else:
-        _with_cached_operator(call, ordinal if call.ordinal is None else call.ordinal, count, work)
 
 
 def _size(array: Any, library: _arrays.Library | None) -> int:

@@ -19,10 +19,10 @@ from numbasht._backends import gpus
 from numbasht._checks import has_complex_dtype
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
+from numbasht._frameworks.launcher import Launcher
 from numbasht._layouts import Space
-from numbasht._linear import Call, enqueue, run
+from numbasht._linear import Call, run
 from numbasht._operators.apply import batch_shape, dtype_of
-from numbasht._operators.base import Buffer
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -124,15 +124,15 @@ def _check_platform(call: Call, platform: str) -> None:
 def _launch(call: Call, platform: str, array: Array) -> Array:
     _check_platform(call, platform)
     target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
-    count, single_in, single = array.size // call.linear.source.size, *map(rules.is_single, (array, target))
+    count = array.size // call.linear.source.size
+    launcher = Launcher(call, count, rules.is_single(array), rules.is_single(target))
 
     def on_cpu(_context: Any, out: Any, values: Any) -> None:
         run(call, np.asarray(values), np.asarray(out))
 
     def on_gpu(context: Any, out: Any, values: Any) -> None:
-        source = Buffer(values.__cuda_array_interface__["data"][0], single_in, False)
-        result = Buffer(out.__cuda_array_interface__["data"][0], single, False)
-        enqueue(call, gpus.ordinal_of(source.address), source, result, count, context.stream)
+        source = values.__cuda_array_interface__["data"][0]
+        launcher(gpus.ordinal_of(source), source, out.__cuda_array_interface__["data"][0], context.stream)
 
     if array.size == 0:
         return jnp.zeros(target.shape, target.dtype)

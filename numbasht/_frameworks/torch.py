@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from numbasht._foreign import Array
 from numbasht._frameworks import rules
+from numbasht._frameworks.launcher import Launcher
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
-from numbasht._linear import Call, enqueue, from_token, run
+from numbasht._linear import Call, from_token, run
 from numbasht._operators.apply import batch_shape, dtype_of
-from numbasht._operators.base import Buffer
 
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 
@@ -45,44 +45,34 @@ def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tu
     return operator(array, token), 0
 
 
-class _Result(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    maps: int
-    single_in: bool
-    single: bool
-
-
 @lru_cache(256)
-def _result(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> _Result | None:
-    """None unless a GPU's kernels can read a contiguous tensor of this shape and dtype as it is."""
+def _prepared(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Launcher, Any, Any] | None:
+    """With the result's shape and dtype. None unless a GPU can read such a tensor as it is, if contiguous."""
     call, like = from_token(token), SimpleNamespace(shape=shape, dtype=dtype)
-    source, single_in = call.linear.source, rules.is_single(like)
-    if call.kind == "cpu" or 0 in shape or dtype != getattr(torch, dtype_of(source, single_in).name):
+    source, single = call.linear.source, rules.is_single(like)
+    if call.kind == "cpu" or 0 in shape or dtype != getattr(torch, dtype_of(source, single).name):
         return None
     result_shape, kind = rules.result_type(call, like)
-    maps = math.prod(shape) // source.size
-    return _Result(result_shape, getattr(torch, kind.name), maps, single_in, kind.char in "fF")
+    launcher = Launcher(call, math.prod(shape) // source.size, single, kind.char in "fF")
+    return launcher, result_shape, getattr(torch, kind.name)
 
 
 def _run(call: Call, array: Array) -> Array:
-    """`run`, with its checks remembered. Python is several times slower on autograd's waking threads."""
+    """`run`, by the short way if the tensor needs no conversion."""
     if (
         array.is_cuda
         and array.layout is torch.strided
         and not (array.is_nested or array.is_conj() or array.is_neg())
         and array.is_contiguous()
         and (address := array.data_ptr()) % array.itemsize == 0
-        and (result := _result(call.token, array.shape, array.dtype))
+        and (prepared := _prepared(call.token, array.shape, array.dtype))
     ):
-        shape, dtype, maps, single_in, single = result
-        ordinal = array.get_device()
+        (launcher, shape, dtype), ordinal = prepared, array.get_device()
         try:
             out = torch.empty(shape, dtype=dtype, device=ordinal)
         except torch.cuda.OutOfMemoryError:
             return run(call, array)  # for its MemoryError
-        buffers = Buffer(address, single_in, False), Buffer(out.data_ptr(), single, False)
-        enqueue(call, ordinal, *buffers, maps, torch._C._cuda_getCurrentRawStream(ordinal))
+        launcher(ordinal, address, out.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal))
         return out
     return run(call, array)
 
@@ -111,10 +101,11 @@ class _Derivatives(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
-        gradient = rules.transpose(apply, ctx.call, cotangent, ctx.single)
+        plain = not (torch.is_grad_enabled() or is_watched(cotangent))
+        gradient = rules.transpose(_run if plain else apply, ctx.call, cotangent, ctx.single)
         if gradient.dtype != ctx.dtype:
             gradient = (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)
-        return _where_seen(ctx, gradient), None
+        return _where_seen(ctx, gradient, plain), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Array, _token: None) -> Array:
@@ -135,14 +126,12 @@ class _Eager(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply  # less the wrapper that serves `torch.func`
 
 
-def _where_seen(ctx: Any, change: Array) -> Array:
+def _where_seen(ctx: Any, change: Array, plain: bool = False) -> Array:
     if not ctx.call.linear.skips_unseen:
         return change
-    pixels = ctx.saved_tensors[0]
-    if torch.is_grad_enabled() or is_watched(change):
-        return rules.where_seen(pixels.detach(), change)
-    # One launch, where `abs`, a comparison and `where` make four. The compiler cannot trace it.
-    return rules.where_seen(pixels, change, torch.ops.aten.hardshrink_backward.default)
+    if plain:  # one launch, where `abs`, a comparison and `where` make four; the compiler cannot trace it
+        return rules.where_seen(ctx.saved_tensors[0], change, torch.ops.aten.hardshrink_backward.default)
+    return rules.where_seen(ctx.saved_tensors[0].detach(), change)
 
 
 operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbasht import _threads
 from numbasht._backends.base import Backend, Step
@@ -16,6 +16,8 @@ from numbasht.kernels.records import Numbers
 
 _MOST_PROGRAMS = 64
 _MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
+
+Settings = tuple[tuple[Port, float], ...]  # the values of an operator's ports, but for its source and target
 
 
 class Buffer(NamedTuple):
@@ -52,6 +54,8 @@ class Repeated:
 class Operator(ABC):
     """A linear map from `source` arrays to `target` arrays. `key` tells it from others on its backend."""
 
+    settings: Settings = ()
+
     def __init__(self, backend: Backend, key: Hashable, source: Space, target: Space) -> None:
         self.backend, self.key, self.source, self.target = backend, key, source, target
 
@@ -63,9 +67,6 @@ class Operator(ABC):
 
     def missing_table_bytes(self) -> int:
         return 0
-
-    def set_ports(self) -> None:  # noqa: B027
-        """Those of the steps' arguments that `key` leaves out, other than the source and the target."""
 
     def _needed_bytes(self, maps: int, staged: bool) -> int:
         return self.missing_table_bytes() + self.workspace_bytes(maps) + maps * self._staging_bytes(staged)
@@ -107,16 +108,20 @@ class Operator(ABC):
             self.backend.programs.clear()
         self.backend.programs[key] = value
 
+    def program_key(self, maps: int, source: Buffer, target: Buffer) -> tuple[Any, ...]:
+        """It ends with whether the source, and the target, go through the workspace."""
+        on_gpu = self.backend.ordinal is not None
+        staged = source.gather is not None or (on_gpu and source.on_host), on_gpu and target.on_host
+        return self.key, maps, source.single, target.single, staged
+
     def program(self, maps: int, source: Buffer, target: Buffer) -> Program:
         """For use inside a turn."""
-        backend, on_gpu = self.backend, self.backend.ordinal is not None
-        staged = source.gather is not None or (on_gpu and source.on_host), on_gpu and target.on_host
-        key = self.key, maps, source.single, target.single, staged
+        backend, key = self.backend, self.program_key(maps, source, target)
         if (program := backend.programs.get(key)) is None:
             ends = [
                 backend.workspace(name, 8 * space.parts * maps) if through_workspace else Port()
                 for name, space, through_workspace in zip(
-                    ("source", "target"), (self.source, self.target), staged, strict=True
+                    ("source", "target"), (self.source, self.target), key[-1], strict=True
                 )
             ]
             steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
@@ -147,7 +152,8 @@ class Operator(ABC):
                 )
             try:
                 backend.running = True
-                self.set_ports()
+                for port, value in self.settings:
+                    port.value = value
                 self._run_chunks(source, target, count, chunk, stream)
             except BaseException:
                 _threads.settle()
@@ -182,3 +188,23 @@ class Operator(ABC):
             if isinstance(outlet, Memory):
                 backend.copy_out(target.address + first * target_bytes, outlet, maps * target_bytes, stream)
             first += maps
+
+
+def replay(
+    backend: Backend, key: Hashable, settings: Settings, source: int, target: int, stream: int
+) -> bool:
+    """Enqueue a GPU's program, with neither end staged, on new addresses. False if `Operator.run` has to."""
+    with backend.turn(stream):
+        if backend.running or (program := backend.programs.get(key)) is None:
+            return False
+        try:
+            backend.running = True
+            steps, inlet, outlet = program
+            inlet.value, outlet.value = source, target
+            for port, value in settings:
+                port.value = value
+            for step in steps:
+                step(stream)
+        finally:
+            backend.running = False
+    return True

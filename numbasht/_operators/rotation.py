@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,10 +55,7 @@ class Turns(Operator):
         self._degrees, self._problem, self._angles = degrees, problem, angles
         key = problem.packed, len(angles)
         super().__init__(degrees.backend, key, problem.coefficients, problem.coefficients)
-
-    def set_ports(self) -> None:
-        for (ticks, rest), angle in zip(self._degrees.ports, self._angles, strict=False):
-            ticks.value, rest.value = angle
+        self.settings = tuple(zip(chain(*degrees.ports), chain(*angles), strict=False))
 
     def workspace_bytes(self, maps: int) -> int:
         return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
