@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import numbasht
 from numbasht._backends import gpus
 from numbasht._operators.base import Operator
 from tests.emulator import emulated
@@ -40,7 +41,8 @@ def any_method(request):
 
 @pytest.fixture
 def runs():
-    """The batches that reach the kernels: how many arrays, and of what shape."""
+    """The batches that operators run: how many arrays, and of what shape. Replays are not seen."""
+    numbasht.clear_cache()  # or a launcher that an earlier test bound would replay at once
     batches, run = [], Operator.run
 
     def counted(operator, source, target, count, *rest):

@@ -186,10 +186,7 @@ def test_a_complex_map_in_a_real_transform(method):
 def test_a_large_out_is_filled_and_its_neighbours_are_kept(rng, dtype):
     """At this size the CPU touches the result's pages first."""
     nside, margin = 300, 1 << 20
-    flm, block = (
-        references.random_flm(rng, 4, real=True),
-        np.full(12 * nside**2 + 2 * margin + 3, 1 / 3, dtype),
-    )
+    flm, block = random_flm(rng, 4, real=True), np.full(12 * nside**2 + 2 * margin + 3, 1 / 3, dtype)
     before, out, after = np.split(block, [margin + 3, -margin])
     numbasht.Plan(4, 0, nside, "healpix", "cpu", True, dtype=dtype).inverse(flm, out=out)
     expected = references.inverse(flm, 0, "healpix", out.shape).real

@@ -39,10 +39,13 @@ def check_inverse(library, launcher, rng, count=1):
     assert error(launch(library, launcher, flm, expected.shape), expected) < 1e-14
 
 
-def inverse_launcher(count=1):
-    return Launcher(
-        _call("inverse", "cuda", 0, None, 0, False, L, 0, 1, "healpix", False), count, False, False
-    )
+def inverse_launcher():
+    return Launcher(_call("inverse", "cuda", 0, None, 0, False, L, 0, 1, "healpix", False), 1, False, False)
+
+
+def plan_and_launcher(count=1):
+    plan = numbasht.Plan(L, 0, 1, "healpix", "cuda")
+    return plan, Launcher(_method_call(plan._token, "inverse", 0), count, False, False)
 
 
 def test_later_calls_take_new_arrays_without_the_operator(library, rng, runs):
@@ -68,8 +71,7 @@ def test_it_keeps_its_tables_recent_in_the_cache(library, rng):
 
 
 def test_it_follows_a_plans_workspace_and_outlives_the_plan(library, rng):
-    plan = numbasht.Plan(L, 0, 1, "healpix", "cuda")
-    launcher = Launcher(_method_call(plan._token, "inverse", 0), 1, False, False)
+    plan, launcher = plan_and_launcher()
     check_inverse(library, launcher, rng)
     plan.inverse(random_flm(rng, L, batch=(3,)))
     check_inverse(library, launcher, rng)
@@ -80,9 +82,8 @@ def test_it_follows_a_plans_workspace_and_outlives_the_plan(library, rng):
 
 
 def test_a_batch_that_goes_in_chunks(library, rng):
-    plan = numbasht.Plan(L, 0, 1, "healpix", "cuda")
+    plan, launcher = plan_and_launcher(2)
     plan._sphere.backend.batch_bytes = 1
-    launcher = Launcher(_method_call(plan._token, "inverse", 0), 2, False, False)
     for _ in range(2):
         check_inverse(library, launcher, rng, 2)
 
@@ -96,9 +97,7 @@ def test_rotations_keep_their_own_angles(library, rng):
 
 
 def test_buffers_on_another_gpu_are_refused(library, rng):
-    plan = numbasht.Plan(L, 0, 1, "healpix", "cuda")
-    check_inverse(
-        library, launcher := Launcher(_method_call(plan._token, "inverse", 0), 1, False, False), rng
-    )
+    _plan, launcher = plan_and_launcher()
+    check_inverse(library, launcher, rng)
     with pytest.raises(ValueError, match="must be on the plan's GPU"):
         launcher(library.device.ordinal + 1, 0, 0, 0)
