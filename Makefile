@@ -11,7 +11,7 @@ DEV := .venv-dev
 ASV := $(CURDIR)/$(DEV)/bin/asv
 
 # Prints cu12 or cu13 where there is an NVIDIA driver, and otherwise nothing.
-EXTRA_FOR_DRIVER := -c 'from numbasht._backends import gpus; print(gpus.extra_for_driver() or "")'
+EXTRA_FOR_DRIVER := -c 'from numbasht._backends.cuda import devices; print(devices.extra_for_driver() or "")'
 # The tests compile the CUDA kernels even where there is no GPU, and then use cu13.
 TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),[$(or $(shell $(DEV)/bin/python $(EXTRA_FOR_DRIVER)),cu13)])
 

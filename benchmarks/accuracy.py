@@ -28,8 +28,8 @@ from matplotlib.figure import Figure
 
 import numbasht
 import numbasht.healpy as hp
-from tests import direct_sums, references
-from tests.references import error, random_alm
+from tests.helpers import direct_sums, references
+from tests.helpers.references import error, random_alm
 
 Row = list[Any]
 BACKENDS = {"cpu": "CPU", "cuda": "GPU"} if hardware.gpu_name() else {"cpu": "CPU"}

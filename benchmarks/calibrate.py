@@ -13,9 +13,9 @@ import dataclasses
 import hardware
 from suite.cases import GPU_CASES, Case, median_seconds
 
-from numbasht import _selection, _tuning
-from numbasht._backends import gpus
-from numbasht._layouts import make_problem
+from numbasht._backends.cuda import devices
+from numbasht._geometry.problem import make_problem
+from numbasht._runtime import selection, tuning
 
 SWEEP = [Case(ratio * nside, nside, spin=spin) for nside in (128, 1024) for ratio, spin in ((1, 0), (3, 2))]
 HOST_CASES = [Case(2 * nside, nside, on_host=True) for nside in (16, 32, 64, 128, 256, 512)]
@@ -23,11 +23,11 @@ HOST_CASES = [Case(2 * nside, nside, on_host=True) for nside in (16, 32, 64, 128
 
 def main() -> None:
     print(f"Hardware: {hardware.description()}")
-    device = gpus.open_device(None)
+    device = devices.open_device(None)
     for case in [case for case in GPU_CASES if not (case.iter or case.on_host)] + SWEEP:
         problem = make_problem(**case.arguments)
-        default = _selection.planned_config(problem, device, case.batch)
-        best, shortest, first = _tuning.search(problem, device, case.batch, default, lambda done, total: None)
+        default = selection.planned_config(problem, device, case.batch)
+        best, shortest, first = tuning.search(problem, device, case.batch, default, lambda done, total: None)
         changes = {
             name: value for name, value in dataclasses.asdict(best).items() if value != getattr(default, name)
         }
@@ -37,7 +37,7 @@ def main() -> None:
             sum(median_seconds(call, 0.05) for call in case.calls(backend).values())
             for backend in ("cpu", "cuda")
         )
-        choice = "GPU" if _selection.gpu_pays(make_problem(**case.arguments), 1) else "CPU"
+        choice = "GPU" if selection.gpu_pays(make_problem(**case.arguments), 1) else "CPU"
         print(f"{case}: CPU {1e3 * cpu:.3f} ms, GPU {1e3 * gpu:.3f} ms; auto takes the {choice}")
 
 

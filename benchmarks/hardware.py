@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 
 from numbasht import _threads
-from numbasht._backends import gpus
+from numbasht._backends.cuda import devices
 
 
 def gpu_name() -> str | None:
-    return None if gpus.why_not() else gpus.open_device(None).name
+    return None if devices.why_not() else devices.open_device(None).name
 
 
 def description() -> str:

@@ -4,9 +4,9 @@ import subprocess
 import sys
 from importlib import metadata
 
-from numbasht._backends import gpus
+from numbasht._backends.cuda import devices
 
-if extra := gpus.extra_for_driver():
+if extra := devices.extra_for_driver():
     wanted = [line.split(";")[0] for line in metadata.requires("numbasht") if extra in line.partition(";")[2]]
     subprocess.check_call(
         [sys.executable, "-m", "pip", "install", "--quiet", *wanted, f"cupy-cuda{extra[2:]}x"]

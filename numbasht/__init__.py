@@ -1,9 +1,9 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
 from numbasht import healpy, sampling, utils, wigner
-from numbasht._cache import clear_cache
+from numbasht._cli.info import show_config
 from numbasht._plan import Plan, Solution
-from numbasht._report import show_config
+from numbasht._runtime.plans import clear_cache
 from numbasht._s2fft_aliases import (
     forward_jax,
     forward_numpy,

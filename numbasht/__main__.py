@@ -7,19 +7,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from numbasht import _selection, _self_check, _skies, _tuning
-from numbasht._backends import gpus
+from numbasht._backends.cuda import devices
 from numbasht._checks import integer
-from numbasht._layouts import make_problem
-from numbasht._report import show_config
+from numbasht._cli import skies
+from numbasht._cli.check import run as run_check
+from numbasht._cli.info import show_config
+from numbasht._geometry.problem import make_problem
+from numbasht._runtime import selection, tuning
 from numbasht._version import __version__
 
 __all__ = ["main"]
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    sky = _skies.built_in() if arguments.map is None else _skies.read(arguments.map)
-    return 0 if _self_check.run(sky) else 1
+    sky = skies.built_in() if arguments.map is None else skies.read(arguments.map)
+    return 0 if run_check(sky) else 1
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -32,9 +34,9 @@ def _tune(arguments: argparse.Namespace) -> int:
     sizes = arguments.L, arguments.spin, arguments.nside, sampling, arguments.reality
     problem = make_problem(*sizes, shape=arguments.shape, layout=arguments.layout)
     batch = integer("batch", arguments.batch, 1)
-    device = gpus.open_device(None if arguments.device is None else integer("device", arguments.device, 0))
-    planned = _selection.planned_config(problem, device, batch)
-    best, shortest, first = _tuning.tune(problem, device, batch, planned)
+    device = devices.open_device(None if arguments.device is None else integer("device", arguments.device, 0))
+    planned = selection.planned_config(problem, device, batch)
+    best, shortest, first = tuning.tune(problem, device, batch, planned)
     print(f"{device.name}: {1e3 * shortest:.3f} ms a map for both directions, {1e3 * first:.3f} ms untuned")
     print(best)
     return 0

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from numbasht._backends.base import Backend
 from numbasht._checks import integer, warn
-from numbasht._layouts import Problem, Space
-from numbasht._linear import Linear
-from numbasht._operators.spherical import Sphere, Transform
+from numbasht._geometry.problem import Problem, Space
+from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._runtime.call import Linear
 
 
 def checked_iterations(problem: Problem, iterations: object) -> int:
@@ -64,10 +64,10 @@ class Harmonic(Linear):
     def workload(self) -> tuple[Problem, int]:
         return self.problem, 1
 
-    def build(self, backend: Backend) -> Sphere:
-        return Sphere(self.problem, backend)
+    def build(self, backend: Backend) -> SphereTables:
+        return SphereTables(self.problem, backend)
 
-    def operator(self, built: Sphere) -> Transform:
+    def operator(self, built: SphereTables) -> Transform:
         return Transform(built, self.name, self.iterations, self.plain)
 
     @property

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht import _arrays, _selection
+from numbasht._arrays import memory
 from numbasht._checks import flag, integer, warn
-from numbasht._dispatch import dispatch, dispatch_now
+from numbasht._frameworks.dispatch import dispatch, dispatch_now
+from numbasht._geometry.problem import make_problem
 from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._layouts import make_problem
-from numbasht._linear import Call, constant_when_compiled, from_token, lend
 from numbasht._operators.least_squares import LeastSquares
-from numbasht._operators.spherical import Sphere, Transform
+from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call, constant_when_compiled, from_token, lend
 
 
 class Solution(NamedTuple):
@@ -144,10 +145,10 @@ class Plan:
         config: Any = None,
         tune: bool = False,
     ) -> None:
-        kind = _selection.method_kind(method)
+        kind = selection.placement_of(method)
         options = {"L_lower": L_lower, "nest": nest, "shape": shape, "layout": layout, "mmax": mmax}
         self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options)
-        self._single, batch, tune = _arrays.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
+        self._single, batch, tune = memory.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
@@ -155,10 +156,10 @@ class Plan:
         precision = {None: None, True: "float32", False: "float64"}[self._single]
         options |= {"shape": problem.shape, "dtype": precision, "device": device, "batch": batch}
         self._options: dict[str, Any] = options | {"config": config, "tune": tune}
-        ordinal = _selection.choose_ordinal(kind, device)
+        ordinal = selection.choose_ordinal(kind, device)
         if config is None:
-            config = (_selection.tuned_config if tune else _selection.default_config)(problem, ordinal, batch)
-        self._sphere = Sphere(problem, _selection.make_backend(ordinal, config))
+            config = (selection.tuned_config if tune else selection.default_config)(problem, ordinal, batch)
+        self._sphere = SphereTables(problem, selection.make_backend(ordinal, config))
         Transform(self._sphere, "inverse").reserve(1, staged=False)
         call = Call(
             Harmonic(problem, "inverse"), self.backend, self._single, ordinal, config, id(self._sphere)

@@ -7,15 +7,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
+from numbasht._arrays.namespace import Array, indices, namespace
 from numbasht._backends.base import Backend
-from numbasht._foreign import Array, namespace
+from numbasht._geometry.problem import Problem, Space
 from numbasht._harmonic import Harmonic
-from numbasht._layouts import Problem, Space
-from numbasht._linear import Linear, indices
 from numbasht._operators.rotation import Degrees, Turns, exact_angle
-from numbasht._operators.spherical import Sphere
-from numbasht._operators.wigner import RotationGroup, WignerTransform
-from numbasht.kernels.euler import Angle
+from numbasht._operators.spherical import SphereTables
+from numbasht._operators.wigner import WignerTables, WignerTransform
+from numbasht._runtime.call import Linear
+from numbasht.kernels.rotation import Angle
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class Wigner(Linear):
     def workload(self) -> tuple[Problem, int]:
         return self._slices, self._slices.spin_count
 
-    def build(self, backend: Backend) -> RotationGroup:
-        return RotationGroup(Sphere(self._slices, backend), self.N, self.real)
+    def build(self, backend: Backend) -> WignerTables:
+        return WignerTables(SphereTables(self._slices, backend), self.N, self.real)
 
-    def operator(self, built: RotationGroup) -> WignerTransform:
+    def operator(self, built: WignerTables) -> WignerTransform:
         return WignerTransform(built, self.scalar.name, self.scalar.iterations, self.source, self.target)
 
     @property

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbasht import _arrays, _selection
+from numbasht._arrays import memory
 from numbasht._checks import integer
-from numbasht._dispatch import dispatch
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import Problem, make_problem
 from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._layouts import Problem, make_problem
-from numbasht._linear import Call, constant_when_compiled, memoised, remembered
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call, constant_when_compiled, memoised, remembered
 
 
 @memoised
@@ -29,12 +30,12 @@ def _remembered_call(
     name: str, kind: str, iterations: Any, dtype: Any, L_lower: Any, nest: Any, *arguments: Any
 ) -> Call:
     problem = make_problem(*arguments, L_lower=L_lower, nest=nest)
-    return Call(Harmonic(problem, name, integer("iter", iterations, 0)), kind, _arrays.is_single(dtype))
+    return Call(Harmonic(problem, name, integer("iter", iterations, 0)), kind, memory.is_single(dtype))
 
 
 @constant_when_compiled
 def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
-    kind = _selection.method_kind(method)
+    kind = selection.placement_of(method)
     if iterations is None:
         iterations = 3 if method.lower() == "jax_healpy" else 0
     call = _remembered_call(name, kind, iterations, *arguments)

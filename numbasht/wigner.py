@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbasht import _arrays, _selection
+from numbasht._arrays import memory
 from numbasht._checks import flag, integer
-from numbasht._dispatch import dispatch
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import make_problem
 from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._layouts import make_problem
-from numbasht._linear import Call, constant_when_compiled, memoised
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call, constant_when_compiled, memoised
 from numbasht._so3 import Wigner
 
 __all__ = ["forward", "inverse"]
@@ -38,12 +39,12 @@ def _remembered_call(
     if N > problem.L:
         raise ValueError(f"N must be at most L={problem.L}; got {N}")
     scalar = Harmonic(problem, name, integer("iter", iterations, 0))
-    return Call(Wigner(scalar, N, flag("reality", reality)), kind, _arrays.is_single(dtype))
+    return Call(Wigner(scalar, N, flag("reality", reality)), kind, memory.is_single(dtype))
 
 
 @constant_when_compiled
 def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
-    call = _remembered_call(name, _selection.method_kind(method), iterations, *arguments)
+    call = _remembered_call(name, selection.placement_of(method), iterations, *arguments)
     checked_iterations(call.linear.workload[0], iterations)
     return call
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends import gpus
+from numbasht._backends.cuda import devices
 from numbasht._operators.base import Operator
-from tests.emulator import emulated
+from tests.helpers.emulator import emulated
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := gpus.why_not()):
+    if item.get_closest_marker("gpu") and (reason := devices.why_not()):
         pytest.skip(reason)
 
 

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import numbasht
-from tests import dense
-from tests.references import mirrored, noise
+from tests.helpers import dense
+from tests.helpers.references import mirrored, noise
 
 FUNCTIONS = ["forward", "inverse"]
 METHODS = ["plan.forward", "plan.inverse", "plan.forward_adjoint", "plan.inverse_adjoint"]

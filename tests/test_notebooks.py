@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts import run_script
+from tests.helpers.scripts import run_script
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "docs" / "notebooks").glob("*.ipynb"))
-run_notebook = pytest.importorskip("tests.run_notebook")
+run_notebook = pytest.importorskip("tests.helpers.run_notebook")
 
 # What each notebook's text claims, in terms of its variables.
 CLAIMS = {
@@ -36,6 +36,6 @@ def test_notebook(notebook, tmp_path):
         if package != "numbasht" and not find_spec(package):
             pytest.skip(f"it needs {package}")
     claims = [f"assert {claim}, {claim!r}" for claim in CLAIMS.get(notebook.stem, [])]
-    script = "import sys; from tests.run_notebook import main; main(*sys.argv[1:])"
+    script = "import sys; from tests.helpers.run_notebook import main; main(*sys.argv[1:])"
     run_script(script, notebook, tmp_path, *claims, NUMBASHT_METHOD="cpu", JAX_PLATFORMS="cpu")
     assert len(list(tmp_path.glob("*.png"))) == source.count("plt.show()") > 0

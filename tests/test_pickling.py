@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import numbasht
-from tests import references
-from tests.references import error, random_alm, random_flm
+from tests.helpers import references
+from tests.helpers.references import error, random_alm, random_flm
 
 # Users keep pickles in files, so every release must load these. Add to them; never change them.
 STORED_PACKED_PLAN = (

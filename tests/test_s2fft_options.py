@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import numbasht
-from tests import references
-from tests.references import error, mirrored, noise, random_flm
+from tests.helpers import references
+from tests.helpers.references import error, mirrored, noise, random_flm
 
 L, NSIDE = 10, 4
 DEGREES, ORDERS = np.ogrid[:L, 1 - L : L]

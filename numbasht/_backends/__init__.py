@@ -1,1 +1,1 @@
-"""The stages of a transform as bound launches, with the tables and workspace that they need."""
+"""What runs kernels: a device's memory, its launches and their configuration."""

@@ -10,16 +10,16 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from numbasht._grids import Integers
-from numbasht._planner import Config
+from numbasht._geometry.grids import Integers
 from numbasht._tables.pairs import Tiling
-from numbasht.kernels.binding import Memory, Port
-from numbasht.kernels.euler import QuarterTurn
-from numbasht.kernels.modes import Pixels, Spectra
+from numbasht.kernels.binding import Memory, Parameter
+from numbasht.kernels.modes import ModeRows
+from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Legendre, Sweeps
+from numbasht.kernels.rotation import QuarterTurn
 
 
-class Step(Protocol):
+class Launch(Protocol):
     """A launch with its arguments bound."""
 
     name: str
@@ -27,23 +27,23 @@ class Step(Protocol):
     def __call__(self, stream: int) -> None: ...
 
 
-# (spectra, pixels, maps, adjoint) -> the steps that transform a table of lines
-LineFfts = Callable[[Spectra, Pixels, int, bool], list[Step]]
+# (modes, pixels, maps, adjoint) -> the launches that transform a table of lines
+LineFfts = Callable[[ModeRows, Pixels, int, bool], list[Launch]]
 
 
 class Backend(ABC):
-    """One plan's share of a device. All its methods but `turn` are for use inside a turn."""
+    """One plan's share of a device. All its methods but `exclusive` are for use inside that."""
 
     name: str
     ordinal: int | None
     group_size: int
-    config: Config
+    config: Hashable
     batch_bytes: int  # of workspace, beyond which a batch goes in chunks
     host_stream: int  # for work on host arrays
 
     def __init__(self) -> None:
         self.table_bytes, self.running = 0, False
-        self.programs: dict[Hashable, Any] = {}  # bound steps, dropped when their workspace is retired
+        self.programs: dict[Hashable, Any] = {}  # bound launches, dropped when their workspace is retired
         self._workspace: dict[str, Memory] = {}
         self._lock = threading.RLock()
 
@@ -52,7 +52,7 @@ class Backend(ABC):
         return self.table_bytes + sum(memory.nbytes for memory in list(self._workspace.values()))
 
     def workspace(self, name: str, nbytes: int) -> Memory:
-        """The buffer of that name, grown if need be. Its contents last only for one turn."""
+        """The buffer of that name, grown if need be. Its contents last only as long as `exclusive`."""
         if name in self._workspace and self._workspace[name].nbytes < nbytes:
             del self._workspace[name]
             self.programs.clear()
@@ -73,17 +73,17 @@ class Backend(ABC):
         self.table_bytes += nbytes
         return memory
 
-    def first_touch(self, target: Memory | Port, nbytes: int) -> list[Step]:
+    def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
         """Steps that make a result quicker to write, and may spoil what it holds."""
         return []
 
-    def fused(self, steps: list[Step]) -> list[Step]:
-        """The same work, in fewer steps if that makes it quicker to start."""
-        return steps
+    def fused(self, launches: list[Launch]) -> list[Launch]:
+        """The same work, in fewer launches if that makes it quicker to start."""
+        return launches
 
     @abstractmethod
-    def turn(self, stream: int) -> AbstractContextManager[Any]:
-        """Sole use of the workspace, for work on `stream`, after all the work of earlier turns."""
+    def exclusive(self, stream: int) -> AbstractContextManager[Any]:
+        """Sole use of the workspace, for work on `stream`, after all the work of earlier holders."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -103,8 +103,8 @@ class Backend(ABC):
         """Returns when the copy is complete."""
 
     @abstractmethod
-    def fill_tables(self, steps: list[Step]) -> None:
-        """Run steps that write tables, and wait for them."""
+    def fill_tables(self, launches: list[Launch]) -> None:
+        """Run launches that write tables, and wait for them."""
 
     @abstractmethod
     def each(
@@ -115,7 +115,7 @@ class Backend(ABC):
         *,
         slow: bool = False,
         transposing: bool = False,
-    ) -> Step:
+    ) -> Launch:
         """`body(args, column, row, layer)` over a box.
 
         A `slow` body has a long loop of its own. A `transposing` one uses an array whose rows are adjacent.
@@ -133,13 +133,13 @@ class Backend(ABC):
         """About what `sweeps` and `line_ffts` add to the workspace."""
 
     @abstractmethod
-    def sweeps(self, args: Sweeps, adjoint: bool) -> Step: ...
+    def sweeps(self, args: Sweeps, adjoint: bool) -> Launch: ...
 
     @abstractmethod
-    def legendre(self, args: Legendre, adjoint: bool) -> Step: ...
+    def legendre(self, args: Legendre, adjoint: bool) -> Launch: ...
 
     @abstractmethod
     def line_ffts(self, lines: Integers) -> LineFfts: ...
 
     @abstractmethod
-    def quarter_turn(self, args: QuarterTurn) -> Step: ...
+    def quarter_turn(self, args: QuarterTurn) -> Launch: ...

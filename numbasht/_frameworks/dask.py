@@ -14,9 +14,9 @@ import dask.array
 import numpy as np
 
 from numbasht import _threads
-from numbasht._foreign import Array
+from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
-from numbasht._linear import Call, from_token, run
+from numbasht._runtime.call import Call, from_token, run
 
 # A process holds one workspace for each transform, so its tasks take turns, each with all its threads.
 _turn = threading.Lock()

@@ -14,15 +14,16 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from numbasht import _arrays, _selection
-from numbasht._backends import gpus
+from numbasht._arrays import memory
+from numbasht._arrays.namespace import Array
+from numbasht._backends.cuda import devices
 from numbasht._checks import has_complex_dtype
-from numbasht._foreign import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.launcher import Launcher
-from numbasht._layouts import Space
-from numbasht._linear import Call, run
-from numbasht._operators.apply import batch_shape, dtype_of
+from numbasht._geometry.problem import Space
+from numbasht._runtime import selection
+from numbasht._runtime.apply import batch_shape, dtype_of
+from numbasht._runtime.call import Call, run
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -105,9 +106,9 @@ def _on_host(address: int, like: Any) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _on_gpu(address: int, like: Any) -> _arrays.Borrowed:
-    view = _arrays.View(address, like.shape, like.dtype, None)
-    return _arrays.Borrowed(view, gpus.ordinal_of(address), like.size)
+def _on_gpu(address: int, like: Any) -> memory.Borrowed:
+    view = memory.View(address, like.shape, like.dtype, None)
+    return memory.Borrowed(view, devices.ordinal_of(address), like.size)
 
 
 def _check_platform(call: Call, platform: str) -> None:
@@ -117,8 +118,8 @@ def _check_platform(call: Call, platform: str) -> None:
         raise ValueError(f"{name} must be on the CPU or a CUDA device; got an array on {platform}")
     if platform == "cuda" and call.kind == "cpu":
         raise ValueError(f"{name} must be a host array for the CPU backend; got one on a GPU")
-    if (platform == "cuda" or call.kind == "cuda") and gpus.why_not():
-        _selection.choose_ordinal("cuda", None)
+    if (platform == "cuda" or call.kind == "cuda") and devices.why_not():
+        selection.choose_ordinal("cuda", None)
 
 
 def _launch(call: Call, platform: str, array: Array) -> Array:
@@ -132,7 +133,7 @@ def _launch(call: Call, platform: str, array: Array) -> Array:
 
     def on_gpu(context: Any, out: Any, values: Any) -> None:
         source = values.__cuda_array_interface__["data"][0]
-        launcher(gpus.ordinal_of(source), source, out.__cuda_array_interface__["data"][0], context.stream)
+        launcher(devices.ordinal_of(source), source, out.__cuda_array_interface__["data"][0], context.stream)
 
     if array.size == 0:
         return jnp.zeros(target.shape, target.dtype)
@@ -175,6 +176,6 @@ def apply_now(
         )
         work(values, single, out)
         if on_gpu:
-            with (gpu := gpus.open_device(out.ordinal)):
+            with (gpu := devices.open_device(out.ordinal)):
                 gpu.wait(0)
     return result

@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from numbasht import _cache
 from numbasht._backends.base import Backend
-from numbasht._linear import Call, cache_entry, lent_operator
-from numbasht._operators.apply import check_gpu
 from numbasht._operators.base import Buffer, Operator, Settings, replay
+from numbasht._runtime import plans
+from numbasht._runtime.apply import check_gpu
+from numbasht._runtime.call import Call, cache_entry, lent_operator
 
 
 class _Bound(NamedTuple):
@@ -38,7 +38,7 @@ class Launcher:
             reference, program_key, settings, cache_key = bound
             if (backend := reference()) and replay(backend, program_key, settings, source, target, stream):
                 if cache_key:
-                    _cache.note_used(cache_key)
+                    plans.note_used(cache_key)
                 return
         self._bind(
             ordinal, Buffer(source, self._single_in, False), Buffer(target, self._single_out, False), stream
@@ -59,4 +59,4 @@ class Launcher:
             run(lent)
         else:
             cache_key, make = cache_entry(call, ordinal if call.ordinal is None else call.ordinal, count)
-            _cache.run_cached(cache_key, make, lambda built: run(call.linear.operator(built)))
+            plans.run_cached(cache_key, make, lambda built: run(call.linear.operator(built)))

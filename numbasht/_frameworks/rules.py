@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
-from numbasht._foreign import Array, namespace
-from numbasht._linear import Call
-from numbasht._operators.apply import batch_shape, dtype_of
-from numbasht.kernels.modes import UNSEEN, UNSEEN_TOLERANCE
+from numbasht._runtime.apply import batch_shape, dtype_of
+from numbasht._runtime.call import Call
+from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
 
 Apply = Callable[[Call, Array], Array]
 

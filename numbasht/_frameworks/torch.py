@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from numbasht._foreign import Array
+from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.launcher import Launcher
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
-from numbasht._linear import Call, from_token, run
-from numbasht._operators.apply import batch_shape, dtype_of
+from numbasht._runtime.apply import batch_shape, dtype_of
+from numbasht._runtime.call import Call, from_token, run
 
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 

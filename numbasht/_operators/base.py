@@ -1,4 +1,4 @@
-"""An operator binds its steps once for each batch size and precision, and replays them on new addresses."""
+"""An operator binds its launches once for each batch size and precision, and replays them."""
 
 from __future__ import annotations
 
@@ -8,47 +8,48 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from numbasht import _threads
-from numbasht._backends.base import Backend, Step
-from numbasht._backends.stages import numbers
-from numbasht._layouts import Space
-from numbasht.kernels.binding import Memory, Port
-from numbasht.kernels.records import Numbers
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.problem import Space
+from numbasht.kernels.binding import Memory, Parameter
+from numbasht.kernels.records import Numbers, numbers
 
 _MOST_PROGRAMS = 64
 _MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
 
-Settings = tuple[tuple[Port, float], ...]  # the values of an operator's ports, but for its source and target
+Settings = tuple[
+    tuple[Parameter, float], ...
+]  # the values of an operator's parameters, but for its source and target
 
 
 class Buffer(NamedTuple):
     """A batch of arrays in C order, real or complex as the operator's space says.
 
     A source that is not yet in that form has `gather(target, first, count)` instead of an address: it
-    gives the step that writes part of the batch in double precision.
+    gives the launch that writes part of the batch in double precision.
     """
 
     address: int
     single: bool
     on_host: bool
-    gather: Callable[[Memory, int, int], Step] | None = None
+    gather: Callable[[Memory, int, int], Launch] | None = None
 
 
 class Program(NamedTuple):
-    steps: list[Step]
-    source: Memory | Port
-    target: Memory | Port
+    launches: list[Launch]
+    source: Memory | Parameter
+    target: Memory | Parameter
 
 
 class Repeated:
     name = "repeated"
 
-    def __init__(self, steps: list[Step], times: int) -> None:
-        self.steps, self.times = steps, times
+    def __init__(self, launches: list[Launch], times: int) -> None:
+        self.launches, self.times = launches, times
 
     def __call__(self, stream: int) -> None:
         for _ in range(self.times):
-            for step in self.steps:
-                step(stream)
+            for launch in self.launches:
+                launch(stream)
 
 
 class Operator(ABC):
@@ -60,7 +61,7 @@ class Operator(ABC):
         self.backend, self.key, self.source, self.target = backend, key, source, target
 
     @abstractmethod
-    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]: ...
+    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]: ...
 
     @abstractmethod
     def workspace_bytes(self, maps: int) -> int: ...
@@ -91,7 +92,7 @@ class Operator(ABC):
         map_bytes = self.workspace_bytes(1) + self._staging_bytes(backend.ordinal is not None)
         most = min(_MOST_MAPS, max(1, backend.batch_bytes // map_bytes))
         chunk = whole = -(-count // -(-count // most))
-        with backend.turn(backend.host_stream if stream is None else stream):
+        with backend.exclusive(backend.host_stream if stream is None else stream):
             free = backend.workspace_bytes
             if self._needed_bytes(chunk, staged) + other_bytes > free:  # asking the system is slow
                 free += backend.free_bytes()
@@ -119,14 +120,14 @@ class Operator(ABC):
         backend, key = self.backend, self.program_key(maps, source, target)
         if (program := backend.programs.get(key)) is None:
             ends = [
-                backend.workspace(name, 8 * space.parts * maps) if through_workspace else Port()
+                backend.workspace(name, 8 * space.parts * maps) if through_workspace else Parameter()
                 for name, space, through_workspace in zip(
                     ("source", "target"), (self.source, self.target), key[-1], strict=True
                 )
             ]
-            steps = self.steps(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
+            launches = self.launches(numbers(ends[0], source.single), numbers(ends[1], target.single), maps)
             touch = backend.first_touch(ends[1], self.target.parts * maps * (4 if target.single else 8))
-            program = Program(backend.fused(touch + steps), *ends)
+            program = Program(backend.fused(touch + launches), *ends)
             self._remember(key, program)
         return program
 
@@ -145,15 +146,15 @@ class Operator(ABC):
     def run(self, source: Buffer, target: Buffer, count: int, chunk: int, stream: int) -> None:
         """Enqueue a batch on `stream`. A target on the host is complete on return."""
         backend = self.backend
-        with backend.turn(stream):
+        with backend.exclusive(stream):
             if backend.running:
                 raise RuntimeError(
                     "this thread is already in a call on this plan, as a signal handler would be"
                 )
             try:
                 backend.running = True
-                for port, value in self.settings:
-                    port.value = value
+                for parameter, value in self.settings:
+                    parameter.value = value
                 self._run_chunks(source, target, count, chunk, stream)
             except BaseException:
                 _threads.settle()
@@ -174,17 +175,17 @@ class Operator(ABC):
             if program is None:
                 maps, program = self._program_that_fits(maps, source, target)
                 chunk = maps
-            steps, inlet, outlet = program
-            if isinstance(inlet, Port):
+            launches, inlet, outlet = program
+            if isinstance(inlet, Parameter):
                 inlet.value = source.address + first * source_bytes
             elif source.gather is not None:
                 source.gather(inlet, first, maps)(stream)
             else:
                 backend.copy_in(inlet, source.address + first * source_bytes, maps * source_bytes, stream)
-            if isinstance(outlet, Port):
+            if isinstance(outlet, Parameter):
                 outlet.value = target.address + first * target_bytes
-            for step in steps:
-                step(stream)
+            for launch in launches:
+                launch(stream)
             if isinstance(outlet, Memory):
                 backend.copy_out(target.address + first * target_bytes, outlet, maps * target_bytes, stream)
             first += maps
@@ -194,17 +195,17 @@ def replay(
     backend: Backend, key: Hashable, settings: Settings, source: int, target: int, stream: int
 ) -> bool:
     """Enqueue a GPU's program, with neither end staged, on new addresses. False if `Operator.run` has to."""
-    with backend.turn(stream):
+    with backend.exclusive(stream):
         if backend.running or (program := backend.programs.get(key)) is None:
             return False
         try:
             backend.running = True
-            steps, inlet, outlet = program
+            launches, inlet, outlet = program
             inlet.value, outlet.value = source, target
-            for port, value in settings:
-                port.value = value
-            for step in steps:
-                step(stream)
+            for parameter, value in settings:
+                parameter.value = value
+            for launch in launches:
+                launch(stream)
         finally:
             backend.running = False
     return True

@@ -11,15 +11,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._backends.base import Backend, Step
-from numbasht._backends.stages import numbers
-from numbasht._grids import Floats
-from numbasht._layouts import Space
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.grids import Floats
+from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Repeated
-from numbasht._operators.spherical import Sphere, Transform
+from numbasht._operators.spherical import SphereTables, Transform
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.records import Numbers, numbers
 
 _TERMS, _MOST_SUMS = 64, 1 << 16
 _ROUNDING = 1e-15  # a relative residual that is lost in rounding; going on past it makes the iterates diverge
@@ -48,7 +47,7 @@ class _Vector:
             self.memory, self._device_sums, size, count, terms, *strides, counted_once or size
         )
         self._sum_squares = backend.each(vectors.sum_squares, args, (count, 1, components * maps))
-        self._updates: dict[Memory, Step] = {}
+        self._updates: dict[Memory, Launch] = {}
 
     def squared_norms(self, stream: int) -> Floats:
         self._sum_squares(stream)
@@ -66,7 +65,7 @@ class _Vector:
         self._backend.copy_in(self._scalars, scalars.ctypes.data, scalars.nbytes, stream)
         self._updates[direction.memory](stream)
 
-    def copier(self, outside: Numbers, inwards: bool) -> Step:
+    def copier(self, outside: Numbers, inwards: bool) -> Launch:
         """A step that copies a caller's maps in, with UNSEEN as zero, or this vector out."""
         ends = (self.numbers, outside) if inwards else (outside, self.numbers)
         args = vectors.Copy(*ends, self._size, inwards)
@@ -80,7 +79,7 @@ def _ratio(a: Floats | float, b: Floats, where: Flags | bool = True) -> Floats:
 class _Descent:
     """One chunk's iteration. `misfit` is |f - A x|², `slope` is |Aᴴ(f - A x)|², and `gain` nears |A|²."""
 
-    def __init__(self, sphere: Sphere, source: Numbers, target: Numbers, maps: int) -> None:
+    def __init__(self, sphere: SphereTables, source: Numbers, target: Numbers, maps: int) -> None:
         backend, problem = sphere.backend, sphere.problem
         metric = (problem.signs, 2 * problem.L) if problem.packed else (1, 0)  # m > 0 stands for -m too
         self._residual, self._image = (
@@ -92,10 +91,10 @@ class _Descent:
         )
         adjoint, synthesis = Transform(sphere, "inverse_adjoint"), Transform(sphere, "inverse")
         self._find_gradient = Repeated(
-            backend.fused(adjoint.steps(self._residual.numbers, self._gradient.numbers, maps)), 1
+            backend.fused(adjoint.launches(self._residual.numbers, self._gradient.numbers, maps)), 1
         )
         self._find_image = Repeated(
-            backend.fused(synthesis.steps(self._direction.numbers, self._image.numbers, maps)), 1
+            backend.fused(synthesis.launches(self._direction.numbers, self._image.numbers, maps)), 1
         )
         self._load, self._store = self._residual.copier(source, True), self._solution.copier(target, False)
         self.gain = np.zeros(maps)
@@ -141,7 +140,7 @@ class LeastSquares(Operator):
     """Minimises norm(f - inverse(flm)). It serves one call, and gathers that call's figures."""
 
     def __init__(
-        self, sphere: Sphere, tolerance: float, most_iterations: int, report: Callable[[float], None]
+        self, sphere: SphereTables, tolerance: float, most_iterations: int, report: Callable[[float], None]
     ) -> None:
         problem = sphere.problem
         super().__init__(sphere.backend, "least squares", problem.maps, problem.coefficients)
@@ -160,9 +159,9 @@ class LeastSquares(Operator):
         return self._synthesis.missing_table_bytes() + self._adjoint.missing_table_bytes()
 
     def _remember(self, key: object, value: object) -> None:
-        """Its steps hold this call's settings, so they are not kept."""
+        """Its launches hold this call's settings, so they are not kept."""
 
-    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
+    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
         return [_Named(partial(self._solve, _Descent(self._sphere, source, target, maps)))]
 
     @np.errstate(all="ignore")

@@ -1,4 +1,4 @@
-"""Rotations of coefficients, as turns about z with a quarter turn between each. See `kernels/euler.py`."""
+"""Rotations of coefficients, as turns about z with a quarter turn between each. See `kernels/rotation.py`."""
 
 from __future__ import annotations
 
@@ -10,33 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Step
-from numbasht._layouts import Problem
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.problem import Problem
 from numbasht._operators.base import Operator
-from numbasht.kernels import euler
-from numbasht.kernels.binding import Memory, Port
+from numbasht.kernels import rotation
+from numbasht.kernels.binding import Memory, Parameter
 from numbasht.kernels.records import Numbers
 
 _FRACTION_BITS = 128
-_TICK = (Fraction(math.pi) + Fraction(math.sin(math.pi))) / euler.TICKS  # the sine is what math.pi lacks
+_TICK = (Fraction(math.pi) + Fraction(math.sin(math.pi))) / rotation.TICKS  # the sine is what math.pi lacks
 
-NO_TURN = euler.Angle(0, 0.0)
+NO_TURN = rotation.Angle(0, 0.0)
 
 
-def exact_angle(radians: float, right_angles: int = 0) -> euler.Angle:
+def exact_angle(radians: float, right_angles: int = 0) -> rotation.Angle:
     """Their sum, without the rounding that high orders would magnify."""
     numerator, denominator = radians.as_integer_ratio()  # arithmetic on fractions outlasts a small rotation
     ticks, rest = divmod(numerator * _TICK.denominator, denominator * _TICK.numerator)
-    ticks = (ticks + right_angles * euler.TICKS // 2) % (2 * euler.TICKS)
-    return euler.Angle(ticks, rest / (denominator * _TICK.denominator))
+    ticks = (ticks + right_angles * rotation.TICKS // 2) % (2 * rotation.TICKS)
+    return rotation.Angle(ticks, rest / (denominator * _TICK.denominator))
 
 
 class Degrees:
-    """The one table that all rotations up to a band limit share, and the ports for their three angles."""
+    """The one table that all rotations up to a band limit share, and their three angles."""
 
     def __init__(self, L: int, backend: Backend) -> None:
         self.L, self.backend = L, backend
-        self.ports: list[Any] = [(Port(0), Port(0.0)) for _ in range(3)]
+        self.parameters: list[Any] = [(Parameter(0), Parameter(0.0)) for _ in range(3)]
 
     @cached_property
     def ratios(self) -> Memory:
@@ -51,28 +51,32 @@ class Degrees:
 class Turns(Operator):
     """`angles` are those of the turns about z, in the order in which they act."""
 
-    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[euler.Angle, ...]) -> None:
+    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[rotation.Angle, ...]) -> None:
         self._degrees, self._problem, self._angles = degrees, problem, angles
         key = problem.packed, len(angles)
         super().__init__(degrees.backend, key, problem.coefficients, problem.coefficients)
-        self.settings = tuple(zip(chain(*degrees.ports), chain(*angles), strict=False))
+        self.settings = tuple(zip(chain(*degrees.parameters), chain(*angles), strict=False))
 
     def workspace_bytes(self, maps: int) -> int:
         return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
 
-    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
+    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
         backend, L, packed = self.backend, self._problem.L, self._problem.packed
         terms, spare = (
-            euler.Terms(backend.workspace(name, self.workspace_bytes(maps) // 2), self._degrees.ratios, L)
+            rotation.Terms(backend.workspace(name, self.workspace_bytes(maps) // 2), self._degrees.ratios, L)
             for name in ("terms", "spare terms")
         )
-        first, *later = map(euler.Angle._make, self._degrees.ports[: len(self._angles)])
-        steps = [backend.each(euler.to_terms, euler.Conversion(source, terms, first, packed), (L, L, maps))]
+        first, *later = map(rotation.Angle._make, self._degrees.parameters[: len(self._angles)])
+        launches = [
+            backend.each(rotation.to_terms, rotation.Conversion(source, terms, first, packed), (L, L, maps))
+        ]
         for angle in later:
-            args = euler.QuarterTurn(terms, spare, angle, maps * self._problem.signs)
-            steps.append(backend.quarter_turn(args))
+            args = rotation.QuarterTurn(terms, spare, angle, maps * self._problem.signs)
+            launches.append(backend.quarter_turn(args))
             terms, spare = spare, terms
         return [
-            *steps,
-            backend.each(euler.from_terms, euler.Conversion(target, terms, NO_TURN, packed), (L, L, maps)),
+            *launches,
+            backend.each(
+                rotation.from_terms, rotation.Conversion(target, terms, NO_TURN, packed), (L, L, maps)
+            ),
         ]

@@ -10,14 +10,15 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from numbasht._backends.base import Backend, Step
-from numbasht._backends.cuda import CudaBackend
-from numbasht._backends.dense_resampling import DenseResampler
-from numbasht._backends.resampling import Resampler
-from numbasht._backends.stages import Coefficients, Rings
-from numbasht._grids import Floats
-from numbasht._layouts import Problem
+from numbasht._backends.base import Backend, Launch
+from numbasht._backends.cuda.backend import CudaBackend
+from numbasht._geometry.grids import Floats
+from numbasht._geometry.problem import Problem
 from numbasht._operators.base import Operator, Repeated
+from numbasht._stages.coefficients import Coefficients
+from numbasht._stages.dense_resampling import DenseResampler
+from numbasht._stages.resampling import Resampler
+from numbasht._stages.rings import Rings
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers
 
@@ -44,7 +45,7 @@ class Route:
         return self.legendre.scales(self._weights * self.legendre.problem.grid.lengths)
 
 
-class Sphere:
+class SphereTables:
     """One problem on one backend: the tables that its operators share."""
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
@@ -75,7 +76,7 @@ class Sphere:
 class Transform(Operator):
     """`name` is one of the four in the module's docstring. `plain` is explained in `kernels/packing.py`."""
 
-    def __init__(self, sphere: Sphere, name: str, iterations: int = 0, plain: bool = False) -> None:
+    def __init__(self, sphere: SphereTables, name: str, iterations: int = 0, plain: bool = False) -> None:
         problem = sphere.problem
         self.sphere, self._iterations = sphere, 0 if problem.grid.exact else iterations
         self._analyses, self._skip_unseen = (
@@ -115,7 +116,7 @@ class Transform(Operator):
         directions = (False, True) if self._iterations else (self._analyses,)
         return self._route.pixels.fft_table_bytes() + self._route.legendre.legendre_table_bytes(directions)
 
-    def _refinement(self, buffers: dict[str, Memory], maps: int) -> list[Step]:
+    def _refinement(self, buffers: dict[str, Memory], maps: int) -> list[Launch]:
         """a += first - forward(inverse(a)), in which the ring FFTs cancel but for their aliasing.
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
@@ -130,13 +131,13 @@ class Transform(Operator):
             coefficients.sweep(weights, weights, maps, rings.slabs(maps), adjoint=True),
         ]
 
-        def improve(current: Memory) -> list[Step]:
+        def improve(current: Memory) -> list[Launch]:
             sweep = coefficients.sweep(current, weights, maps, 1, adjoint=False)
             return [sweep, *round_trip, coefficients.refine(estimate, current, first, weights, maps)]
 
         return [*improve(first), Repeated(self.backend.fused(improve(estimate)), self._iterations - 1)]
 
-    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
+    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
         coefficients, route, adjoint = self.sphere.coefficients, self._route, self._analyses
         buffers = {
             name: self.backend.workspace(name, size) for name, size in self._buffer_bytes(maps).items()
@@ -153,7 +154,7 @@ class Transform(Operator):
             self._refinement(buffers, maps) if self._iterations else [],
             [coefficients.sweep(inner, weights, maps, route.legendre.slabs(maps) if adjoint else 1, adjoint)],
             [route.legendre.legendre(weights, ring_modes, route.scales, maps, adjoint)],
-            route.resampler.steps(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
+            route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
             route.pixels.fft(pixel_modes, f, maps, adjoint, self._skip_unseen),
         ]
-        return [step for stage in (stages[::-1] if adjoint else stages) for step in stage]
+        return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

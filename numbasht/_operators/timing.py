@@ -1,4 +1,4 @@
-"""How long each step of an operator takes, for the tuner and the benchmarks."""
+"""How long each launch of an operator takes, for the tuner and the benchmarks."""
 
 from __future__ import annotations
 
@@ -7,30 +7,30 @@ from itertools import pairwise
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Step
-from numbasht._backends.cuda import CudaBackend
-from numbasht._backends.stages import numbers
+from numbasht._backends.base import Backend, Launch
+from numbasht._backends.cuda.backend import CudaBackend
 from numbasht._operators.base import Operator
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
+from numbasht.kernels.records import numbers
 
 _NOISE_PERIOD = 1 << 16
 
 
-def _one_run(backend: Backend, steps: list[Step], stream: int) -> list[float]:
+def _one_run(backend: Backend, launches: list[Launch], stream: int) -> list[float]:
     if isinstance(backend, CudaBackend):
-        events = [backend.device.new_event(timing=True) for _ in range(len(steps) + 1)]
-        for step in steps:  # keeps the card busy, so that the host's launch time stays out of the spans
-            step(stream)
+        events = [backend.device.new_event(timing=True) for _ in range(len(launches) + 1)]
+        for launch in launches:  # keeps the card busy, so that the host's launch time stays out of the spans
+            launch(stream)
         events[0].record(stream)
-        for step, event in zip(steps, events[1:], strict=True):
-            step(stream)
+        for launch, event in zip(launches, events[1:], strict=True):
+            launch(stream)
             event.record(stream)
         events[-1].wait()
         return [end.seconds_since(start) for start, end in pairwise(events)]
     times = [time.perf_counter()]
-    for step in steps:
-        step(stream)
+    for launch in launches:
+        launch(stream)
         times.append(time.perf_counter())
     return list(np.diff(times))
 
@@ -48,13 +48,16 @@ def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
 
 
 def step_times(operator: Operator, maps: int = 1, repeats: int = 5) -> list[tuple[str, float]]:
-    """Each step's name and median time in seconds, on double-precision noise."""
+    """Each launch's name and median time in seconds, on double-precision noise."""
     backend, stream = operator.backend, operator.backend.host_stream
-    with backend.turn(stream):
+    with backend.exclusive(stream):
         source, target = (
             backend.allocate(8 * space.parts * maps) for space in (operator.source, operator.target)
         )
         _fill_with_noise(backend, source, stream)
-        steps = operator.steps(numbers(source), numbers(target), maps)
-        runs = [_one_run(backend, steps, stream) for _ in range(repeats + 1)][1:]
-    return [(step.name, float(seconds)) for step, seconds in zip(steps, np.median(runs, axis=0), strict=True)]
+        launches = operator.launches(numbers(source), numbers(target), maps)
+        runs = [_one_run(backend, launches, stream) for _ in range(repeats + 1)][1:]
+    return [
+        (launch.name, float(seconds))
+        for launch, seconds in zip(launches, np.median(runs, axis=0), strict=True)
+    ]

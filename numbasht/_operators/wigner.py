@@ -12,20 +12,19 @@ from functools import cached_property
 
 import numpy as np
 
-from numbasht._backends.base import Step
-from numbasht._backends.stages import numbers
-from numbasht._layouts import Space
+from numbasht._backends.base import Launch
+from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator
-from numbasht._operators.spherical import Sphere, Transform
-from numbasht.kernels import so3
+from numbasht._operators.spherical import SphereTables, Transform
+from numbasht.kernels import wigner
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.records import Numbers, numbers
 
 
-class RotationGroup:
+class WignerTables:
     """The tables that the Wigner transforms of one size share. `sphere` has the spins of the slices."""
 
-    def __init__(self, sphere: Sphere, N: int, real: bool) -> None:
+    def __init__(self, sphere: SphereTables, N: int, real: bool) -> None:
         self.sphere, self.backend, self.N, self.real = sphere, sphere.backend, N, real
         self._norms = np.sqrt((2 * np.arange(sphere.problem.L) + 1) / (16 * np.pi**3))
 
@@ -43,9 +42,7 @@ class RotationGroup:
 
 
 class WignerTransform(Operator):
-    def __init__(
-        self, group: RotationGroup, name: str, iterations: int, source: Space, target: Space
-    ) -> None:
+    def __init__(self, group: WignerTables, name: str, iterations: int, source: Space, target: Space) -> None:
         self._group, self._name, self._problem = group, name, group.sphere.problem
         self._spherical = Transform(group.sphere, name, iterations)
         super().__init__(group.backend, ("wigner", self._spherical.key), source, target)
@@ -61,10 +58,10 @@ class WignerTransform(Operator):
     def missing_table_bytes(self) -> int:
         return self._spherical.missing_table_bytes()
 
-    def steps(self, source: Numbers, target: Numbers, maps: int) -> list[Step]:
+    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
         group, problem, each = self._group, self._problem, self.backend.each
         flm, f = (
-            so3.Slices(
+            wigner.Slices(
                 self.backend.workspace(f"slices of {space.name}", self._slice_bytes(space, maps)),
                 space.size,
                 group.N,
@@ -76,15 +73,19 @@ class WignerTransform(Operator):
         slices, gamma_box = maps * problem.spin_count, (f.size, group.N, maps)
         if self._name in ("inverse", "forward_adjoint"):
             return [
-                each(so3.to_slices, so3.Scaling(source, flm, scales, problem.L), (flm.size, 1, slices)),
-                *self._spherical.steps(numbers(flm.values), numbers(f.values), slices),
-                each(so3.synthesise_gamma, so3.GammaSums(target, f, group.roots, False), gamma_box),
+                each(wigner.to_slices, wigner.Scaling(source, flm, scales, problem.L), (flm.size, 1, slices)),
+                *self._spherical.launches(numbers(flm.values), numbers(f.values), slices),
+                each(wigner.synthesise_gamma, wigner.GammaSums(target, f, group.roots, False), gamma_box),
             ]
         all_slices = maps * (2 * group.N - 1)
         return [
             each(
-                so3.analyse_gamma, so3.GammaSums(source, f, group.roots, self._name == "forward"), gamma_box
+                wigner.analyse_gamma,
+                wigner.GammaSums(source, f, group.roots, self._name == "forward"),
+                gamma_box,
             ),
-            *self._spherical.steps(numbers(f.values), numbers(flm.values), slices),
-            each(so3.from_slices, so3.Scaling(target, flm, scales, problem.L), (flm.size, 1, all_slices)),
+            *self._spherical.launches(numbers(f.values), numbers(flm.values), slices),
+            each(
+                wigner.from_slices, wigner.Scaling(target, flm, scales, problem.L), (flm.size, 1, all_slices)
+            ),
         ]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._grids import Floats, Integers
-from numbasht._layouts import Problem
+from numbasht._geometry.grids import Floats, Integers
+from numbasht._geometry.problem import Problem
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS
 
 
@@ -35,7 +35,7 @@ class GroupTable:
 
     @property
     def channel_size(self) -> int:
-        """Complex numbers in one channel's coefficients or weights."""
+        """Complex numbers in one channel's coefficients or amplitudes."""
         return 2 * self.size * int(self.offsets[-1])
 
     @property

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._grids import Circle, Integers
-from numbasht._layouts import Problem
+from numbasht._geometry.grids import Circle, Integers
+from numbasht._geometry.problem import Problem
 from numbasht._tables.pairs import PairTable, half_width
 from numbasht.kernels.modes import Line
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbasht._grids import Colatitudes, Floats, Integers
-from numbasht._layouts import Problem
+from numbasht._geometry.grids import Colatitudes, Floats, Integers
+from numbasht._geometry.problem import Problem
 from numbasht._tables.groups import GroupTable
 
 _MARGIN, _SKIRT = 4.0, 11.0

@@ -21,7 +21,7 @@ from numbasht.healpy._simulation import synalm, synfast
 from numbasht.healpy._smoothing import smoothing
 from numbasht.healpy._spectra import alm2cl, anafast
 from numbasht.healpy._synthesis import alm2map, alm2map_der1, alm2map_spin
-from numbasht.kernels.modes import UNSEEN
+from numbasht.kernels.pixels import UNSEEN
 
 __all__ = [
     "UNSEEN",

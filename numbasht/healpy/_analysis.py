@@ -6,19 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from numbasht import _arrays
+from numbasht._arrays import memory
+from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace, zeros
 from numbasht._checks import flag
-from numbasht._foreign import Array, as_double, device_of, namespace
 from numbasht._plan import Plan
 from numbasht.healpy._fields import (
     as_fields,
     as_pair,
     check_count,
     is_polarised,
-    join,
     nside_of,
     without_lone_field,
-    zeros,
 )
 from numbasht.healpy._masks import cut_equator, unseen
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
@@ -185,7 +183,7 @@ def map2alm_lsq(
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method)
-    (lmax, mmax), library = setting.triangle, _arrays.device_library(fields)
+    (lmax, mmax), library = setting.triangle, memory.device_library(fields)
     device = library.ordinal(fields) if library and setting.kind != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
     parts: list[Array] = []

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, as_double, device_of, namespace, zeros
 from numbasht._checks import has_complex_dtype
-from numbasht._foreign import Array, as_double, device_of, namespace
-from numbasht.healpy._fields import alike, as_array, first_foreign, resized, zeros
+from numbasht.healpy._fields import alike, as_array, first_foreign, resized
 from numbasht.healpy._spectra import by_diagonals
 
 Entries = dict[tuple[int, int], Array]

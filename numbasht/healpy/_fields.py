@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import host_array, is_tensor
+from numbasht._arrays.memory import host_array, is_tensor
+from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
 from numbasht._checks import flag
-from numbasht._foreign import Array, constant, device_of, namespace
 
 
 def first_foreign(value: Any) -> Array | None:
@@ -87,20 +86,6 @@ def nside_of(name: str, maps: Array) -> int:
     if 12 * nside * nside != maps.shape[-1]:
         raise ValueError(f"{name} must have 12 * nside**2 pixels on its last axis; got {maps.shape[-1]}")
     return nside
-
-
-def join(parts: Sequence[Array], axis: int = -2) -> Array:
-    with device_of(parts[0]):
-        return parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(list(parts), axis=axis)
-
-
-def zeros(shape: tuple[int, ...], beside: Array) -> Array:
-    """Of `beside`'s library, device and dtype."""
-    xp = namespace(beside)
-    with device_of(beside):
-        if hasattr(beside, "new_zeros"):
-            return beside.new_zeros(shape)
-        return xp.zeros(shape, beside.dtype)
 
 
 def resized(values: Array, size: int) -> Array:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, as_double, constant
 from numbasht._checks import flag
-from numbasht._foreign import Array, as_double, constant
 from numbasht.healpy import _in_place
 from numbasht.healpy._fields import alike, as_fields, resized
 from numbasht.healpy._triangle import held_by

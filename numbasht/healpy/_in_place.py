@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import is_instance
+from numbasht._arrays.memory import is_instance
+from numbasht._arrays.namespace import Array, device_of
 from numbasht._checks import flag, has_complex_dtype
-from numbasht._foreign import Array, device_of
 from numbasht.healpy._fields import alike
 
 

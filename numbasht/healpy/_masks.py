@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, constant, device_of, indices, namespace
 from numbasht._checks import angle
-from numbasht._foreign import Array, constant, device_of, namespace
-from numbasht._grids import Healpix
-from numbasht._linear import indices
-from numbasht.kernels.modes import UNSEEN, UNSEEN_TOLERANCE
+from numbasht._geometry.grids import Healpix
+from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
 
 
 def unseen(maps: Array) -> Array:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import is_instance
+from numbasht._arrays.memory import is_instance
+from numbasht._arrays.namespace import Array
 from numbasht._checks import integer
-from numbasht._foreign import Array
 
 
 def normal_source(rng: Any) -> Callable[[tuple[int, ...]], Array]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from numbasht import _selection
-from numbasht._arrays import host_array, is_instance, is_tensor
+from numbasht._arrays.memory import host_array, is_instance, is_tensor
 from numbasht._checks import angle, has_complex_dtype
-from numbasht._dispatch import dispatch
-from numbasht._layouts import Problem, make_problem
-from numbasht._linear import Call, memoised, remembered
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import Problem, make_problem
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call, memoised, remembered
 from numbasht._so3 import Rotation
 from numbasht.healpy._fields import as_fields
 from numbasht.healpy._in_place import write_back
@@ -107,5 +107,5 @@ def rotate_alm(
     triangle = held_by("alm", fields, lmax, mmax)
     if triangle.mmax != triangle.lmax:
         raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
-    rotated = dispatch(_call(_selection.method_kind(method), triangle.lmax, *angles), fields)
+    rotated = dispatch(_call(selection.placement_of(method), triangle.lmax, *angles), fields)
     write_back(alm, rotated[0] if axes == 1 else rotated)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, device_of, indices, namespace
 from numbasht._checks import flag
-from numbasht._foreign import Array, device_of, namespace
-from numbasht._linear import indices
 from numbasht.healpy._arguments import whole
 from numbasht.healpy._covariance import Covariance, read_covariance
 from numbasht.healpy._fields import alike

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._foreign import device_of, namespace
+from numbasht._arrays.namespace import device_of, namespace
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
 from numbasht.healpy._masks import numpy_mask, unseen
 from numbasht.healpy._transforms import transform_fields
 from numbasht.healpy._windows import beam, filtered
-from numbasht.kernels.modes import UNSEEN
+from numbasht.kernels.pixels import UNSEEN
 
 
 def smoothing(

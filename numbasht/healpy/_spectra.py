@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._backends import cpu
+from numbasht._arrays.namespace import Array, as_double, device_of, indices, namespace, take, zeros
+from numbasht._backends.cpu import backend as cpu
 from numbasht._checks import flag
-from numbasht._foreign import Array, as_double, device_of, namespace, take
-from numbasht._linear import indices
 from numbasht.healpy._analysis import analyse, analysis_setting
 from numbasht.healpy._arguments import whole
-from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field, zeros
+from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field
 from numbasht.healpy._triangle import Triangle, held_by
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.spectra import CrossSpectra, cross_spectrum

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._foreign import Array, constant, device_of
+from numbasht._arrays.namespace import Array, constant, device_of, join, zeros
 from numbasht.healpy import _in_place
-from numbasht.healpy._fields import as_fields, as_pair, check_count, is_polarised, join, zeros
+from numbasht.healpy._fields import as_fields, as_pair, check_count, is_polarised
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
 from numbasht.healpy._triangle import held_by
 from numbasht.healpy._windows import filtered, gaussian, pixel_window

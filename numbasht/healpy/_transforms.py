@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht import _selection
+from numbasht._arrays.namespace import Array, join, zeros
 from numbasht._checks import MAX_NSIDE, flag, warn
-from numbasht._dispatch import dispatch
-from numbasht._foreign import Array
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import make_problem
+from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._harmonic import Harmonic
-from numbasht._layouts import make_problem
-from numbasht._linear import Call, memoised
-from numbasht._ring_weights import EXACT_DEGREES
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call, memoised
 from numbasht.healpy._arguments import whole
-from numbasht.healpy._fields import join, zeros
 from numbasht.healpy._triangle import Triangle
 
 
@@ -44,7 +43,7 @@ def make_setting(
             f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
             "use iter=0, a lower lmax, or map2alm_lsq"
         )
-    return Setting(nside, triangle, bool(nest), _selection.method_kind(method), iterations, bool(use_weights))
+    return Setting(nside, triangle, bool(nest), selection.placement_of(method), iterations, bool(use_weights))
 
 
 @memoised

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, device_of, indices, namespace, take
 from numbasht._checks import MAX_L
-from numbasht._foreign import Array, device_of, namespace, take
-from numbasht._linear import indices
 from numbasht.healpy._arguments import limit, whole
 
 

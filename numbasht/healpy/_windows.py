@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, as_double, constant, device_of
 from numbasht._checks import angle
-from numbasht._foreign import Array, as_double, constant, device_of
 from numbasht.healpy._fields import alike, resized
 from numbasht.healpy._original import from_healpy
 from numbasht.healpy._triangle import Triangle

@@ -37,7 +37,7 @@ class Memory:
         self.address, self.nbytes, self.owner = address, nbytes, owner
 
 
-class Port:
+class Parameter:
     """An argument that is given anew for each run, as an array's address is. A float must stay a float."""
 
     def __init__(self, value: float = 0) -> None:
@@ -57,7 +57,7 @@ def _word(field: Any) -> int:
         return field.address
     if isinstance(field, float):
         return int(struct.unpack("q", struct.pack("d", field))[0])
-    return 0 if field is None or isinstance(field, Port) else int(field)
+    return 0 if field is None or isinstance(field, Parameter) else int(field)
 
 
 class Arguments:
@@ -68,12 +68,12 @@ class Arguments:
         self.words = (ctypes.c_int64 * len(self._fields))(*map(_word, self._fields))
         self.address = ctypes.addressof(self.words)
         floats = (ctypes.c_double * len(self._fields)).from_buffer(self.words)
-        self._ports = [
+        self._parameters = [
             (floats if isinstance(field.value, float) else self.words, at, field)
             for at, field in enumerate(self._fields)
-            if isinstance(field, Port)
+            if isinstance(field, Parameter)
         ]
 
-    def read_ports(self) -> None:
-        for words, at, port in self._ports:
-            words[at] = port.value
+    def read_parameters(self) -> None:
+        for words, at, parameter in self._parameters:
+            words[at] = parameter.value

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.language import Complexes, Doubles, Longs, inline, load, store
-from numbasht.kernels.modes import Spectra, column_of, load_rows, mode_index, rings_from_rows, rows_from_rings
+from numbasht.kernels.modes import (
+    ModeRows,
+    column_of,
+    load_rows,
+    mode_index,
+    rings_from_rows,
+    rows_from_rings,
+)
 from numbasht.kernels.records import Pairs, Spins, spin_of
 
 
@@ -39,7 +46,7 @@ class Winding(NamedTuple):
 
 
 class Nyquist(NamedTuple):
-    spectra: Spectra
+    mode_rows: ModeRows
     frequency: int
 
 
@@ -131,10 +138,10 @@ def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
 @inline
 def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
     """A circle's highest frequency is also its negative, so each of the two gets half."""
-    spectra = args.spectra
-    at = channel * spectra.map_stride + 2 * row * spectra.half_width
-    at += column_of(args.frequency, spectra.half_width)
-    store(spectra.modes, at, scaled(load(spectra.modes, at), 0.5))
+    mode_rows = args.mode_rows
+    at = channel * mode_rows.map_stride + 2 * row * mode_rows.half_width
+    at += column_of(args.frequency, mode_rows.half_width)
+    store(mode_rows.modes, at, scaled(load(mode_rows.modes, at), 0.5))
 
 
 @inline

@@ -8,14 +8,11 @@ so that a group's orders lie side by side.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Longs, advance, divide, inline, load, narrow, store
-from numbasht.kernels.records import Legendre, Numbers, Pairs
-
-UNSEEN = -1.6375e30
-UNSEEN_TOLERANCE = 1e-5 * abs(UNSEEN)  # wide enough for single precision, and for arithmetic on a map
+from numbasht.kernels.records import Legendre, Pairs
 
 
 class Line(NamedTuple):
@@ -31,7 +28,7 @@ class Line(NamedTuple):
 LINE_FIELDS = len(Line._fields)
 
 
-class Spectra(NamedTuple):
+class ModeRows(NamedTuple):
     modes: Complexes
     half_width: int
     map_stride: int
@@ -45,25 +42,9 @@ class Rows(NamedTuple):
     half_width: int
 
 
-class Pixels(NamedTuple):
-    numbers: Numbers
-    interleaved: int  # 1 if the array is complex
-    map_stride: int  # in real numbers
-    skip_unseen: int
-
-
-class Parts(NamedTuple):
-    """One line's pixels, in either precision. A line with no imaginary part has its real one twice."""
-
-    real: Any
-    imaginary: Any
-    stride: int
-    both: bool
-
-
 class Aliasing(NamedTuple):
     lines: Longs
-    spectra: Spectra
+    mode_rows: ModeRows
 
 
 @inline
@@ -135,9 +116,9 @@ def line_at(row: Longs) -> Line:
 
 
 @inline
-def rows_of(spectra: Spectra, line: Line, map_index: int) -> Rows:
-    own = advance(spectra.modes, map_index * spectra.map_stride)
-    return Rows(advance(own, line.plus), advance(own, line.minus), spectra.half_width)
+def rows_of(mode_rows: ModeRows, line: Line, map_index: int) -> Rows:
+    own = advance(mode_rows.modes, map_index * mode_rows.map_stride)
+    return Rows(advance(own, line.plus), advance(own, line.minus), mode_rows.half_width)
 
 
 @inline
@@ -175,72 +156,9 @@ def alias_modes(args: Aliasing, bin_index: int, line_number: int, map_index: int
     """What a ring FFT and its adjoint do to one bin's modes, apart from a factor of the ring's length."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))
     if bin_index < line.length:
-        rows, total = rows_of(args.spectra, line, map_index), 0j
+        rows, total = rows_of(args.mode_rows, line, map_index), 0j
         m, sign = first_alias(line, bin_index)
         while m <= line.limit:
             total += scaled(load(mode_at(rows, m), 0), sign)
             m, sign = m + line.length, sign * alternating(line.shifted)
         spread_bin(rows, line, bin_index, total)
-
-
-@inline
-def read_real(numbers: Numbers, index: int) -> float:
-    return float(numbers.singles[index]) if numbers.single else numbers.doubles[index]
-
-
-@inline
-def write_real(numbers: Numbers, index: int, value: float) -> None:
-    if numbers.single:
-        numbers.singles[index] = value
-    else:
-        numbers.doubles[index] = value
-
-
-@inline
-def read_complex(numbers: Numbers, index: int) -> complex:
-    if numbers.single:
-        return complex(read_real(numbers, 2 * index), read_real(numbers, 2 * index + 1))
-    return load(numbers.complexes, index)
-
-
-@inline
-def write_complex(numbers: Numbers, index: int, value: complex) -> None:
-    if numbers.single:
-        numbers.singles[2 * index], numbers.singles[2 * index + 1] = value.real, value.imag
-    else:
-        store(numbers.complexes, index, value)
-
-
-@inline
-def parts_of(numbers: Any, pixels: Pixels, line: Line, map_index: int) -> Parts:
-    """`numbers` is `pixels.numbers.singles` or `doubles`, so that a caller chooses outside its loop."""
-    own, both = advance(numbers, map_index * pixels.map_stride), line.imaginary_part >= 0
-    imaginary = advance(own, line.imaginary_part if both else line.real_part)
-    return Parts(advance(own, line.real_part), imaginary, 1 + pixels.interleaved, both)
-
-
-@inline
-def read_pixel(parts: Parts, pixel: int) -> complex:
-    at = narrow(pixel * parts.stride)
-    return complex(float(parts.real[at]), float(parts.imaginary[at]))
-
-
-@inline
-def seen_part(value: float) -> float:
-    return 0.0 if abs(value - UNSEEN) <= UNSEEN_TOLERANCE else value
-
-
-@inline
-def cleaned(pixels: Pixels, line: Line, value: complex) -> complex:
-    """What `read_pixel` gave, without UNSEEN values or a part that the line lacks."""
-    if pixels.skip_unseen:
-        value = complex(seen_part(value.real), seen_part(value.imag))
-    return value if line.imaginary_part >= 0 else complex(value.real, 0.0)
-
-
-@inline
-def write_pixel(parts: Parts, pixel: int, value: complex) -> None:
-    at = narrow(pixel * parts.stride)
-    parts.real[at] = value.real
-    if parts.both:
-        parts.imaginary[at] = value.imag

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Longs, inline, load, store
-from numbasht.kernels.modes import read_complex, write_complex
+from numbasht.kernels.pixels import read_complex, write_complex
 from numbasht.kernels.records import Numbers, Spins, spin_number
 
 

@@ -3,7 +3,7 @@
 A *channel* is one set of orders m >= 0: a real map has one, a complex map two (m and -m). A *pair* is
 a ring and its mirror image, if it has one. A *step* k of a recurrence covers two degrees.
 
-    coefficients, weights   complex [channel, 2 * step + parity, slot]   steps of all groups, end to end
+    coefficients, amplitudes   complex [channel, 2 * step + parity, slot]   steps of all groups, end to end
     modes                   complex [channel, pair, 2, column]           see `modes.py`
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from numbasht.kernels.binding import Memory, Parameter
 from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, Singles, advance, divide, inline
 
 PADDING_STEPS = 20  # zero steps after each group, which the Legendre kernels may run into
@@ -45,7 +46,7 @@ class Groups(NamedTuple):
     orders: Longs  # [spin, group, slot]
     offsets: Longs  # [group + 1]: the first step, padding included
     recurrence: Complexes  # [form, step]: (a, b) for cos²θ, then for sin²θ
-    factors: Complexes  # [2 * step + parity]: what a degree gives to its own weight, and takes from l + 2
+    factors: Complexes  # [2 * step + parity]: what a degree gives to its own amplitude, and takes from l + 2
     total: int
     size_log2: int
     steps: int  # of all groups together
@@ -96,10 +97,14 @@ class Numbers(NamedTuple):
     single: int
 
 
+def numbers(memory: Memory | Parameter, single: bool = False) -> Numbers:
+    return Numbers(memory, memory, memory, int(single))
+
+
 class Sweeps(NamedTuple):
     groups: Groups
     coefficients: Complexes
-    weights: Complexes  # [slab, channel, ...]
+    amplitudes: Complexes  # [slab, channel, ...]
     carries: Complexes  # scratch
     L: int
     L_lower: int
@@ -111,8 +116,8 @@ class Legendre(NamedTuple):
     groups: Groups
     pairs: Pairs
     starts: Starts
-    weights: Complexes
-    weight_parts: Doubles  # the same address
+    amplitudes: Complexes
+    amplitude_parts: Doubles  # the same address
     modes: Complexes
     pair_scales: Doubles  # multiply the modes: quadrature weights, or ones
     real: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.language import Complexes, Doubles, inline, load, store
-from numbasht.kernels.modes import read_real, seen_part, write_real
+from numbasht.kernels.pixels import read_real, seen_part, write_real
 from numbasht.kernels.records import Numbers
 
 

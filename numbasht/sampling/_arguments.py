@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from numbasht._arrays.namespace import Array, as_complex
 from numbasht._checks import MAX_L, MAX_NSIDE, integer
-from numbasht._foreign import Array, as_complex
-from numbasht._grids import map_shape
+from numbasht._geometry.grids import map_shape
 
 
 def band_limit(value: object, name: str = "L") -> int:

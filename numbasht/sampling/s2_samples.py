@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, constant, device_of, namespace, take
 from numbasht._checks import MAX_NSIDE, integer
-from numbasht._foreign import Array, constant, device_of, namespace, take
-from numbasht._grids import Floats, Healpix, Integers, make_grid, map_shape
+from numbasht._geometry.grids import Floats, Healpix, Integers, make_grid, map_shape
 from numbasht.sampling._arguments import band_limit, coefficients, grid_arguments
 
 __all__ = [

@@ -6,7 +6,7 @@ are those of `s2_samples`.
 
 from __future__ import annotations
 
-from numbasht._foreign import Array
+from numbasht._arrays.namespace import Array
 from numbasht.sampling import s2_samples
 from numbasht.sampling._arguments import band_limit, coefficients
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from numbasht import _arrays, _selection
+from numbasht._arrays import memory
+from numbasht._arrays.namespace import Array, as_complex, constant, indices, namespace
 from numbasht._checks import angle as checked_angle
 from numbasht._checks import has_complex_dtype
-from numbasht._dispatch import dispatch
-from numbasht._foreign import Array, as_complex, constant, namespace
-from numbasht._layouts import make_problem
-from numbasht._linear import Call, constant_when_compiled, indices, memoised
-from numbasht._operators.apply import batch_shape
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import make_problem
 from numbasht._operators.rotation import NO_TURN
+from numbasht._runtime import selection
+from numbasht._runtime.apply import batch_shape
+from numbasht._runtime.call import Call, constant_when_compiled, memoised
 from numbasht._s2fft_aliases import generate_rotate_dls
 from numbasht._so3 import Rotation
 
@@ -33,7 +34,7 @@ def _remembered_call(kind: str, L: Any, *angles: float) -> Call:
 @constant_when_compiled
 def _call(method: Any, L: Any, *angles: Any) -> Call:
     checked = (checked_angle("each angle of rotation", angle) for angle in angles)
-    return _remembered_call(_selection.method_kind(method), L, *checked)
+    return _remembered_call(selection.placement_of(method), L, *checked)
 
 
 def _turned_about_z(flm: Array, angle: Any, quarters: int) -> Array:
@@ -46,10 +47,10 @@ def _turned_about_z(flm: Array, angle: Any, quarters: int) -> Array:
     elif angle.ndim or has_complex_dtype(angle):
         raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
     else:
-        angle = angle.to(flm.device, xp.float64) if _arrays.is_tensor(angle) else angle.astype(float)
+        angle = angle.to(flm.device, xp.float64) if memory.is_tensor(angle) else angle.astype(float)
         phases = constant(exact, flm) * xp.exp(-1j * (indices(1 - L, L, flm) * angle))
     turned = flm * phases
-    return turned.to(flm.dtype) if _arrays.is_tensor(flm) else turned.astype(flm.dtype)
+    return turned.to(flm.dtype) if memory.is_tensor(flm) else turned.astype(flm.dtype)
 
 
 def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method: str = "auto") -> Any:
@@ -91,8 +92,8 @@ def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method
         alpha, beta, gamma = rotation
     except (TypeError, ValueError):
         raise TypeError(f"rotation must be three angles (alpha, beta, gamma); got {rotation!r}") from None
-    tensor_angles = _arrays.is_tensor(alpha) or _arrays.is_tensor(beta) or _arrays.is_tensor(gamma)
-    if not (_arrays.is_instance(flm, "jax", "Array") or (tensor_angles and _arrays.is_tensor(flm))):
+    tensor_angles = memory.is_tensor(alpha) or memory.is_tensor(beta) or memory.is_tensor(gamma)
+    if not (memory.is_instance(flm, "jax", "Array") or (tensor_angles and memory.is_tensor(flm))):
         return dispatch(_call(method, L, alpha, beta, gamma), flm)
     # To these libraries a call's own angles would be constants, compiled in and without a gradient.
     quarter_turn, flm = _call(method, L), as_complex("flm", flm)

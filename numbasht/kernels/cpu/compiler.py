@@ -21,7 +21,7 @@ from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from numbasht.kernels import cache
+from numbasht.kernels import disk_cache
 from numbasht.kernels.binding import Kernel
 from numbasht.kernels.language import inline, numba_type
 
@@ -48,7 +48,7 @@ class _DiskCache:
         self._key = (kernel.identity, versions, host, int(config.OPT))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        stored = cache.read("cpu", self._key)
+        stored = disk_cache.read("cpu", self._key)
         if stored is None:
             return None
         context.refresh()
@@ -58,7 +58,7 @@ class _DiskCache:
             return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        cache.write("cpu", self._key, serialize.dumps(result._reduce()))
+        disk_cache.write("cpu", self._key, serialize.dumps(result._reduce()))
 
 
 def _compile(kernel: Kernel, args: Any) -> CFunc:

@@ -1,6 +1,6 @@
 """The Legendre product on a CPU: a block of the recurrence into L1, then a register-tiled matrix product.
 
-A task owns one channel of one group of 8 orders, so each row of weights is 32 real numbers.
+A task owns one channel of one group of 8 orders, so each row of amplitudes is 32 real numbers.
 """
 
 from collections.abc import Callable
@@ -142,11 +142,11 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
         groups, starts = args.groups, args.starts
         group, channel = divide(number, args.channels)
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
-        weights = advance(args.weight_parts, COLUMNS * (channel * groups.steps + offset))
+        amplitudes = advance(args.amplitude_parts, COLUMNS * (channel * groups.steps + offset))
         state, block, parts = local_doubles(_STATE), local_doubles(_BLOCK), local_doubles(_TILE)
         if adjoint:
             for index in range(COLUMNS * (groups.offsets[group + 1] - offset)):
-                weights[index] = 0.0
+                amplitudes[index] = 0.0
         for tile in range(starts.tiles):
             first, length = (
                 starts.firsts[group * starts.tiles + tile],
@@ -166,7 +166,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             for step in range(0, length, STEPS):
                 if step == next_wake:
                     next_wake = _wake(args, state, group * starts.tiles * PAIRS + pair, step)
-                steps, own = min(STEPS, length - step), advance(weights, COLUMNS * (first + step))
+                steps, own = min(STEPS, length - step), advance(amplitudes, COLUMNS * (first + step))
                 if adjoint:
                     run_recurrence(args, state, block, form + offset + first + step, min(STEPS, steps + ROWS))
                     for k in range(0, steps, ROWS):

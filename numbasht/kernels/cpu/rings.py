@@ -22,21 +22,8 @@ from numbasht.kernels.language import (
     local_complexes,
     store,
 )
-from numbasht.kernels.modes import (
-    LINE_FIELDS,
-    Line,
-    Parts,
-    Pixels,
-    Rows,
-    Spectra,
-    cleaned,
-    column_of,
-    line_at,
-    parts_of,
-    read_pixel,
-    rows_of,
-    write_pixel,
-)
+from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, column_of, line_at, rows_of
+from numbasht.kernels.pixels import Parts, Pixels, cleaned, parts_of, read_pixel, write_pixel
 
 
 class Bundle(NamedTuple):
@@ -58,7 +45,7 @@ class RingFfts(NamedTuple):
     passes: Longs
     constants: Complexes  # twiddle factors, phases and chirps
     positions: Ints
-    spectra: Spectra
+    mode_rows: ModeRows
     pixels: Pixels
     scratch: Complexes  # [thread, 2, capacity, 4]
     scratch_quads: Quads  # the same address
@@ -184,7 +171,7 @@ def _exchange(
         own, stride = advance(values, number), 4 if line.length == bundle.bins else 1
         if not pixels:
             _exchange_modes(
-                rows_of(args.spectra, line, map_index), line, advance(values, number * line.length), adjoint
+                rows_of(args.mode_rows, line, map_index), line, advance(values, number * line.length), adjoint
             )
         elif numbers.single:
             _exchange_pixels(

@@ -1,4 +1,4 @@
-"""The quarter turn of `euler.py` on a CPU.
+"""The quarter turn of `kernels/rotation.py` on a CPU.
 
 A task owns one degree of one channel. A vector holds rows of one parity, which take the same part of
 each term.
@@ -7,8 +7,8 @@ each term.
 from collections.abc import Callable
 
 from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
-from numbasht.kernels.euler import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 from numbasht.kernels.language import divide, inline, load, local_doubles
+from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 
 
 def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int], None]:

@@ -1,4 +1,4 @@
-"""The sweeps between coefficients and weights on a CPU. A task owns one channel of one group."""
+"""The sweeps between coefficients and amplitudes on a CPU. A task owns one channel of one group."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from numbasht.kernels.language import (
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
-from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
+from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises
 _ROW, _MASKS = 2 * GROUP_SIZE, 4 * GROUP_SIZE
@@ -105,18 +105,18 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
         base, offset = groups.bases[group], groups.offsets[group]
         rows = 2 * (groups.offsets[group + 1] - offset - PADDING_STEPS)
         origin = 2 * GROUP_SIZE * (channel * groups.steps + offset)
-        weights, coefficients = advance(args.weights, origin), advance(args.coefficients, origin)
+        amplitudes, coefficients = advance(args.amplitudes, origin), advance(args.coefficients, origin)
         factors = advance(groups.factors, 2 * offset)
         if adjoint:
-            change_basis(weights, factors, rows)
-            sweep_orders(weights, base, rows, base)
-            sweep_spin(args, weights, base, rows, group, channel)
-            copy_degrees(args, weights, coefficients, group, channel)
+            change_basis(amplitudes, factors, rows)
+            sweep_orders(amplitudes, base, rows, base)
+            sweep_spin(args, amplitudes, base, rows, group, channel)
+            copy_degrees(args, amplitudes, coefficients, group, channel)
         else:
-            copy_degrees(args, coefficients, weights, group, channel)
-            top = advance(weights, GROUP_SIZE * (rows - 1))
+            copy_degrees(args, coefficients, amplitudes, group, channel)
+            top = advance(amplitudes, GROUP_SIZE * (rows - 1))
             sweep_spin(args, top, base + rows - 1, rows, group, channel)
             sweep_orders(top, base + rows - 1, rows, base)
-            change_basis(weights, factors, rows)
+            change_basis(amplitudes, factors, rows)
 
     return task

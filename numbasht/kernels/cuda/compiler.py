@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht.kernels import cache
+from numbasht.kernels import disk_cache
 from numbasht.kernels.binding import Kernel
 from numbasht.kernels.language import numba_type
 
@@ -91,8 +91,8 @@ def cubin(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]
     """`compile_kernel` through the disk cache. Machine code runs on any driver of its major CUDA version."""
     toolkit = metadata.version("numba-cuda"), metadata.version("cuda-bindings").split(".")[0]
     key = (kernel.identity, tuple(bounds), capability, toolkit)
-    code = cache.read("cuda", key)
+    code = disk_cache.read("cuda", key)
     if code is None:
         code = compile_kernel(kernel, args, bounds, capability).cubin
-        cache.write("cuda", key, code)
+        disk_cache.write("cuda", key, code)
     return code

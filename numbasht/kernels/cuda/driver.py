@@ -101,7 +101,7 @@ class Event:
         return 1e-3 * float(check(driver.cuEventElapsedTime(start._handle.value, self._handle.value)))
 
 
-class Launch:
+class KernelLaunch:
     """A kernel with its arguments bound once. Calling it with a stream enqueues it."""
 
     def __init__(self, name: str, function: Any, args: Any, blocks: int, threads: int, shared: int) -> None:
@@ -114,7 +114,7 @@ class Launch:
         self._address = ctypes.addressof(self._pointers)
 
     def __call__(self, stream: int) -> None:
-        self._arguments.read_ports()
+        self._arguments.read_parameters()
         check(driver.cuLaunchKernel(*self._shape, stream, self._address, 0))
 
 
@@ -170,7 +170,7 @@ class Device:
 
     def bind(
         self, kernel: Kernel, args: Any, bounds: Bounds, blocks: int, threads: int, shared: int
-    ) -> Launch:
+    ) -> KernelLaunch:
         with self._loading:
             if (kernel, bounds) not in self._functions:
                 module = check(driver.cuModuleLoadData(cubin(kernel, args, bounds, self.capability)))
@@ -178,4 +178,4 @@ class Device:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
                 self._functions[kernel, bounds] = function
-        return Launch(kernel.name, self._functions[kernel, bounds], args, blocks, threads, shared)
+        return KernelLaunch(kernel.name, self._functions[kernel, bounds], args, blocks, threads, shared)

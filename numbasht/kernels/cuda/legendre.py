@@ -37,7 +37,7 @@ def analysis_shared_bytes(warps: int) -> int:
 class Column(NamedTuple):
     channel: int
     order: int
-    origin: int  # of its weights
+    origin: int  # of its amplitudes
 
 
 @inline
@@ -51,7 +51,7 @@ def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int
 
 @inline
 def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> Column:
-    """One of the block's 8 columns. Past the last channel it is empty, and points at the first's weights."""
+    """One of the block's 8 columns. Past the last channel it is empty, with the first one's amplitudes."""
     slot, channel = index & ((1 << groups.size_log2) - 1), first_channel + (index >> groups.size_log2)
     used = channel < channels
     channel = channel if used else first_channel
@@ -124,7 +124,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
             store_parts(args, column.channel, pair + 8 * r, column.order, even, odd)
 
     def kernel(args: Legendre) -> None:
-        """modes[pair, column] = Σ p[k](pair) weights[k, column].
+        """modes[pair, column] = Σ p[k](pair) amplitudes[k, column].
 
         A block owns a tile of pairs for one group, and a warp `warp_pairs` of them. Lane 4 g + t runs
         stretch t for every 8th pair from g, and ends with their sums for columns t and t + 4.
@@ -139,7 +139,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
         first = starts.firsts[group * starts.tiles + tile] + stretch * length
         row = 1 << groups.size_log2
         origin = column_at(groups, args.channels, group, channel, (g >> 1) + 4 * (g & 1)).origin
-        weights = advance(args.weights, origin + 2 * row * first)
+        amplitudes = advance(args.amplitudes, origin + 2 * row * first)
         coefficients = _coefficients(args, group, pair, first)
 
         sums, p, u = local_doubles(sum_count), local_complexes(count), local_doubles(count)
@@ -147,15 +147,15 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
             sums[index] = 0.0
         for r in range(count):
             p[r], u[r] = 0j, _variable(args, pair + 8 * r)
-        upcoming = load(weights, 0), load(weights, row), load(coefficients, 0)
+        upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)
         step, next_wake = 0, 0
         while step < length:
             if step == next_wake:
                 next_wake = wake(args, p, group, pair, stretch, length, step)
             for _ in range(STEPS_AT_ONCE):
                 even, odd, ab = upcoming
-                weights, coefficients = advance(weights, 2 * row), advance(coefficients, 1)
-                upcoming = load(weights, 0), load(weights, row), load(coefficients, 0)
+                amplitudes, coefficients = advance(amplitudes, 2 * row), advance(coefficients, 1)
+                upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)
                 accumulate(sums, p, even, odd)
                 step_on(p, u, ab)
             step += STEPS_AT_ONCE
@@ -182,7 +182,7 @@ def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> N
     column = column_at(groups, args.channels, group, channel, simt.thread() & 7)
     row = simt.thread() >> 3
     while row < 2 * (groups.offsets[group + 1] - groups.offsets[group]):
-        store(args.weights, slab_origin + column.origin + (row << groups.size_log2), 0j)
+        store(args.amplitudes, slab_origin + column.origin + (row << groups.size_log2), 0j)
         row += simt.threads() >> 3
 
 
@@ -212,7 +212,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
 
     @inline
     def add_partials(partials: Complexes, pending: Pending, share: int) -> None:
-        """Sum two stretches of one entry over the warps, and add them to the weights."""
+        """Sum two stretches of one entry over the warps, and add them to the amplitudes."""
         own = advance(partials, 4 * _ROW * share)
         total = load(own, 0)
         for warp in range(1, warps):
@@ -223,7 +223,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         simt.add_to(advance(target, pending.stretch_stride), total.imag)
 
     def kernel(args: Legendre) -> None:
-        """weights[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
+        """amplitudes[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
 
         A block owns one slab of one group and takes its tiles in turn, so sums always have the same
         order. A warp keeps the modes of `warp_pairs` pairs in registers. Lane 4 g + t holds column g and
@@ -240,7 +240,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         part, entry, row = simt.thread() & 1, (simt.thread() >> 1) & 31, simt.thread() >> 6
         summed = column_at(groups, args.channels, group, channel, entry >> 2)
         sums = advance(
-            args.weight_parts, 2 * (slab_origin + summed.origin + (row << groups.size_log2)) + part
+            args.amplitude_parts, 2 * (slab_origin + summed.origin + (row << groups.size_log2)) + part
         )
         posted = advance(simt.shared_complexes(), _ROW * (2 * row + part) + entry)
         own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)

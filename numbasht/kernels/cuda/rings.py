@@ -24,22 +24,8 @@ from numbasht.kernels.language import (
     narrow,
     store,
 )
-from numbasht.kernels.modes import (
-    LINE_FIELDS,
-    Line,
-    Parts,
-    Pixels,
-    Rows,
-    Spectra,
-    cleaned,
-    column_of,
-    line_at,
-    parts_of,
-    read_pixel,
-    rows_of,
-    spread_bin,
-    write_pixel,
-)
+from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, column_of, line_at, rows_of, spread_bin
+from numbasht.kernels.pixels import Parts, Pixels, cleaned, parts_of, read_pixel, write_pixel
 
 IN_FLIGHT = 4  # loads that a thread issues before it needs the first
 
@@ -67,7 +53,7 @@ class FftTables(NamedTuple):
 class RingFfts(NamedTuple):
     pieces: Longs  # [piece]: a Line, then a Piece
     tables: FftTables
-    spectra: Spectra
+    mode_rows: ModeRows
     pixels: Pixels
     scratch: Complexes  # [block, capacity]
     capacity: int
@@ -184,7 +170,7 @@ def _write_pixels(
 @inline
 def synthesise_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
     values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
-    rows, slope = rows_of(args.spectra, line, map_index), 2 * piece.residue + line.shifted
+    rows, slope = rows_of(args.mode_rows, line, map_index), 2 * piece.residue + line.shifted
     below, above = divide(line.limit + piece.bins - 1, piece.bins)[0], divide(line.limit, piece.bins)[0]
     # The orders that share a bin are summed by Horner's rule, which leaves out the lowest one's phase.
     step = half_turns(slope, piece.splits)
@@ -235,7 +221,7 @@ def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map
         first = _bin(first, IN_FLIGHT)
     _run(args, work, piece)
     rows, twist = (
-        rows_of(args.spectra, line, map_index),
+        rows_of(args.mode_rows, line, map_index),
         Twist(piece.residue * line.shifted, piece.splits * line.shifted),
     )
     first = simt.thread()

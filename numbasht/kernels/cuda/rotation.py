@@ -1,4 +1,4 @@
-"""The quarter turn of `euler.py` on a GPU.
+"""The quarter turn of `kernels/rotation.py` on a GPU.
 
 A block is one warp, and owns a tile of 128 rows of one degree of one channel. A thread owns four of them,
 32 apart, which therefore take the same part of each term. The lanes stage 32 pairs of steps at a time in
@@ -8,8 +8,8 @@ shared memory, so the inner loop makes two loads for 24 multiplications.
 from collections.abc import Callable
 
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.euler import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 from numbasht.kernels.language import Complexes, advance, divide, inline, load, local_doubles, store
+from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 
 THREADS, ROWS = 32, 4
 TILE = THREADS * ROWS

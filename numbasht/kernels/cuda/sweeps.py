@@ -1,4 +1,4 @@
-"""The sweeps between coefficients and weights, with each serial chain split over a block by a scan.
+"""The sweeps between coefficients and amplitudes, with each serial chain split over a block by a scan.
 
 A block owns 8 columns of one group, and walks along their degrees a tile at a time: downwards, or
 upwards for the adjoint. A thread owns a segment of 8 degrees of one column, in the order of travel.
@@ -24,7 +24,7 @@ from numbasht.kernels.language import (
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, spin_of
-from numbasht.kernels.rotations import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
+from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 SEGMENT = 8
 CARRIES = 16  # that a sweep hands from tile to tile: 8 columns of 2 parities
@@ -194,7 +194,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     @inline
     def load_segment(args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int) -> None:
         groups = args.groups
-        source = advance(args.weights if adjoint else args.coefficients, column.origin)
+        source = advance(args.amplitudes if adjoint else args.coefficients, column.origin)
         lowest = 0 if adjoint else lowest_degree(args, column.channel, column.order) - base
         for e in range(SEGMENT):
             values[e] = 0j
@@ -208,7 +208,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     def store_segment(
         args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int
     ) -> None:
-        target = advance(args.coefficients if adjoint else args.weights, column.origin)
+        target = advance(args.coefficients if adjoint else args.amplitudes, column.origin)
         lowest = lowest_degree(args, column.channel, column.order) - base
         for e in range(SEGMENT):
             at = row + travel * e
@@ -247,7 +247,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
                 simt.barrier()  # otherwise one lies between saving a carry and loading it
 
         target = advance(
-            args.coefficients if adjoint else args.weights, _own_column(args, group, channel).origin
+            args.coefficients if adjoint else args.amplitudes, _own_column(args, group, channel).origin
         )
         row = simt.thread() >> 3
         while owned and row < 2 * PADDING_STEPS:

@@ -1,0 +1,98 @@
+"""Array code written once for NumPy, CuPy, PyTorch and JAX.
+
+No library is imported here: an array can only come from one that is loaded already.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Array = Any
+
+# Package, its array class, and its module of NumPy-like functions.
+_LIBRARIES = (("cupy", "ndarray", "cupy"), ("torch", "Tensor", "torch"), ("jax", "Array", "jax.numpy"))
+
+
+def namespace(array: object) -> Any:
+    """The module whose functions act on `array`: cupy, torch, jax.numpy, or numpy for anything else."""
+    for package, array_class, functions in _LIBRARIES:
+        if isinstance(array, getattr(sys.modules.get(package), array_class, ())):
+            return sys.modules[functions]
+    return np
+
+
+def device_of(array: Array) -> AbstractContextManager[object]:
+    """A context for work on `array`. CuPy alone computes on the current device, not on its operands'."""
+    return array.device if _belongs_to("cupy", array) else nullcontext()
+
+
+def constant(values: ArrayLike, beside: Array) -> Array:
+    """Host `values` as the same kind of array as `beside`, and on its device."""
+    xp, values = namespace(beside), np.asarray(values)
+    if _belongs_to("torch", beside):
+        return xp.as_tensor(values.copy(), device=beside.device)  # it refuses negative strides
+    with device_of(beside):
+        return xp.asarray(values)
+
+
+def as_complex(name: str, value: Any) -> Array:
+    """The argument `name` as a complex array of its own kind, in single precision only if it came so."""
+    xp = namespace(value)
+    if xp is np:
+        if hasattr(value, "__cuda_array_interface__"):
+            raise TypeError(f"{name} must be a NumPy, CuPy, PyTorch or JAX array; got {type(value).__name__}")
+        value = np.asarray(value)
+        if value.dtype.kind not in "biufc":
+            raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+    if _belongs_to("torch", value):
+        return value.to(xp.complex64 if value.dtype in (xp.float32, xp.complex64) else xp.complex128)
+    # Python's `complex` means double precision, or the best that JAX is configured for.
+    with device_of(value):
+        return value.astype(np.complex64 if value.dtype.char in "fF" else complex, copy=False)
+
+
+def as_double(array: Array, is_complex: bool = False) -> Array:
+    """In double precision, or the best that JAX is configured for. A complex array stays complex."""
+    xp = namespace(array)
+    if _belongs_to("torch", array):
+        return array.to(xp.complex128 if is_complex or array.is_complex() else xp.float64)
+    with device_of(array):
+        return array.astype(complex if is_complex or array.dtype.kind == "c" else float, copy=False)
+
+
+def take(array: Array, index: Array) -> Array:
+    """`array[..., index]` in C order, for an integer `index` of the same kind that is within bounds."""
+    if _belongs_to("torch", array):
+        return array[..., index].contiguous()
+    return namespace(array).take(array, index, axis=-1)
+
+
+def indices(first: int, stop: int, beside: Array) -> Array:
+    """A range of integers made on `beside`'s device, so that no table is copied there or compiled in."""
+    if _belongs_to("torch", beside):
+        return namespace(beside).arange(first, stop, device=beside.device)
+    return first + namespace(beside).arange(stop - first)  # given a start, an older JAX makes a table
+
+
+def join(parts: Sequence[Array], axis: int = -2) -> Array:
+    with device_of(parts[0]):
+        return parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(list(parts), axis=axis)
+
+
+def zeros(shape: tuple[int, ...], beside: Array) -> Array:
+    """Of `beside`'s library, device and dtype."""
+    xp = namespace(beside)
+    with device_of(beside):
+        if hasattr(beside, "new_zeros"):
+            return beside.new_zeros(shape)
+        return xp.zeros(shape, beside.dtype)
+
+
+def _belongs_to(package: str, array: object) -> bool:
+    return bool(namespace(array).__name__ == package)

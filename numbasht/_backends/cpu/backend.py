@@ -1,0 +1,173 @@
+"""The CPU backend: compiled tasks shared over a pool of threads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import groupby
+from threading import RLock
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbasht import _threads
+from numbasht._backends.base import Backend, Launch, LineFfts
+from numbasht._backends.cpu.fft_tables import BundleTable
+from numbasht._backends.cpu.memory import free_host_bytes
+from numbasht._backends.cpu.teams import Job, Tasks
+from numbasht._geometry.grids import Integers
+from numbasht._tables.pairs import Tiling
+from numbasht._tables.passes import fft_size
+from numbasht.kernels.binding import Kernel, Memory, Parameter
+from numbasht.kernels.cpu import elements, legendre, pages, rings, rotation, sweeps
+from numbasht.kernels.cpu.simd import host_registers
+from numbasht.kernels.elements import Box, tiles_across
+from numbasht.kernels.modes import ModeRows
+from numbasht.kernels.pixels import Pixels
+from numbasht.kernels.records import Legendre, Sweeps
+from numbasht.kernels.rotation import QuarterTurn
+
+_ALIGNMENT = 64
+_WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
+
+_backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """A thread that was in a transform does not exist in the child, and would hold its lock for ever."""
+    for backend in _backends:
+        backend._lock, backend.running = RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
+@dataclass(frozen=True)
+class CpuConfig:
+    """Opaque: print it, or pass it to another plan. Its fields may change in any release."""
+
+    vector_lanes: int
+    vector_registers: int
+
+
+def default_config() -> CpuConfig:
+    return CpuConfig(*host_registers())
+
+
+def _most_threads() -> int:
+    """That a job bound now may ever use."""
+    return max(os.cpu_count() or 1, _threads.num_threads())
+
+
+class CpuBackend(Backend):
+    name, ordinal, group_size = "cpu", None, legendre.GROUP_SIZE
+    batch_bytes, host_stream = 32 << 20, 0  # a chunk that stays in the last cache
+    config: CpuConfig
+
+    def __init__(self, config: CpuConfig) -> None:
+        super().__init__()
+        self.config = config
+        _backends.add(self)
+
+    def exclusive(self, stream: int) -> AbstractContextManager[Any]:
+        return self._lock
+
+    def free_bytes(self) -> int:
+        return free_host_bytes()
+
+    def allocate(self, nbytes: int) -> Memory:
+        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        return Memory(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, nbytes, block)
+
+    def upload(self, array: NDArray[Any]) -> Memory:
+        array = np.ascontiguousarray(array)
+        self.table_bytes += array.nbytes
+        return Memory(array.ctypes.data, array.nbytes, array)
+
+    def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
+        ctypes.memmove(memory.address, host_address, nbytes)
+
+    def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
+        ctypes.memmove(host_address, memory.address, nbytes)
+
+    def fill_tables(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            launch(0)
+
+    def each(
+        self,
+        body: Callable[..., None],
+        args: Any,
+        box: tuple[int, int, int],
+        *,
+        slow: bool = False,
+        transposing: bool = False,
+    ) -> Launch:
+        tiled = Box(
+            *box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
+        )
+        across, down = tiles_across(tiled)
+        nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else 2.0)
+        return Tasks(Kernel(elements.each, (body,)), (tiled, args), across * down * box[2], nanoseconds)
+
+    def tiling(self, adjoint: bool) -> Tiling:
+        return Tiling(legendre.PAIRS, legendre.PAIRS, 1, 1, legendre.STEPS)
+
+    def slabs(self, groups: int, pairs: int, channels: int) -> int:
+        return 1
+
+    def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
+        return 128 * fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line) * _most_threads()
+
+    def sweeps(self, args: Sweeps, adjoint: bool) -> Launch:
+        nanoseconds = args.groups.steps * args.channels * (100.0 + 50.0 * args.groups.spins.largest)
+        return Tasks(Kernel(sweeps.sweeps, (adjoint,)), args, args.groups.total * args.channels, nanoseconds)
+
+    def legendre(self, args: Legendre, adjoint: bool) -> Launch:
+        kernel = Kernel(legendre.legendre, (adjoint, self.config.vector_lanes, self.config.vector_registers))
+        nanoseconds = 0.7 * args.groups.steps * args.pairs.total * args.channels
+        return Tasks(kernel, args, args.groups.total * args.channels, nanoseconds)
+
+    def line_ffts(self, lines: Integers) -> LineFfts:
+        table = BundleTable(lines)
+        tables = [
+            self.upload(part)
+            for part in (lines, table.bundles, table.passes, table.constants, table.positions)
+        ]
+        count, capacity, points = len(table.bundles), table.capacity, table.points
+
+        def launches(mode_rows: ModeRows, pixels: Pixels, maps: int, adjoint: bool) -> list[Launch]:
+            threads = min(count * maps, _most_threads())
+            scratch = self.workspace("fft", 128 * capacity * threads)
+            args = rings.RingFfts._make([*tables, mode_rows, pixels, scratch, scratch, capacity, maps])
+            return [
+                Tasks(Kernel(rings.ring_ffts, (adjoint,)), args, count * maps, 12.0 * points * maps, threads)
+            ]
+
+        return launches
+
+    def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
+        if nbytes < _WORTH_TOUCHING:
+            return []
+        args = pages.Pages._make([target, target, nbytes])
+        return [Tasks(Kernel(pages.touch), args, nbytes // pages.HUGE_PAGE + 2, 0.1 * nbytes)]
+
+    def fused(self, launches: list[Launch]) -> list[Launch]:
+        runs = groupby(launches, lambda launch: isinstance(launch, Tasks))
+        return [
+            launch
+            for are_tasks, run in runs
+            for launch in ([Job(cast(list[Tasks], list(run)))] if are_tasks else run)
+        ]
+
+    def quarter_turn(self, args: QuarterTurn) -> Launch:
+        L, config = args.source.L, self.config
+        kernel = Kernel(rotation.quarter_turn, (config.vector_lanes, config.vector_registers))
+        nanoseconds = args.channels * L * L * (5.0 + 0.12 * L / config.vector_lanes)
+        return Tasks(kernel, args, L * args.channels, nanoseconds)

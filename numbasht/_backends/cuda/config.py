@@ -1,0 +1,177 @@
+"""Launch configurations, as a pure function of a problem's sizes and a device's limits.
+
+The constants were measured on an H100 80GB HBM3 with `benchmarks/calibrate.py`. Other cards get the same
+shapes within their own limits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numbasht.kernels.cuda.legendre import analysis_shared_bytes
+
+_DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
+_MOST_SLABS = 4  # the sweeps add them up one after another
+_FULL_RATE_FP64 = ((8, 0), (9, 0), (10, 0))  # A100, H100 and B200; the others have a 32nd of the rate or less
+
+
+class Limits(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # that one block may ask for
+
+
+class Sizes(NamedTuple):
+    L: int
+    orders: int
+    pairs: int  # of rings
+    channels: int  # maps in a batch, twice that if they are complex
+
+
+class Blocks(NamedTuple):
+    """The shape of a Legendre kernel's blocks."""
+
+    warp_pairs: int
+    warps: int
+    resident: int  # blocks on a multiprocessor, which sets the registers of a thread
+
+    @property
+    def pairs(self) -> int:
+        return self.warp_pairs * self.warps
+
+
+@dataclass(frozen=True)
+class CudaConfig:
+    """Opaque: print it, or pass it to another plan. Its fields may change in any release."""
+
+    tile_product: str
+    group_size: int
+    synthesis: Blocks
+    analysis: Blocks
+    slabs: int  # separate sums in analysis, at most; a batch that fills the card needs fewer
+    sweep_threads: int
+    fft_points: int  # lines are cut into pieces of this size where their lengths allow
+    fft_shared_points: int  # longer FFTs make their passes through global memory
+    fft_threads: int  # on a multiprocessor
+    dense_rings: int  # grids of up to this many rings are resampled in θ by a matrix product, not by FFTs
+
+
+def tile_products(capability: tuple[int, int]) -> list[str]:
+    """Those that a card can run, fastest first."""
+    needs = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}
+    return [name for name, lowest in needs.items() if capability >= lowest]
+
+
+def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
+    """Enough for about three rounds of blocks, as the longest takes three times the mean."""
+    return -(-3 * limits.multiprocessors * analysis.resident // blocks)
+
+
+def most_sweep_threads(limits: Limits) -> int:
+    """Before compute capability 9, shuffles take registers for a fallback, and 128 a thread are too few."""
+    return 512 if limits.capability >= (9, 0) else 256
+
+
+def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
+    """Wide blocks shorten each serial chain; narrow ones do less work, given enough to fill a card."""
+    threads = next(
+        threads
+        for fewest, threads in ((24, 32), (6, 128), (1.5, 256), (0, 512))
+        if blocks_per_multiprocessor >= fewest
+    )
+    return min(threads, max(32, 1 << (L - 1).bit_length()))
+
+
+def _group_size(sizes: Sizes) -> int:
+    """A small transform waits for its chain of sweeps, which smaller groups shorten, not for its products."""
+    products = sizes.pairs * sizes.L * sizes.orders * sizes.channels
+    if sizes.L < 64 or products >= 1 << 27:
+        return 8
+    return 2 if sizes.L > 128 and products < 1 << 24 else 4
+
+
+def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
+    tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
+    # Larger tiles add to memory less often, but waste more at the ends of the rings.
+    synthesis, analysis = (
+        Blocks(32, 2, 6),
+        Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2),
+    )
+    if tile_product == "shuffle":  # the most that fits in the registers
+        synthesis, analysis = Blocks(16, 4, 2), Blocks(8, 4, 2)
+    column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
+    slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
+    shared_points = limits.shared_bytes // 16
+    return CudaConfig(
+        tile_product=tile_product,
+        group_size=group_size,
+        synthesis=synthesis,
+        analysis=analysis,
+        slabs=slabs,
+        sweep_threads=min(
+            _sweep_threads(sizes.L, column_sets / limits.multiprocessors), most_sweep_threads(limits)
+        ),
+        # Few lines finish sooner in more pieces, although each piece reads its whole line.
+        fft_points=min(
+            1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
+        ),
+        fft_shared_points=shared_points,
+        fft_threads=640 if limits.capability >= (9, 0) else 512,  # as many as leave enough registers
+        dense_rings=_DENSE_RINGS if limits.capability in _FULL_RATE_FP64 else 0,
+    )
+
+
+def candidates(limits: Limits) -> dict[str, list[Any]]:
+    """The values that the tuner tries for each field."""
+    shared_points = limits.shared_bytes // 16
+    analysis = Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)
+    return {
+        "analysis": [
+            blocks for blocks in analysis if analysis_shared_bytes(blocks.warps) <= limits.shared_bytes
+        ],
+        "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
+        "group_size": [8, 4, 2],
+        "slabs": [1, 2, 4, 8],
+        "sweep_threads": [
+            threads for threads in (32, 64, 128, 256, 512) if threads <= most_sweep_threads(limits)
+        ],
+        "fft_threads": [512, 640, 768],
+        "fft_points": [points for points in (512, 1024, 2048, 4096, 8192) if points <= shared_points],
+        "dense_rings": [0, _DENSE_RINGS],
+    }
+
+
+def check_config(config: CudaConfig, limits: Limits) -> None:
+    """A configuration made for one card may ask too much of another."""
+    if config.tile_product not in tile_products(limits.capability):
+        raise ValueError(
+            f"config uses the tile product {config.tile_product}, which compute capability "
+            f"{limits.capability[0]}.{limits.capability[1]} lacks"
+        )
+    if config.sweep_threads > (most := most_sweep_threads(limits)):
+        raise ValueError(
+            f"config needs {config.sweep_threads} threads for the sweeps; this GPU allows {most}"
+        )
+    needed = max(16 * config.fft_shared_points, analysis_shared_bytes(config.analysis.warps))
+    if needed > limits.shared_bytes:
+        raise ValueError(f"config needs {needed} bytes of shared memory; this GPU has {limits.shared_bytes}")
+
+
+class FftClass(NamedTuple):
+    points: int  # the largest FFT that it takes
+    threads: int
+
+
+def fft_classes(config: CudaConfig, limits: Limits, largest: int, pieces: int) -> list[FftClass]:
+    """Size classes for shared memory, largest first, so that short FFTs do not hold a long one's share."""
+    classes = []
+    points = min(largest, config.fft_shared_points)
+    while True:
+        resident = max(1, (limits.shared_bytes + 1024) // (16 * points + 1024))
+        threads = max(32, min(config.fft_threads // resident, points // 8))
+        threads = max(threads, min(points // 8, 128))
+        classes.append(FftClass(points, 1 << (threads.bit_length() - 1)))
+        if points <= 1024 or pieces <= limits.multiprocessors * resident:
+            return classes
+        points = 1 << ((points - 1).bit_length() - 1)

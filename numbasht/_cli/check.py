@@ -1,0 +1,108 @@
+"""`numbasht check`: transform a sky, time it, and compare the results with healpy's."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from numbasht import _threads
+from numbasht._backends.cuda import devices
+from numbasht._cli.skies import Sky
+from numbasht._plan import Plan
+
+_ITERATIONS = 3
+_LARGEST_DIFFERENCE = 1e-9  # healpy's own errors come near this above L = 4096
+_LARGEST_RESIDUAL = 1e-4  # of a band-limited sky, after the last iteration
+
+
+def _row(label: str, *cells: str) -> None:
+    print(f"{label:32}{''.join(f'{cell:>12}' for cell in cells)}", flush=True)
+
+
+def _relative_error(result: Any, reference: Any) -> float:
+    difference, size = np.linalg.norm(result - reference), np.linalg.norm(reference)
+    return float(difference / size if size else difference)
+
+
+def _duration(work: Callable[..., Any], *arguments: Any, repeats: int = 1, **options: Any) -> str:
+    """The shortest time of `repeats` calls."""
+    best = np.inf
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work(*arguments, **options)
+        best = min(best, time.perf_counter() - start)
+    return f"{best:.1f} s" if best >= 1 else f"{1e3 * best:.1f} ms"
+
+
+def _device(plan: Plan) -> str:
+    if plan.backend == "cpu":
+        return f"CPU, threads: {_threads.num_threads()} (`numbasht info` says why no GPU is in use)"
+    from numbasht.kernels.cuda import driver
+
+    ordinal = devices.open_device(None).ordinal
+    return f"GPU {ordinal}, {driver.name_of(ordinal)} (times include copies from and to the host)"
+
+
+class _Field:
+    """I, or Q and U together."""
+
+    def __init__(self, sky: Sky, spin: int) -> None:
+        self.name, self.rows = ("Q, U", slice(1, 3)) if spin else ("I", slice(0, 1))
+        self.plan = Plan(sky.L, spin, sky.nside, "healpix", nest=sky.nest, layout="packed")
+        self.maps = sky.maps[self.rows]
+        self.alm: Any = None
+        self.synthesised: Any = None
+
+    def round_trip(self, iterations: int) -> float:
+        self.alm = self.plan.forward(self.maps, iter=iterations)
+        self.synthesised = self.plan.inverse(self.alm)
+        return _relative_error(self.synthesised, self.maps)
+
+
+def _differences_from_healpy(sky: Sky, fields: list[_Field]) -> list[float]:
+    import healpy
+
+    ring_order = healpy.ring2nest(sky.nside, np.arange(sky.maps.shape[1])) if sky.nest else slice(None)
+    alm = np.concatenate([field.alm for field in fields])
+    their_alm = np.atleast_2d(healpy.map2alm(sky.maps[:, ring_order], sky.L - 1, iter=_ITERATIONS))
+    their_maps = np.atleast_2d(healpy.alm2map(alm.squeeze(), sky.nside, sky.L - 1))
+    forward = [_relative_error(field.alm, their_alm[field.rows]) for field in fields]
+    inverse = [_relative_error(field.synthesised[:, ring_order], their_maps[field.rows]) for field in fields]
+    _row(f"  forward, iter={_ITERATIONS}", *(f"{each:.1e}" for each in forward))
+    _row("  inverse", *(f"{each:.1e}" for each in inverse))
+    return forward + inverse
+
+
+def run(sky: Sky) -> bool:
+    """Print the report, and return whether the results are right."""
+    fields = [_Field(sky, spin) for spin in ((0, 2) if len(sky.maps) == 3 else (0,))]
+    print(f"Map      {sky.description}\nDegrees  0 to {sky.L - 1}\nDevice   {_device(fields[0].plan)}\n")
+    _row("Time", *(field.name for field in fields))
+    _row("  first round trip, with set-up", *(_duration(field.round_trip, 0) for field in fields))
+    _row("  forward", *(_duration(field.plan.forward, field.maps, repeats=3) for field in fields))
+    _row("  inverse", *(_duration(field.plan.inverse, field.alm, repeats=3) for field in fields))
+
+    print("Residual |f - inverse(forward(f))| / |f|")
+    for iterations in range(_ITERATIONS + 1):
+        residuals = [field.round_trip(iterations) for field in fields]
+        _row(f"  iter={iterations}", *(f"{each:.1e}" for each in residuals))
+    if not sky.band_limited:
+        print(f"  The residual stays large if the map has noise, a mask or degrees above {sky.L - 1}.")
+
+    compared = find_spec("healpy") is not None
+    print("Relative difference from healpy" if compared else "healpy is not installed, so is not compared.")
+    differences = _differences_from_healpy(sky, fields) if compared else []
+
+    # Written so that a NaN fails.
+    if not all(each <= _LARGEST_DIFFERENCE for each in differences):
+        passed, verdict = False, f"FAILED: the difference from healpy is above {_LARGEST_DIFFERENCE:.0e}."
+    elif sky.band_limited and not all(each <= _LARGEST_RESIDUAL for each in residuals):
+        passed, verdict = False, f"FAILED: the last residual is above {_LARGEST_RESIDUAL:.0e}."
+    else:
+        passed, verdict = True, "OK: numbasht agrees with healpy." if compared else "OK: the sky round-trips."
+    print(f"\n{verdict}")
+    return passed

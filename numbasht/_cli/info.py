@@ -1,0 +1,71 @@
+"""What `show_config` prints."""
+
+from __future__ import annotations
+
+import os
+import platform
+from importlib import metadata
+
+from numbasht import _threads
+from numbasht._backends.cpu import backend as cpu
+from numbasht._backends.cuda import devices
+from numbasht._runtime import plans, selection
+from numbasht._version import __version__
+from numbasht.kernels import disk_cache
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _cache_folder() -> str:
+    if (folder := disk_cache.folder()) is None:
+        return "none; set NUMBASHT_CACHE_DIR"
+    nearest = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)
+    writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+    return str(folder) if writable else f"{folder} (not writable; set NUMBASHT_CACHE_DIR)"
+
+
+def _gpu_lines() -> list[tuple[str, str]]:
+    if selection.placement_of("auto") == "cpu":
+        return [("GPU", "not in use: NUMBASHT_METHOD asks for the CPU")]
+    if reason := devices.why_not():
+        return [("GPU", f"not in use: {reason}")]
+    from numbasht.kernels.cuda import driver
+
+    lines = [("CUDA driver", "{}.{}".format(*driver.driver_version()))]
+    for ordinal in range(driver.device_count()):
+        capability = driver.capability_of(ordinal)
+        verdict = "usable" if capability >= devices.LOWEST_CAPABILITY else "too old to use"
+        text = f"{driver.name_of(ordinal)}, compute capability {capability[0]}.{capability[1]}, {verdict}"
+        lines.append((f"GPU {ordinal}", text))
+    return lines
+
+
+def show_config() -> None:
+    """Print versions, devices, and why a GPU is or is not in use.
+
+    Examples
+    --------
+    >>> import numbasht
+    >>> numbasht.show_config()  # doctest: +ELLIPSIS
+    numbasht ...
+    """
+    packages = "numpy", "scipy", "numba", "numba-cuda", "cuda-bindings", "healpy", "jax", "torch"
+    lines = [
+        ("numbasht", __version__),
+        ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        *((package, _version(package)) for package in packages),
+        ("CPU", f"{_threads.num_threads()} threads, vectors of {cpu.default_config().vector_lanes} float64"),
+        *_gpu_lines(),
+        ("compile cache", _cache_folder()),
+        ("cached plans", f"{plans.cached_bytes() / 1e6:.1f} MB"),
+    ]
+    for name, value in lines:
+        print(f"{name:15}{value}")
+
+
+show_config.__module__ = "numbasht"  # for its pickles

@@ -1,0 +1,1 @@
+"""Grids, and the checked parameters of a transform on one."""

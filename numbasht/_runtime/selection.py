@@ -1,0 +1,104 @@
+"""Which backend a transform runs on, and with which configuration."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from numbasht._backends.base import Backend
+from numbasht._backends.cpu import backend as cpu
+from numbasht._backends.cpu.backend import CpuConfig
+from numbasht._backends.cuda import devices
+from numbasht._backends.cuda.backend import CudaBackend, limits_of
+from numbasht._backends.cuda.config import CudaConfig, Sizes, check_config, configure
+from numbasht._checks import choice
+from numbasht._geometry.problem import Problem
+from numbasht._runtime import tuning
+
+if TYPE_CHECKING:
+    from numbasht.kernels.cuda.driver import Device
+
+Config = CudaConfig | CpuConfig
+
+# s2fft's names for its back ends are here too. "gpu" is a GPU at any size, if there is one.
+_METHODS = {
+    "auto": "auto",
+    "cpu": "cpu",
+    "cuda": "cuda",
+    "numpy": "cpu",
+    "jax": "auto",
+    "jax_cuda": "gpu",
+    "jax_ssht": "auto",
+    "jax_healpy": "auto",
+    "torch": "auto",
+}
+_NAMES = tuple(_METHODS)
+
+
+def placement_of(method: Any) -> str:
+    """One of auto, cpu, cuda and gpu."""
+    kind = _METHODS[choice("method", method, _NAMES)]
+    if kind in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
+        replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, _NAMES)]
+        return kind if replaced == "auto" else replaced
+    return kind
+
+
+def gpu_pays(problem: Problem, maps: int) -> bool:
+    """For host arrays. With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256."""
+    return problem.L * problem.maps.parts * maps >= 1 << 26
+
+
+def choose_ordinal(kind: str, device: int | None) -> int | None:
+    """The GPU that a kind of method takes, or None for the CPU."""
+    if kind == "cpu":
+        if device is not None:
+            raise ValueError(f"device must be None with method 'cpu'; got {device}")
+        return None
+    if kind == "cuda" or device is not None:
+        return devices.open_device(device).ordinal
+    usable = devices.usable_device()
+    return None if usable is None else usable.ordinal
+
+
+def sizes_of(problem: Problem, batch: int) -> Sizes:
+    return Sizes(problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs)
+
+
+def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
+    return configure(sizes_of(problem, batch), limits_of(device))
+
+
+@lru_cache(256)
+def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
+    """The winner of an earlier tuning of this very problem and batch, or else the planner's choice."""
+    if ordinal is None:
+        return cpu.default_config()
+    device = devices.open_device(ordinal)
+    return tuning.remembered(problem, device, batch) or planned_config(problem, device, batch)
+
+
+def tuned_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
+    """`default_config`, after tuning if that was never done. A CPU has nothing to tune."""
+    if ordinal is None:
+        return cpu.default_config()
+    device = devices.open_device(ordinal)
+    if (config := tuning.remembered(problem, device, batch)) is None:
+        config = tuning.tune(problem, device, batch, planned_config(problem, device, batch))[0]
+        default_config.cache_clear()
+    return config
+
+
+def make_backend(ordinal: int | None, config: Any) -> Backend:
+    if not isinstance(config, CpuConfig | CudaConfig):
+        raise TypeError(f"config must be another plan's config; got {config!r}")
+    if isinstance(config, CpuConfig) != (ordinal is None):
+        raise ValueError(
+            f"config must come from a plan on the {'CPU' if ordinal is None else 'GPU'}; got {config}"
+        )
+    if isinstance(config, CpuConfig):
+        return cpu.CpuBackend(config)
+    device = devices.open_device(ordinal)
+    check_config(config, limits_of(device))
+    return CudaBackend(device, config)

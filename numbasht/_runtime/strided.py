@@ -1,0 +1,83 @@
+"""Arrays that are not in the kernels' own form: where they lie, and the step that gathers them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from numbasht._arrays.memory import BFLOAT16, View
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.problem import Space
+from numbasht.kernels import gathering
+from numbasht.kernels.binding import Memory
+
+_KINDS = {
+    **dict.fromkeys(map(np.dtype, "?BHILQ"), gathering.UNSIGNED),
+    **dict.fromkeys(map(np.dtype, "bhilq"), gathering.SIGNED),
+    **dict.fromkeys(map(np.dtype, "efdFD"), gathering.FLOAT),
+    BFLOAT16: gathering.BRAIN_FLOAT,
+}
+
+
+def _axes(view: View) -> list[tuple[int, int]]:
+    """Sizes and strides, fastest first, with axes merged where they can be."""
+    if view.strides is None:
+        return [(math.prod(view.shape), view.dtype.itemsize)]
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = axes[-1][0] * size, axes[-1][1]
+        elif size != 1:
+            axes.append((size, stride))
+    return axes
+
+
+def _extent(view: View) -> tuple[int, int]:
+    """The lowest address of an array that is not empty, and the first one past it."""
+    low, high = view.address, view.address + view.dtype.itemsize
+    for size, stride in _axes(view):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
+
+
+def may_overlap(first: View, second: View) -> bool:
+    (low, high), (other_low, other_high) = _extent(first), _extent(second)
+    return low < other_high and other_low < high and 0 not in first.shape and 0 not in second.shape
+
+
+def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int], Launch]:
+    """A `Buffer.gather` for this array."""
+    dtype, axes = view.dtype, _axes(view)
+    kind = _KINDS.get(dtype, gathering.BRAIN_FLOAT if dtype.name == "bfloat16" else None)
+    if kind is None:
+        raise TypeError(
+            f"{space.name} must hold booleans, integers or floats of 16 to 64 bits in native byte order; "
+            f"got dtype {dtype}"
+        )
+    parts = 1 + (dtype.kind == "c")
+    part_bytes = dtype.itemsize // parts
+    if view.address % part_bytes or any(stride % part_bytes for _, stride in axes):
+        raise ValueError(f"{space.name} must be aligned to {part_bytes} bytes; pass a contiguous copy")
+    if len(axes) > gathering.MAX_AXES:
+        raise ValueError(
+            f"{space.name} must have at most {gathering.MAX_AXES} separately strided axes; got {len(axes)}, "
+            "so pass a contiguous copy"
+        )
+    sizes, strides = zip(*axes, *[(1, 0)] * (gathering.MAX_AXES - len(axes)), strict=True)
+    lowest = Memory(_extent(view)[0], 0)
+    sign = -1.0 if view.negated else 1.0
+    source = lowest, lowest, lowest, view.address - lowest.address, sizes, strides
+    form = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
+
+    def gather(target: Memory, first: int, maps: int) -> Launch:
+        args = gathering.Gathering(
+            *source, *form, target, 1 + space.is_complex, first * space.size, space.size
+        )
+        return backend.each(gathering.gather, args, (space.size, 1, maps))
+
+    return gather

@@ -1,0 +1,89 @@
+"""Time candidate configurations on the card at hand, and remember the fastest."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from numbasht._backends.cuda.backend import CudaBackend, limits_of
+from numbasht._backends.cuda.config import Blocks, CudaConfig, candidates
+from numbasht._geometry.problem import Problem
+from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._operators.timing import step_times
+from numbasht._version import __version__
+from numbasht.kernels import disk_cache
+
+if TYPE_CHECKING:
+    from numbasht.kernels.cuda.driver import Device
+
+FORMAT = 1
+_WORTH_CHANGING = 0.98  # a smaller gain is within the noise
+
+
+def _key(problem: Problem, device: Device, batch: int) -> tuple[object, ...]:
+    """The cache adds a digest of the kernels, so any change to them retires what was remembered."""
+    return "tuned", FORMAT, __version__, device.name, dataclasses.astuple(problem), batch
+
+
+def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | None:
+    """An earlier winner, unless it is missing, stale or damaged."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        stored = json.loads(disk_cache.read("cuda", _key(problem, device, batch)) or b"")
+        if stored["format"] == FORMAT:
+            fields = stored["config"]
+            return CudaConfig(**fields | {name: Blocks(*fields[name]) for name in ("synthesis", "analysis")})
+    return None
+
+
+def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) -> float:
+    """The card's time for one map's inverse and, if the grid allows it, forward transform."""
+    sphere, total = SphereTables(problem, CudaBackend(device, config)), 0.0
+    largest = problem.grid.largest_band_limit(problem.mmax)
+    for name in ("inverse", "forward") if largest is None or largest >= problem.L else ("inverse",):
+        operator = Transform(sphere, name)
+        maps = operator.reserve(batch, staged=True)
+        total += (
+            sum(time for _, time in step_times(operator, maps, repeats=9 if problem.L < 2048 else 1)) / maps
+        )
+    return total
+
+
+def search(
+    problem: Problem, device: Device, batch: int, start: CudaConfig, report: Callable[[int, int], None]
+) -> tuple[CudaConfig, float, float]:
+    """Vary one field at a time. Returns the winner, its time, and the time of `start`."""
+    trials: list[dict[str, Any]] = [
+        {name: value}
+        for name, values in candidates(limits_of(device)).items()
+        for value in values
+        if value != getattr(start, name)
+    ]
+    report(0, len(trials))
+    best, first = start, seconds(problem, device, batch, start)
+    shortest = first
+    for done, trial in enumerate(trials, 1):
+        config = dataclasses.replace(best, **trial)
+        with suppress(MemoryError):
+            if (time := seconds(problem, device, batch, config)) < _WORTH_CHANGING * shortest:
+                best, shortest = config, time
+        report(done, len(trials))
+    return best, shortest, first
+
+
+def _progress_bar(done: int, total: int) -> None:
+    end = "\n" if done == total else ""
+    print(
+        f"\rtuning [{'#' * done}{'.' * (total - done)}] {done}/{total}", end=end, file=sys.stderr, flush=True
+    )
+
+
+def tune(problem: Problem, device: Device, batch: int, start: CudaConfig) -> tuple[CudaConfig, float, float]:
+    """`search` with a progress bar. The winner is remembered."""
+    result = search(problem, device, batch, start, _progress_bar)
+    content = json.dumps({"format": FORMAT, "config": dataclasses.asdict(result[0])})
+    disk_cache.write("cuda", _key(problem, device, batch), content.encode())
+    return result

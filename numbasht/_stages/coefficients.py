@@ -1,0 +1,71 @@
+"""The stages on the harmonic side."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.problem import Problem
+from numbasht._tables.groups import GroupTable
+from numbasht.kernels import packing, recurrence, vectors
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.records import Groups, Numbers, Spins, Sweeps
+
+
+class Coefficients:
+    """Packing, the sweeps, and the sums of `iter`."""
+
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        self.problem, self.backend = problem, backend
+        self.table = GroupTable(problem, backend.group_size)
+        self.map_bytes = 16 * self.table.channel_size * problem.signs
+
+    @cached_property
+    def spins(self) -> Spins:
+        spins = np.array(self.problem.spins, np.int64)
+        return Spins(self.backend.upload(spins), spins.size, int(np.abs(spins).max()), self.problem.signs)
+
+    @cached_property
+    def groups(self) -> Groups:
+        table, backend, steps = self.table, self.backend, int(self.table.offsets[-1])
+        groups = Groups(
+            spins=self.spins,
+            bases=backend.upload(table.bases),
+            orders=backend.upload(table.orders),
+            offsets=backend.upload(table.offsets),
+            recurrence=backend.table(32 * steps),
+            factors=backend.table(32 * steps),
+            total=len(table),
+            size_log2=table.size.bit_length() - 1,
+            steps=steps,
+        )
+        args = recurrence.RecurrenceTable(groups)
+        backend.fill_tables([backend.each(recurrence.fill_recurrence, args, (len(table), 1, 1), slow=True)])
+        return groups
+
+    @cached_property
+    def _origins(self) -> Memory:
+        return self.backend.upload(self.table.origins)
+
+    def pack(self, flm: Numbers, coefficients: Memory, maps: int, adjoint: bool, plain: bool) -> Launch:
+        p, table = self.problem, self.table
+        component_size = p.coefficients.size // (2 if p.components else 1)
+        layout = p.L, p.mmax, p.L_lower, p.packed, component_size, plain
+        args = packing.Packing(
+            flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout
+        )
+        orders = p.L if adjoint and not p.packed else p.mmax + 1
+        return self.backend.each(packing.unpack if adjoint else packing.pack, args, (orders, p.L, maps))
+
+    def sweep(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int, adjoint: bool) -> Launch:
+        """The two buffers may be one. The adjoint spoils `amplitudes`."""
+        p = self.problem
+        sizes = p.L, p.L_lower, maps * p.signs, slabs
+        return self.backend.sweeps(Sweeps(self.groups, coefficients, amplitudes, None, *sizes), adjoint)
+
+    def refine(self, out: Memory, estimate: Memory, first: Memory, round_trip: Memory, maps: int) -> Launch:
+        size = self.table.channel_size
+        args = vectors.Refinement(out, estimate, first, round_trip, size)
+        return self.backend.each(vectors.refine, args, (size, 1, maps * self.problem.signs))

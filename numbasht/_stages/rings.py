@@ -1,0 +1,147 @@
+"""The stages on a set of rings."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numbasht._backends.base import Launch, LineFfts
+from numbasht._geometry.grids import Colatitudes, Floats, Integers
+from numbasht._stages.coefficients import Coefficients
+from numbasht._tables.lines import column, ring_lines
+from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
+from numbasht.kernels import modes, nested, recurrence
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.cuda.resampling import TARGET_PAIRS
+from numbasht.kernels.meridians import RingModes
+from numbasht.kernels.pixels import Pixels
+from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts, numbers
+
+
+class Rings:
+    """The Legendre product, and for a grid's own rings, their FFTs."""
+
+    def __init__(self, coefficients: Coefficients, colatitudes: Colatitudes, resampled: bool = False) -> None:
+        self.coefficients, self.problem, self.backend = (
+            coefficients,
+            coefficients.problem,
+            coefficients.backend,
+        )
+        self.table = PairTable(self.problem, colatitudes, resampled)
+        self.map_bytes = 16 * self.table.channel_size * self.problem.signs
+        self._starts: dict[Tiling, Starts] = {}
+
+    def _padded(self, values: Floats | Integers, fill: int = 0) -> Memory:
+        room = max(TARGET_PAIRS, *(self.backend.tiling(adjoint).pairs for adjoint in (False, True)))
+        return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]))
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        table = self.table
+        mirrored = self._padded((table.rings[:, 1] >= 0).astype(np.int64))
+        limits = self._padded(table.limits, -1)
+        return Pairs(
+            self._padded(table.cos), self._padded(table.sin), limits, mirrored, len(table), table.half_width
+        )
+
+    def holding(self, ring_modes: Memory) -> RingModes:
+        return RingModes(self.pairs, ring_modes, self.problem.real)
+
+    def scales(self, by_ring: Floats) -> Memory:
+        return self._padded(by_ring[self.table.rings[:, 0]])
+
+    @cached_property
+    def ones(self) -> Memory:
+        return self._padded(np.ones(len(self.table)))
+
+    def legendre_table_bytes(self, directions: tuple[bool, ...]) -> int:
+        """About what the tables of these directions would add to the plan."""
+        groups = self.coefficients.table
+        total = 0 if self._starts else 64 * int(groups.offsets[-1])
+        for tiling in {self.backend.tiling(adjoint) for adjoint in directions} - self._starts.keys():
+            total += len(groups) * (len(self.table) + tiling.pairs) * (4 + 16 * tiling.stretches)
+        return total
+
+    def fft_table_bytes(self) -> int:
+        """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
+        per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, and if no ring can be split
+        return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(self.problem.grid.lengths).sum())
+
+    def _start_table(self, tiling: Tiling) -> Starts:
+        if tiling not in self._starts:
+            backend, groups = self.backend, self.coefficients.table
+            firsts, lengths = tile_ranges(groups, self.table, tiling)
+            tiles, entries = firsts.shape[1], firsts.size * tiling.pairs
+            starts = Starts(
+                backend.upload(firsts),
+                backend.upload(lengths),
+                backend.table(4 * entries),
+                backend.table(16 * entries * tiling.stretches),
+                tiles,
+                tiling.pairs,
+                tiling.stretches,
+                tiling.wake_interval,
+                first_polar_pair(self.table, tiling),
+            )
+            args = recurrence.StartTable(
+                self.coefficients.groups, self.pairs, starts, backend.upload(groups.norms)
+            )
+            box = tiles * tiling.pairs, len(groups), 1
+            backend.fill_tables([backend.each(recurrence.fill_starts, args, box, slow=True)])
+            self._starts[tiling] = starts
+        return self._starts[tiling]
+
+    def slabs(self, maps: int) -> int:
+        return self.backend.slabs(len(self.coefficients.table), len(self.table), maps * self.problem.signs)
+
+    def legendre(
+        self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool
+    ) -> Launch:
+        tables = self.coefficients.groups, self.pairs, self._start_table(self.backend.tiling(adjoint))
+        sizes = self.problem.real, maps * self.problem.signs, self.slabs(maps)
+        return self.backend.legendre(
+            Legendre(*tables, amplitudes, amplitudes, ring_modes, scales, *sizes), adjoint
+        )
+
+    @cached_property
+    def _lines(self) -> Integers:
+        return ring_lines(self.problem, self.table)
+
+    @cached_property
+    def _ffts(self) -> LineFfts:
+        return self.backend.line_ffts(self._lines)
+
+    def _mode_rows(self, ring_modes: Memory) -> modes.ModeRows:
+        return modes.ModeRows(ring_modes, self.table.half_width, self.map_bytes // 16)
+
+    def fft(
+        self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool
+    ) -> list[Launch]:
+        space, nest = self.problem.maps, self.problem.nest
+        in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
+        pixels = Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen)
+        ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
+        if nest and adjoint:
+            return [self._reorder(f, in_ring_order, maps, to_ring=True), *ffts]
+        return [*ffts, self._reorder(in_ring_order, f, maps, to_ring=False)] if nest else ffts
+
+    def _reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
+        space, nside = self.problem.maps, self.problem.nside or 1
+        args = nested.Reordering(source, target, nside.bit_length() - 1, 1 + space.is_complex, to_ring)
+        box = nside * nside, 1, 12 * maps * space.size // self.problem.grid.size
+        return self.backend.each(nested.reorder, args, box)
+
+    @cached_property
+    def _aliased_lines(self) -> tuple[Any, int, int]:
+        aliased = self._lines[column(self._lines, "length") <= 2 * column(self._lines, "limit")]
+        if len(aliased) == 0:
+            return None, 0, 0
+        return self.backend.upload(aliased), int(column(aliased, "length").max()), len(aliased)
+
+    def alias(self, ring_modes: Memory, maps: int) -> list[Launch]:
+        """`fft` and then its adjoint, divided by the ring's length. Most rings need nothing at all."""
+        lines, longest, count = self._aliased_lines
+        args = modes.Aliasing(lines, self._mode_rows(ring_modes))
+        return [self.backend.each(modes.alias_modes, args, (longest, count, maps))] if count else []

@@ -1,0 +1,147 @@
+"""Rotation of coefficients by Euler angles: three turns about z, with a quarter turn about y between each.
+
+A turn about z is a phase. A quarter turn multiplies each degree l by Δ_km = d^l_km(π/2), which is never
+stored. With W_j = (j-1)!! / j!! and s_m² = W_(l-m) W_(l+m), row k is Δ_km = (-1)^(l-m) s_m q_m, where
+
+    q_(m-1) = 2 k s_m² q_m - q_(m+1)
+
+Downwards this is stable, and it may start from any positive value where the row is still negligible. So
+nothing needs rescaling on the way, and the row's known value or slope at m = 0 normalises it at the end.
+The kernels leave out the sign (-1)^(l-m). That makes their quarter turn Q its own inverse and adjoint, and
+with Z(a) = exp(-ima), the rotation by (α, β, γ) is Z(α + π/2) Q Z(β) Q Z(γ - π/2).
+
+A *channel* is a real field, and a complex field is two. Its *terms* are s_m a_lm for m >= 0, halved at
+m = 0, in the order complex [channel, l (l + 1) / 2 + m]. As Δ_k,-m = (-1)^(l+k) Δ_km, a row takes a term's
+real part where l + k + m is even, and its imaginary part elsewhere.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from numbasht.kernels.arithmetic import alternating, conj, half_turns, scaled, times_i
+from numbasht.kernels.language import Complexes, Doubles, advance, inline, load, store
+from numbasht.kernels.pixels import read_complex, write_complex
+from numbasht.kernels.records import Numbers
+
+# Up to 128 rows may share a starting order. The last of them then grows by less than SEED**-2.
+SEED = 2.0**-200
+TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
+
+
+class Angle(NamedTuple):
+    ticks: int
+    rest: float  # radians, less than a tick
+
+
+class Terms(NamedTuple):
+    values: Complexes
+    ratios: Doubles  # W_j for j < 2 L
+    L: int
+
+
+class Conversion(NamedTuple):
+    """Between a caller's coefficients and terms."""
+
+    flm: Numbers
+    terms: Terms
+    angle: Angle  # of a turn about z on the way to terms
+    packed: int  # healpy's order, for a real field
+
+
+class QuarterTurn(NamedTuple):
+    """From terms to terms, with a turn about z afterwards."""
+
+    source: Terms
+    target: Terms
+    angle: Angle
+    channels: int
+
+
+@inline
+def _phase(angle: Angle, m: int) -> complex:
+    """exp(-i m angle). The product is exact, so high orders lose no digits."""
+    return conj(half_turns(m * angle.ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * angle.rest))
+
+
+@inline
+def degree_of(terms: Terms, channel: int, l: int) -> Complexes:
+    return advance(terms.values, (channel * terms.L * (terms.L + 1) + l * (l + 1)) >> 1)
+
+
+@inline
+def scale_squared(terms: Terms, l: int, m: int) -> float:
+    return terms.ratios[l - m] * terms.ratios[l + m]
+
+
+@inline
+def starting_order(l: int, k: int) -> int:
+    """Where rows from k on are below 1e-18, or else l. It has the parity of l."""
+    turning_point = math.sqrt((l + 0.5) * (l + 0.5) - k * k)
+    skirt = 4.0 + 13.0 * (k * k / turning_point) ** (1 / 3)
+    return l - (max(l - int(turning_point + skirt), 0) & ~1)
+
+
+@inline
+def finish_row(
+    args: QuarterTurn, channel: int, l: int, k: int, q: tuple[float, float], sums: tuple[float, float]
+) -> None:
+    """Store row k's term, after pairs of steps from the starting order for as long as m > 0.
+
+    `q` holds the last two values, the latest second, and `sums` those over even and over odd l + m.
+    """
+    centre, beside = q if l & 1 else (q[1], q[0])
+    even, odd = sums
+    if (l | k) & 1 == 0:
+        even += centre * load(degree_of(args.source, channel, l), 0).real
+    scale = args.source.ratios[l]
+    if (l + k) & 1:
+        factor = scale / abs(beside - k * scale * scale * centre)
+    else:
+        factor = scale_squared(args.source, l, k) / abs(scale * centre)
+    term = scaled(complex(odd, even) if k & 1 else complex(even, odd), 2.0 * factor) * _phase(args.angle, k)
+    store(degree_of(args.target, channel, l), k, term if k else complex(0.5 * term.real, 0.0))
+
+
+@inline
+def _position(args: Conversion, m: int, l: int, field: int) -> int:
+    L = args.terms.L
+    if args.packed:
+        return ((field * L * (L + 1) + m * (2 * L - 1 - m)) >> 1) + l
+    return (field * L + l) * (2 * L - 1) + L - 1 + m
+
+
+@inline
+def _term_scale(terms: Terms, l: int, m: int) -> float:
+    return math.sqrt(scale_squared(terms, l, m)) * (1.0 if m else 0.5)
+
+
+@inline
+def to_terms(args: Conversion, m: int, l: int, field: int) -> None:
+    if m > l:
+        return
+    terms, at = args.terms, _position(args, m, l, field)
+    factor, plus = scaled(_phase(args.angle, m), _term_scale(terms, l, m)), read_complex(args.flm, at)
+    if args.packed:
+        store(degree_of(terms, field, l), m, (plus if m else complex(plus.real, 0.0)) * factor)
+    else:
+        mirror = scaled(conj(read_complex(args.flm, at - 2 * m)), alternating(m))
+        store(degree_of(terms, 2 * field, l), m, scaled(plus + mirror, 0.5) * factor)
+        store(degree_of(terms, 2 * field + 1, l), m, scaled(times_i(mirror - plus), 0.5) * factor)
+
+
+@inline
+def from_terms(args: Conversion, m: int, l: int, field: int) -> None:
+    """It also writes the zeros of the 2d layout."""
+    terms, at, real, imaginary = args.terms, _position(args, m, l, field), 0j, 0j
+    if m <= l:
+        factor = 1.0 / _term_scale(terms, l, m)
+        if args.packed:
+            write_complex(args.flm, at, scaled(load(degree_of(terms, field, l), m), factor))
+        else:
+            real = scaled(load(degree_of(terms, 2 * field, l), m), factor)
+            imaginary = scaled(load(degree_of(terms, 2 * field + 1, l), m), factor)
+    if not args.packed:
+        write_complex(args.flm, at - 2 * m, scaled(conj(real - times_i(imaginary)), alternating(m)))
+        write_complex(args.flm, at, real + times_i(imaginary))

@@ -1,0 +1,127 @@
+import os
+import pickle
+import time
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import numbasht
+from numbasht import _threads
+from numbasht._runtime import plans
+from tests.helpers import references
+from tests.helpers.jacobians import HEALPIX, METHODS, PLANS, bound, random_input
+from tests.helpers.references import error, noise
+
+da = pytest.importorskip("dask.array")
+distributed = pytest.importorskip("distributed")
+
+forward = partial(numbasht.forward, **HEALPIX, reality=True, method="cpu")
+
+
+def test_the_result_is_lazy_and_keeps_the_batch_chunks(rng):
+    flm = references.random_flm(rng, 4, spin=1, batch=(5, 2))
+    numbasht.clear_cache()
+    f = numbasht.inverse(da.from_array(flm, (2, 1, 4, 7)), spin=1, **HEALPIX)
+    assert f.chunks == ((2, 2, 1), (1, 1), (48,)) and plans.cached_bytes() == 0
+    assert error(f.compute()[4, 1], references.inverse(flm[4, 1], 1, "healpix", (48,))) < 1e-13
+
+
+@pytest.mark.parametrize("options", PLANS[:4])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_an_array_chunked_along_the_sphere_is_rechunked(rng, options, batch):
+    plan = numbasht.Plan(**options, method="cpu")
+    for name in METHODS:
+        x = random_input(rng, options, name, batch)
+        lazy, expected = bound(plan, name)(da.from_array(x, 3)), bound(plan, name)(x)
+        assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
+        assert error(lazy.compute(), expected) < 1e-14
+
+
+@pytest.mark.parametrize(("given", "dtype"), [("f4", None), (">f4", None), ("i4", None), ("f8", "float32")])
+def test_the_declared_dtype_is_the_computed_one(given, dtype):
+    f = np.ones((2, 48), given)
+    lazy = forward(da.from_array(f, (1, 48)), dtype=dtype)
+    assert lazy.dtype == lazy.compute().dtype == forward(f, dtype=dtype).dtype
+
+
+def test_masked_chunks_and_unknown_batch_sizes(rng):
+    f = np.ma.masked_greater(noise(rng, (4, 48), real=True), 1)
+    chosen = da.from_array(f, (2, 48))[da.arange(4, chunks=2) > 0]
+    result = forward(chosen).compute()
+    assert type(result) is np.ndarray and error(result, forward(f.filled(0)[1:])) < 1e-14
+
+
+def test_the_graph_is_small_and_named_by_its_arguments():
+    f = da.ones((2, 12 * 512**2), chunks=(1, -1))
+    large = partial(forward, f, L=1024, nside=512)
+    assert large().name == large().name != large(iter=1).name
+    assert len(pickle.dumps(large())) < 10_000
+
+
+def test_tasks_take_turns_with_the_threads_of_the_scheduler():
+    running, seen = [], []
+
+    def record(call, chunk):
+        running.append(chunk)
+        time.sleep(0.01)  # lets the other threads in, if they can
+        seen.append((len(running), _threads.num_threads()))
+        running.pop()
+        return forward(chunk)
+
+    with (
+        mock.patch("numbasht._frameworks.dask.run", record),
+        mock.patch.object(_threads, "_chosen", 8),
+        mock.patch("multiprocessing.parent_process", lambda: None),
+        da.core.config.set(scheduler="threads", num_workers=3),
+    ):
+        forward(da.ones((6, 48), chunks=(1, 48))).compute()
+    assert seen == [(1, 3)] * 6
+
+
+def test_errors_come_before_any_computation():
+    plan = numbasht.Plan(**HEALPIX, method="cpu")
+    with pytest.raises(ValueError, match=r"f must have shape \(\.\.\., 48\)"):
+        plan.forward(da.ones((2, 47)))
+    with pytest.raises(TypeError, match="f must hold numbers"):
+        plan.forward(da.zeros(48, dtype="U1"))
+    with pytest.raises(ValueError, match="out must be None for a Dask array"):
+        plan.forward(da.ones(48), out=np.zeros((4, 7), complex))
+    with pytest.raises(TypeError, match=r"f must be a concrete array.*Dask"):
+        plan.solve(da.ones(48))
+
+
+def _die_once(chunk, folder, block_id=None):
+    """The worker that first meets the fifth chunk ends there, with the results that it holds."""
+    if block_id[0] == 4 and not (folder / "died").exists():
+        (folder / "died").touch()
+        os._exit(1)
+    return chunk
+
+
+def _cached_plans():
+    return len(plans._entries)
+
+
+def test_a_cluster_gives_the_serial_result_even_if_a_worker_dies(rng, tmp_path):
+    f = noise(rng, (16, 48), real=True)
+    expected, lazy = forward(f, iter=2), da.from_array(f, (2, 48))
+    loopback = {
+        "host": "127.0.0.1",
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=2, local_directory=str(tmp_path), **loopback
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        for iterations, worker in enumerate(client.nthreads()):  # equal work would be done only once
+            result = client.compute(forward(lazy, iter=iterations), workers=[worker]).result(120)
+            assert error(result, forward(f, iter=iterations)) < 1e-14
+        assert list(client.run(_cached_plans).values()) == [1, 1]
+        before = set(client.run(os.getpid).values())
+        fragile = lazy.map_blocks(_die_once, tmp_path, meta=lazy._meta)
+        assert error(client.compute(forward(fragile, iter=2)).result(120), expected) < 1e-14
+        assert (tmp_path / "died").exists() and not before <= set(client.run(os.getpid).values())

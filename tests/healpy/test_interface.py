@@ -1,0 +1,157 @@
+"""`numbasht.healpy` as a module: its names, batches and refusals."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import numbasht.healpy as ours
+from tests.helpers.healpy_inputs import LMAX, NPIX, NSIDE, assert_same, random_alms
+from tests.helpers.scripts import run_script
+
+healpy = pytest.importorskip("healpy")
+
+FUNCTIONS = [name for name in ours.__all__ if callable(getattr(ours, name))]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_signatures_are_healpys_with_keywords_added(name):
+    own, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, healpy))
+    assert getattr(ours, name).__module__.startswith("numbasht.")
+    positional = [(each.name, each.default) for each in own if each.kind != each.KEYWORD_ONLY]
+    assert positional == [(each.name, each.default) for each in theirs]
+
+
+def test_other_names_come_from_healpy():
+    from numbasht.healpy import nside2npix
+
+    assert (nside2npix, ours.Alm, ours.UNSEEN) == (healpy.nside2npix, healpy.Alm, healpy.UNSEEN)
+    assert ours.__version__ == healpy.__version__
+    assert not hasattr(ours, "no_such_name")
+
+
+WITHOUT_HEALPY = """
+import sys
+import numpy as np, numbasht
+hp = numbasht.healpy
+assert not hasattr(hp, "__wrapped__") and "healpy" not in sys.modules
+sys.modules["healpy"] = None
+maps = hp.smoothing(hp.synfast(np.ones((4, 9)), 4, new=True, rng=0), 0.1, use_weights=True)
+print(hp.anafast(maps, gal_cut=10, nest=True).shape)
+for attempt in lambda: hp.read_map, lambda: hp.alm2map(np.ones(3), 1, pixwin=True):
+    try:
+        attempt()
+    except (AttributeError, ImportError) as error:
+        print(error)
+"""
+
+
+def test_it_works_without_healpy():
+    shape, name, window = run_script(WITHOUT_HEALPY, NUMBASHT_METHOD="cpu").splitlines()
+    assert shape == "(6, 12)"
+    assert re.match("numbasht.healpy.read_map needs healpy.*pip install healpy", name)
+    assert re.match("pixwin=True needs healpy.*pip install healpy", window)
+
+
+# The function, whether it takes maps, the numbers of fields to try, and the other arguments.
+BATCHED = [
+    ("map2alm", True, (1, 3), {"gal_cut": 10}),
+    ("map2alm", True, (2,), {"pol": False}),
+    ("map2alm_spin", True, (2,), {"spin": 1}),
+    ("anafast", True, (1, 3), {}),
+    ("smoothing", True, (1, 3), {"fwhm": 0.2}),
+    ("alm2map", False, (1, 3), {"nside": NSIDE, "fwhm": 0.2}),
+    ("alm2map_spin", False, (2,), {"nside": NSIDE, "spin": 3, "lmax": LMAX}),
+    ("alm2map_der1", False, (1,), {"nside": NSIDE}),
+    ("alm2cl", False, (1, 2), {}),
+    ("smoothalm", False, (1, 3), {"fwhm": 0.2, "inplace": False}),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "takes_maps", "counts", "options"), BATCHED, ids=[row[0] for row in BATCHED]
+)
+def test_axes_before_the_fields_are_a_batch(rng, name, takes_maps, counts, options):
+    for count in counts:
+        batch = rng.normal(size=(2, 3, count, NPIX)) if takes_maps else random_alms(rng, 2, 3, count)
+
+        def alone(fields):
+            return np.atleast_2d(getattr(healpy, name)(fields if len(fields) > 1 else fields[0], **options))
+
+        expected = np.array([[alone(fields) for fields in row] for row in batch])
+        assert_same(getattr(ours, name)(batch, **options), expected)
+        assert getattr(ours, name)(batch[:0], **options).shape == expected[:0].shape
+
+
+def test_a_batch_of_least_squares(rng):
+    batch = rng.normal(size=(2, 3, NPIX))
+    alms, residuals, _ = ours.map2alm_lsq(batch, 8, 8)
+    their_alms, their_residuals, _ = zip(*(healpy.map2alm_lsq(maps, 8, 8) for maps in batch), strict=True)
+    assert_same((alms, residuals), (np.array(their_alms), np.array(their_residuals)), 1e-8)
+
+
+def test_divergence_warns_at_the_callers_line():
+    with pytest.warns(RuntimeWarning, match="lmax=24, nside=8.*map2alm_lsq") as caught:
+        ours.anafast(np.ones(NPIX), lmax=24)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+MAP, ALM, CL = np.ones(NPIX), np.ones(45, complex), np.ones(9)
+READ_ONLY = np.broadcast_to(ALM, (3, 45))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ours.map2alm(MAP[1:]), ValueError, r"maps must have 12 \* nside\*\*2 pixels.*767"),
+        (lambda: ours.map2alm([]), ValueError, "maps must be an array with at least one field"),
+        (lambda: ours.map2alm(1.0), ValueError, "maps must be an array with at least one field"),
+        (lambda: ours.map2alm("sky.fits"), TypeError, "maps must hold numbers"),
+        (lambda: ours.map2alm([MAP, MAP[1:], MAP]), ValueError, "maps must be an array or a regular"),
+        (
+            lambda: ours.map2alm([MAP, MAP]),
+            ValueError,
+            r"maps must hold 1 field, or 3.*\(2, 768\).*pol=False",
+        ),
+        (lambda: ours.map2alm(MAP, 5, 6), ValueError, "mmax must be at most 5; got 6"),
+        (lambda: ours.map2alm(MAP, -1), ValueError, "lmax must be at least 0"),
+        (lambda: ours.map2alm(MAP, 2.5), TypeError, "lmax must be an integer"),
+        (lambda: ours.map2alm(MAP, iter=-1), ValueError, "iter must be at least 0"),
+        (lambda: ours.map2alm(MAP, gal_cut=np.nan), ValueError, "gal_cut must be finite"),
+        (lambda: ours.map2alm(MAP, method="gpu"), ValueError, "method must be one of"),
+        (lambda: ours.map2alm(np.ones(108), nest=True), ValueError, "nest=True needs.*nside=3"),
+        (lambda: ours.map2alm(np.ones(108), use_weights=True), ValueError, "use_weights=True needs.*nside=3"),
+        (lambda: ours.map2alm(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
+        (lambda: ours.anafast(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
+        (lambda: ours.smoothing(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
+        (lambda: ours.map2alm_spin(MAP, 1), ValueError, r"maps must have shape \(..., 2, n\)"),
+        (lambda: ours.map2alm_spin([MAP, MAP], -1), ValueError, "spin must be at least 0"),
+        (lambda: ours.map2alm_spin([MAP, MAP], 3, 2), ValueError, "spin must be at most lmax=2"),
+        (lambda: ours.map2alm_lsq(MAP, 4, 4, maxiter=0), ValueError, "maxiter must be at least 1"),
+        (lambda: ours.anafast(MAP, [MAP] * 3), ValueError, "map2 must have the shape of map1"),
+        (lambda: ours.anafast(MAP, MAP[:192]), ValueError, "map2 must have the shape of map1"),
+        (lambda: ours.alm2map(ALM[1:], 4), ValueError, "alms has 44 coefficients"),
+        (lambda: ours.alm2map(ALM, 4, lmax=5), ValueError, "cannot truncate"),
+        (lambda: ours.alm2map(ALM, 0), ValueError, "nside must be at least 1"),
+        (lambda: ours.alm2map([ALM, ALM], 4), ValueError, "alms must hold 1 field, or 3"),
+        (lambda: ours.alm2map(ALM, 4, fwhm="5"), TypeError, "fwhm must be a concrete real number"),
+        (lambda: ours.alm2map(ALM, 4, pixwin=[CL] * 3), ValueError, "pixwin must be True, False, or"),
+        (lambda: ours.alm2map_der1([ALM, ALM], 4), ValueError, r"alm must have shape \(..., 1, n\)"),
+        (lambda: ours.alm2cl(ALM, lmax=5), ValueError, "alms1 has 45 coefficients.*lmax=5"),
+        (lambda: ours.alm2cl(ALM, ALM[:36]), ValueError, "alms2 must have the shape of alms1"),
+        (lambda: ours.almxfl(ALM, [CL, CL]), ValueError, "fl must be 1-D"),
+        (lambda: ours.smoothalm(READ_ONLY, 0.1), ValueError, "alms is read-only.*inplace=False"),
+        (lambda: ours.smoothalm(ALM, beam_window=[CL] * 3), ValueError, "beam_window must have shape"),
+        (lambda: ours.synalm([CL] * 5), ValueError, "cls must hold 4 spectra.*got 5"),
+        (lambda: ours.synalm([None] * 4), ValueError, "cls must hold a spectrum"),
+        (lambda: ours.synalm(1.0), ValueError, "cls must be a spectrum"),
+        (lambda: ours.synalm(CL + 1j), TypeError, "cls must be real"),
+        (lambda: ours.synalm(CL, rng="seed"), TypeError, "rng must be a seed"),
+        (lambda: ours.synalm(CL, batch=-1), ValueError, "batch must be at least 0"),
+        (lambda: ours.synfast([CL] * 3, 4), ValueError, "unless pol=False; got 2 fields"),
+    ],
+)
+def test_refusals(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,123 @@
+"""Streams, events and arrays for the emulated GPU.
+
+Nothing runs until the host waits for it, and then only what that wait depends on. So work on the wrong
+stream, or without the event that should order it, reads stale data, and a hidden wait empties a queue.
+"""
+
+import ctypes
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from numbasht._arrays import memory
+from numbasht._backends.cuda import devices
+from numbasht.kernels.binding import Parameter, leaves
+from tests.helpers.emulator import EmulatedDevice, emulated
+
+
+class _Queue:
+    def __init__(self):
+        self.work, self.done = [], 0
+
+    def run(self, end=None):
+        while self.done < (len(self.work) if end is None else end):
+            task, self.work[self.done] = self.work[self.done], None
+            self.done += 1
+            task()
+
+
+class _Event:
+    def __init__(self, queues):
+        self._queues, self.wait = queues, lambda: None
+
+    def record(self, stream):
+        self.wait = partial(self._queues[stream].run, len(self._queues[stream].work))
+
+    def hold_back(self, stream):
+        self._queues[stream].work.append(self.wait)
+
+
+class QueuedDevice(EmulatedDevice):
+    """Allocations fail beyond `memory_bytes - taken`, as if another process took that much just then."""
+
+    table_stream, host_stream, taken = 0x10000, 0x20000, 0
+
+    def __init__(self):
+        super().__init__()
+        self.queues = defaultdict(_Queue)
+
+    def new_event(self, timing=False):
+        return _Event(self.queues)
+
+    def wait(self, stream):
+        self.queues[stream].run()
+
+    def allocate(self, nbytes):
+        if nbytes > self.free_bytes() - self.taken:
+            raise MemoryError("the CUDA driver reported CUDA_ERROR_OUT_OF_MEMORY")
+        return super().allocate(nbytes)
+
+    def copy_in(self, target, source, nbytes, stream):
+        self.copy_out(target, ctypes.string_at(source, nbytes), nbytes, stream)
+
+    def copy_out(self, target, source, nbytes, stream):
+        self.queues[stream].work.append(partial(ctypes.memmove, target, source, nbytes))
+
+    def bind(self, kernel, args, *shape):
+        launch = super().bind(kernel, args, *shape)
+        self.bound.clear()  # it would keep the memory alive
+        parameters = [leaf for leaf in leaves(args) if isinstance(leaf, Parameter)]
+
+        def run(values):
+            later = [parameter.value for parameter in parameters]
+            for parameter, value in zip(parameters, values, strict=True):
+                parameter.value = value
+            launch(0)
+            for parameter, value in zip(parameters, later, strict=True):
+                parameter.value = value
+
+        def enqueue(stream):
+            self.queues[stream].work.append(partial(run, [parameter.value for parameter in parameters]))
+
+        enqueue.name = launch.name
+        return enqueue
+
+
+class EmulatedArray:
+    """`values` is a NumPy array on the emulated device's memory."""
+
+    def __init__(self, device, values, stream=0):
+        self.device, self.values, self.stream = device, values, stream
+        self.shape, self.dtype = values.shape, values.dtype
+
+    @classmethod
+    def empty(cls, device, shape, dtype, stream=0):
+        block = device.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        return cls(device, block.owner[: block.nbytes].view(dtype).reshape(shape), stream)
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.values.__array_interface__ | {"stream": self.stream or None}
+
+
+class _EmulatedLibrary(memory.Library):
+    def ordinal(self, array):
+        return array.device.ordinal
+
+    def empty(self, like, shape, dtype, stream, owner=None):
+        return EmulatedArray.empty(like.device, shape, dtype, stream)
+
+
+@contextmanager
+def queued():
+    """Make `method="cuda"` use a `QueuedDevice`, and take `EmulatedArray`s."""
+    device = QueuedDevice()
+    with (
+        emulated(),
+        mock.patch.object(devices, "open_device", lambda ordinal: device),
+        mock.patch.object(memory, "_OTHER", _EmulatedLibrary()),
+    ):
+        yield device

@@ -1,0 +1,127 @@
+"""The CUDA kernels' logic under configurations that reach every branch: emulated, and on a real GPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import numbasht
+from numbasht._backends.cuda import devices
+from numbasht._backends.cuda.config import Blocks, tile_products
+from numbasht._geometry.problem import make_problem
+from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._runtime import selection
+from numbasht._runtime.apply import apply
+from tests.conftest import GPU
+from tests.helpers import references
+from tests.helpers.emulator import emulated
+from tests.helpers.references import error, noise, random_flm
+
+SMALL_TILES = {"synthesis": Blocks(16, 2, 2), "analysis": Blocks(8, 4, 2)}
+
+
+@pytest.fixture(params=["emulated", GPU])
+def configured(request):
+    """Makes a CUDA plan with some fields of the planner's configuration replaced."""
+
+    def make(changes, *args, **options):
+        config = dataclasses.replace(numbasht.Plan(*args, method="cuda", **options).config, **changes)
+        if config.tile_product not in tile_products(devices.open_device(None).capability):
+            pytest.skip(f"this GPU lacks {config.tile_product}")
+        return numbasht.Plan(*args, method="cuda", config=config, **options)
+
+    if request.param == "emulated":
+        with emulated():
+            yield make
+    else:
+        yield make
+
+
+def check_both_directions(plan, rng, L, spin, sampling, real, batch=1):
+    flm = random_flm(rng, L, spin, real, batch=(batch,))
+    f = plan.inverse(flm)
+    assert error(f, np.array([references.inverse(one, spin, sampling, f.shape[1:]) for one in flm])) < 1e-13
+    g = noise(rng, f.shape, real)
+    expected = np.array([references.adjoint(one, L, spin, sampling) for one in g])
+    assert error(plan.inverse_adjoint(g), expected) < 1e-13
+
+
+@pytest.mark.parametrize("tile_product", ["m16n8k4", "m8n8k4", "shuffle"])
+def test_each_tile_product(configured, rng, tile_product):
+    plan = configured({"tile_product": tile_product, **SMALL_TILES}, 20, 0, 7, "healpix", reality=True)
+    check_both_directions(plan, rng, 20, 0, "healpix", True)
+
+
+@pytest.mark.parametrize(("group_size", "spin", "batch"), [(8, -3, 1), (4, 2, 1), (2, 1, 3), (1, 0, 5)])
+def test_group_sizes_share_columns_between_channels(configured, rng, group_size, spin, batch):
+    plan = configured({"group_size": group_size}, 9, spin, 2, "healpix")
+    check_both_directions(plan, rng, 9, spin, "healpix", False, batch)
+
+
+def test_several_tiles_and_slabs(configured, rng):
+    plan = configured({"slabs": 2, **SMALL_TILES}, 60, 0, 36, "healpix", reality=True)
+    check_both_directions(plan, rng, 60, 0, "healpix", True)
+
+
+def test_sweeps_carry_from_tile_to_tile(configured, rng):
+    plan = configured(
+        {"sweep_threads": 64, "group_size": 8, **SMALL_TILES}, 150, 2, 2, "healpix", layout="packed", mmax=19
+    )
+    alm = references.random_alm(rng, 150, 2, mmax=19)
+    assert error(plan.inverse(alm), references.ducc_synthesis(alm, 150, 2, "healpix", (48,), 19)) < 1e-13
+    maps = noise(rng, (2, 48), real=True)
+    assert error(plan.inverse_adjoint(maps), references.ducc_adjoint(maps, 150, 2, "healpix", 19)) < 1e-13
+
+
+@pytest.mark.parametrize("nphi", [1, 2, 7, 30, 64, 77, 96, 101, 160, 236])
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"fft_points": 32}, {"fft_points": 8, "fft_shared_points": 8}],
+    ids=["whole", "split", "global memory"],
+)
+def test_ffts_of_any_length(configured, rng, nphi, limits):
+    plan = configured(limits | SMALL_TILES, 6, sampling="f1", shape=(3, nphi), reality=True)
+    check_both_directions(plan, rng, 6, 0, "f1", True)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "L", "spin", "shape", "dense_rings"),
+    [
+        ("mw", 5, 0, None, 0),
+        ("mw", 4, 1, None, 0),
+        ("mwss", 4, -2, None, 0),
+        ("mwss", 4, 0, None, 99),
+        ("mwss", 5, -1, None, 99),
+        ("cc", 6, 0, (11, 12), 99),
+        ("f1", 3, 2, (21, 5), 99),
+    ],
+)
+def test_resampling_matches_the_cpu(configured, rng, sampling, L, spin, shape, dense_rings):
+    options = {"sampling": sampling, "shape": shape, "reality": spin == 0}
+    plan = configured({"dense_rings": dense_rings, **SMALL_TILES}, L, spin, **options)
+    cpu = numbasht.Plan(L, spin, method="cpu", **options)
+    flm = random_flm(rng, L, spin, spin == 0)
+    f = noise(rng, cpu.inverse(flm).shape, spin == 0)
+    assert error(plan.forward(f), cpu.forward(f)) < 1e-14
+    assert error(plan.forward_adjoint(flm), cpu.forward_adjoint(flm)) < 1e-14
+
+
+def test_iteration_nested_order_and_single_precision_match_the_cpu(configured, rng):
+    options = {"nest": True, "reality": True, "dtype": np.float64}
+    f = noise(rng, 192, real=True).astype(np.float32)
+    result = configured(SMALL_TILES, 11, 0, 4, "healpix", **options).forward(f, iter=2)
+    assert error(result, numbasht.Plan(11, 0, 4, "healpix", "cpu", **options).forward(f, iter=2)) < 1e-14
+
+
+@pytest.mark.parametrize(("sampling", "nside"), [("healpix", 2), ("mw", None)])
+def test_maps_of_several_spins_share_launches(any_method, rng, sampling, nside):
+    problem = dataclasses.replace(make_problem(5, 2, nside, sampling), spin_count=4)
+    ordinal = selection.choose_ordinal(any_method, None)
+    sphere = SphereTables(
+        problem, selection.make_backend(ordinal, selection.default_config(problem, ordinal, 4))
+    )
+    flm, f = noise(rng, (4, 5, 9)), noise(rng, (4, *problem.maps.shape))
+    for name, values in ("inverse", flm), ("forward", f):
+        plans = [numbasht.Plan(5, spin, nside, sampling, "cpu") for spin in (2, 1, 0, -1)]
+        expected = np.array([getattr(plan, name)(one) for plan, one in zip(plans, values, strict=True)])
+        assert error(apply(Transform(sphere, name), values), expected) < 1e-14
