@@ -21,8 +21,10 @@ from suite.cases import CPU_CASES, GPU_CASES, Case, array_module, median_seconds
 
 import numbasht
 from numbasht import _threads
-from numbasht._operators.spherical import Transform
-from numbasht._operators.timing import step_times
+from numbasht._backends.cuda import pool
+from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._operators.spherical import Harmonic
+from numbasht._runtime.timing import launch_times
 
 STAGES = {"pack": "packing", "sweeps": "sweeps", "legendre": "Legendre", "ring_ffts": "ring FFTs"}
 
@@ -37,7 +39,7 @@ def ceilings(backend: str) -> tuple[float, float]:
         if backend == "cuda":
             xp.copyto(target, source)
         else:
-            _threads.share(
+            pool.share(
                 lambda rows: [np.copyto(target[i], source[i]) for i in rows],
                 range(64),
                 _threads.num_threads(),
@@ -49,11 +51,11 @@ def ceilings(backend: str) -> tuple[float, float]:
 
 def stage_lines(case: Case, backend: str, flops: float, bandwidth: float) -> list[str]:
     plan = numbasht.Plan(**case.arguments, method=backend, batch=case.batch)
-    sphere, lines = plan._sphere, []
+    sphere, lines = plan._tables, []
     problem, channels = sphere.problem, case.batch * sphere.problem.signs
     count, sines = case.L * (case.L + 1) / 2 * channels, problem.grid.rings.sin.sum()
     modes = 16 * sines * case.L * channels  # only m < L sin θ counts, here and in the product
-    for name in "inverse", "forward":
+    for name, direction in ("inverse", INVERSE), ("forward", FORWARD):
         written = 16 * problem.coefficients.size * case.batch if name == "forward" else 16 * count
         floors = {
             "packing": (16 * count + written) / bandwidth,
@@ -63,7 +65,7 @@ def stage_lines(case: Case, backend: str, flops: float, bandwidth: float) -> lis
         }
         seconds: Counter[str] = Counter()
         resampling = False
-        for step, time in step_times(Transform(sphere, name), case.batch):
+        for step, time in launch_times(Harmonic(problem, direction), sphere, case.batch):
             stage = next((label for word, label in STAGES.items() if word in step), None)
             resampling = stage is None or (resampling and stage == "ring FFTs")
             seconds["resampling in θ" if resampling else stage] += time

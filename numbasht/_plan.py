@@ -15,11 +15,12 @@ from numbasht._arrays import memory
 from numbasht._checks import flag, integer, warn
 from numbasht._frameworks.dispatch import dispatch, dispatch_now
 from numbasht._geometry.problem import make_problem
-from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._operators.least_squares import LeastSquares
-from numbasht._operators.spherical import SphereTables, Transform
-from numbasht._runtime import selection
-from numbasht._runtime.call import Call, constant_when_compiled, from_token, lend
+from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
+from numbasht._operators.least_squares import LeastSquares, Outcome
+from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._runtime import plans, selection
+from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
+from numbasht._runtime.program import reserve
 
 
 class Solution(NamedTuple):
@@ -44,16 +45,19 @@ class Solution(NamedTuple):
     converged: Any
 
 
-@lru_cache(256)
-def _remembered_call(token: str, name: str, iterations: int) -> Call:
+@lru_cache(256, typed=True)
+def _derived(token: str, direction: Direction, iterations: int) -> Call:
     call = from_token(token)
-    return replace(call, linear=Harmonic(call.linear.workload[0], name, iterations))
+    return replace(call, operator=Harmonic.checked(direction, iterations, **call.operator.problem.arguments))
 
 
 @constant_when_compiled
-def _method_call(token: str, name: str, iterations: Any) -> Call:
+def _method_call(token: str, direction: Direction, iterations: Any) -> Call:
     """The call of one of a plan's methods, given the token of another."""
-    return _remembered_call(token, name, checked_iterations(from_token(token).linear.workload[0], iterations))
+    call = _derived(token, direction, iterations := integer("iter", iterations, 0))
+    if iterations:
+        warn_if_diverging(call)
+    return call
 
 
 @contextmanager
@@ -145,49 +149,60 @@ class Plan:
         config: Any = None,
         tune: bool = False,
     ) -> None:
-        kind = selection.placement_of(method)
-        options = {"L_lower": L_lower, "nest": nest, "shape": shape, "layout": layout, "mmax": mmax}
+        placement = selection.placement_of(method)
+        options: dict[str, Any] = {
+            "L_lower": L_lower,
+            "nest": nest,
+            "shape": shape,
+            "layout": layout,
+            "mmax": mmax,
+        }
         self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options)
         self._single, batch, tune = memory.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
         self._arguments = (L, spin, nside, sampling, method, reality)
-        precision = {None: None, True: "float32", False: "float64"}[self._single]
-        options |= {"shape": problem.shape, "dtype": precision, "device": device, "batch": batch}
+        precision = DTYPES[self._single]
+        options |= {
+            "shape": None if shape is None else problem.grid.shape,
+            "dtype": precision,
+            "device": device,
+            "batch": batch,
+        }
         self._options: dict[str, Any] = options | {"config": config, "tune": tune}
-        ordinal = selection.choose_ordinal(kind, device)
+        ordinal = selection.choose_ordinal(placement, device)
         if config is None:
             config = (selection.tuned_config if tune else selection.default_config)(problem, ordinal, batch)
-        self._sphere = SphereTables(problem, selection.make_backend(ordinal, config))
-        Transform(self._sphere, "inverse").reserve(1, staged=False)
+        self._tables = SphereTables(problem, backend := selection.make_backend(ordinal, config))
         call = Call(
-            Harmonic(problem, "inverse"), self.backend, self._single, ordinal, config, id(self._sphere)
+            Harmonic(problem, INVERSE), self.backend, self._single, ordinal, selection.name_of(config)
         )
-        lend(call, self._sphere)
+        reserve(call.operator, self._tables, 1, False, backend.host_stream)
+        plans.offer(call, self._tables)
         self._token = call.token
 
     @property
     def backend(self) -> str:
         """Where the plan runs: "cuda" or "cpu"."""
-        return self._sphere.backend.name
+        return self._tables.backend.name
 
     @property
     def config(self) -> Any:
         """The launch configuration. Print it or pass it to another plan; its fields may change."""
-        return self._sphere.backend.config
+        return self._tables.backend.config
 
     @property
     def nbytes(self) -> int:
         """The memory held on the plan's device. Each direction adds its tables when first used."""
-        return self._sphere.backend.nbytes
+        return self._tables.backend.nbytes
 
     def __repr__(self) -> str:
-        problem, ordinal = self._problem, self._sphere.backend.ordinal
-        grid = f"nside={problem.nside}" if problem.nside else f"shape={problem.grid.shape}"
+        problem, ordinal = self._problem, self._tables.backend.ordinal
+        grid = f"nside={problem.grid.nside}" if problem.grid.nside else f"shape={problem.grid.shape}"
         place = "cpu" if ordinal is None else f"cuda:{ordinal}"
         return (
-            f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.sampling} {grid} "
+            f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.grid.sampling} {grid} "
             f"on {place}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
         )
 
@@ -196,8 +211,14 @@ class Plan:
         options = {name: value for name, value in self._options.items() if name != "config"}
         return partial(Plan, **options), self._arguments
 
-    def _apply(self, name: str, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
-        return dispatch(_method_call(self._token, name, iterations), array, out, stream)
+    def _apply(self, direction: Direction, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
+        return dispatch(
+            _method_call(self._token, direction, iterations),
+            array,
+            out=out,
+            stream=stream,
+            tables=self._tables,
+        )
 
     def inverse(self, flm: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Synthesise maps: the sum of ``flm * sYlm``.
@@ -216,7 +237,7 @@ class Plan:
         >>> numbasht.Plan(4, sampling="gl").inverse(np.zeros((5, 4, 7))).shape
         (5, 4, 7)
         """
-        return self._apply("inverse", flm, 0, out, stream)
+        return self._apply(INVERSE, flm, 0, out, stream)
 
     def forward(self, f: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
         """Analyse maps by quadrature. UNSEEN and masked pixels count as zero.
@@ -230,7 +251,7 @@ class Plan:
         >>> print(numbasht.Plan(4, sampling="gl").forward(np.ones((4, 7)))[0, 3].real.round(6))
         3.544908
         """
-        return self._apply("forward", f, iter, out, stream)
+        return self._apply(FORWARD, f, iter, out, stream)
 
     def inverse_adjoint(self, f: Any, *, out: Any = None, stream: Any = None) -> Any:
         """The adjoint of `inverse`: the sum over pixels of ``conj(sYlm) * f``, with no weights.
@@ -244,7 +265,7 @@ class Plan:
         >>> print(numbasht.Plan(1, nside=1, sampling="healpix").inverse_adjoint(np.ones(12)).real.round(4))
         [[3.3851]]
         """
-        return self._apply("inverse_adjoint", f, 0, out, stream)
+        return self._apply(INVERSE_ADJOINT, f, 0, out, stream)
 
     def forward_adjoint(self, flm: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
         """The adjoint of `forward` with the same `iter`.
@@ -255,7 +276,7 @@ class Plan:
         >>> numbasht.Plan(4, nside=2, sampling="healpix").forward_adjoint(np.ones((4, 7)), iter=2).shape
         (48,)
         """
-        return self._apply("forward_adjoint", flm, iter, out, stream)
+        return self._apply(FORWARD_ADJOINT, flm, iter, out, stream)
 
     def solve(self, f: Any, *, tol: float = 1e-10, maxiter: int = 500, progress: bool = False) -> Solution:
         """Find the coefficients that minimise ``norm(f - inverse(flm))``, by conjugate gradients.
@@ -285,19 +306,19 @@ class Plan:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
         with _progress_bar(flag("progress", progress)) as report:
-            solver = LeastSquares(self._sphere, float(tol), maxiter, report)
-            flm = dispatch_now(solver, f, self._single)
+            solver = LeastSquares(self._problem, float(tol), maxiter, report, outcome := Outcome())
+            flm = dispatch_now(solver, self._tables, f, self._single)
         batch = tuple(flm.shape)[: -len(solver.target.shape)]
         residual, converged = (
-            np.reshape(solver.residuals, batch),
-            np.array(solver.converged, bool).reshape(batch),
+            np.reshape(outcome.residuals, batch),
+            np.array(outcome.converged, bool).reshape(batch),
         )
         if not converged.all():
             warn(
-                f"Plan.solve did not converge to tol={tol} in {solver.iterations} iterations; the largest "
+                f"Plan.solve did not converge to tol={tol} in {outcome.iterations} iterations; the largest "
                 f"residual is {residual[~converged].max():.1e}"
             )
-        return Solution(flm, residual[()], solver.iterations, converged[()])
+        return Solution(flm, residual[()], outcome.iterations, converged[()])
 
 
 Plan.__module__ = Solution.__module__ = "numbasht"

@@ -4,44 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbasht._arrays import memory
-from numbasht._checks import integer
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.problem import Problem, make_problem
-from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._runtime import selection
-from numbasht._runtime.call import Call, constant_when_compiled, memoised, remembered
-
-
-@memoised
-def _problem_call(problem: Problem, name: str, kind: str, iterations: int, single: bool | None) -> Call:
-    return Call(Harmonic(problem, name, iterations), kind, single)
-
-
-def transform(
-    problem: Problem, name: str, array: Any, kind: str, iterations: int = 0, single: bool | None = None
-) -> Any:
-    """One of a plan's four linear methods, on the backend that `kind` of method takes for this array."""
-    return dispatch(_problem_call(problem, name, kind, iterations, single), array)
-
-
-@remembered
-def _remembered_call(
-    name: str, kind: str, iterations: Any, dtype: Any, L_lower: Any, nest: Any, *arguments: Any
-) -> Call:
-    problem = make_problem(*arguments, L_lower=L_lower, nest=nest)
-    return Call(Harmonic(problem, name, integer("iter", iterations, 0)), kind, memory.is_single(dtype))
-
-
-@constant_when_compiled
-def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
-    kind = selection.placement_of(method)
-    if iterations is None:
-        iterations = 3 if method.lower() == "jax_healpy" else 0
-    call = _remembered_call(name, kind, iterations, *arguments)
-    if iterations:
-        checked_iterations(call.linear.workload[0], iterations)
-    return call
+from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._runtime.call import cached_call
 
 
 def forward(
@@ -102,9 +67,13 @@ def forward(
     >>> print(flm.shape, flm[0, 7].real.round(6))
     (8, 15) 3.544908
     """
-    return dispatch(
-        _call("forward", method, iter, dtype, L_lower, nest, L, spin, nside, sampling, reality), f
-    )
+    if iter is None:
+        iter = 3 if isinstance(method, str) and method.lower() == "jax_healpy" else 0
+    call = cached_call(
+        "harmonic", method, direction=FORWARD, iter=iter, dtype=dtype,
+        L=L, spin=spin, nside=nside, sampling=sampling, reality=reality, L_lower=L_lower, nest=nest,
+    )  # fmt: skip
+    return dispatch(call, f)
 
 
 def inverse(
@@ -140,4 +109,8 @@ def inverse(
     >>> print(numbasht.inverse(flm, 4, nside=1, sampling="healpix", reality=True).round(12))
     [1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1.]
     """
-    return dispatch(_call("inverse", method, 0, dtype, L_lower, nest, L, spin, nside, sampling, reality), flm)
+    call = cached_call(
+        "harmonic", method, direction=INVERSE, dtype=dtype,
+        L=L, spin=spin, nside=nside, sampling=sampling, reality=reality, L_lower=L_lower, nest=nest,
+    )  # fmt: skip
+    return dispatch(call, flm)

@@ -10,43 +10,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbasht._arrays import memory
-from numbasht._checks import flag, integer
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.problem import make_problem
-from numbasht._harmonic import Harmonic, checked_iterations
-from numbasht._runtime import selection
-from numbasht._runtime.call import Call, constant_when_compiled, memoised
-from numbasht._so3 import Wigner
+from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._runtime.call import cached_call
 
 __all__ = ["forward", "inverse"]
-
-
-@memoised
-def _remembered_call(
-    name: str,
-    kind: str,
-    iterations: Any,
-    dtype: Any,
-    L: Any,
-    N: Any,
-    nside: Any,
-    sampling: Any,
-    reality: Any,
-    L_lower: Any,
-) -> Call:
-    problem, N = make_problem(L, 0, nside, sampling, L_lower=L_lower), integer("N", N, 1)
-    if N > problem.L:
-        raise ValueError(f"N must be at most L={problem.L}; got {N}")
-    scalar = Harmonic(problem, name, integer("iter", iterations, 0))
-    return Call(Wigner(scalar, N, flag("reality", reality)), kind, memory.is_single(dtype))
-
-
-@constant_when_compiled
-def _call(name: str, method: Any, iterations: Any, *arguments: Any) -> Call:
-    call = _remembered_call(name, selection.placement_of(method), iterations, *arguments)
-    checked_iterations(call.linear.workload[0], iterations)
-    return call
 
 
 def forward(
@@ -102,7 +70,8 @@ def forward(
     >>> print(flmn.shape, (flmn[1, 0, 3].real / np.pi**2).round(12))
     (3, 4, 7) 8.0
     """
-    return dispatch(_call("forward", method, iter, dtype, L, N, nside, sampling, reality, L_lower), f)
+    sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
+    return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, dtype=dtype, **sizes), f)
 
 
 def inverse(
@@ -137,4 +106,5 @@ def inverse(
     >>> print(f.shape, f[0, 0].round(12))
     (3, 48) 1.0
     """
-    return dispatch(_call("inverse", method, 0, dtype, L, N, nside, sampling, reality, L_lower), flmn)
+    sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
+    return dispatch(cached_call("wigner", method, direction=INVERSE, dtype=dtype, **sizes), flmn)

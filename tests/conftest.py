@@ -5,9 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import numbasht
 from numbasht._backends.cuda import devices
-from numbasht._operators.base import Operator
+from numbasht._runtime import apply
 from tests.helpers.emulator import emulated
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -41,15 +40,14 @@ def any_method(request):
 
 @pytest.fixture
 def runs():
-    """The batches that operators run: how many arrays, and of what shape. Replays are not seen."""
-    numbasht.clear_cache()  # or a launcher that an earlier test bound would replay at once
-    batches, run = [], Operator.run
+    """The batches that operators run: how many arrays, and of what shape."""
+    batches, replay = [], apply.replay
 
-    def counted(operator, source, target, count, *rest):
-        batches.append((count, operator.source.shape))
-        run(operator, source, target, count, *rest)
+    def counted(operator, tables, batch, chunk):
+        batches.append((batch.maps, operator.source.shape))
+        replay(operator, tables, batch, chunk)
 
-    with mock.patch.object(Operator, "run", counted):
+    with mock.patch.object(apply, "replay", counted):
         yield batches
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,17 +14,15 @@ import numbasht
 PACKAGE = Path(numbasht.__file__).parent
 
 # A module imports only from its own layer, without cycles, and from those before it.
+# The docs' table is the list.
+TABLE = (
+    (PACKAGE.parent / "docs" / "internals.md")
+    .read_text(encoding="utf-8")
+    .split("## Layers")[1]
+    .split("##")[0]
+)
 LAYERS = [
-    "kernels",
-    "_version _checks _gauss _grids _layouts _tables _planner _arrays _foreign _threads _ring_weights",
-    "_backends",
-    "_operators",
-    "_selection _cache _tuning",
-    "_linear _harmonic _so3",
-    "_frameworks",
-    "_dispatch _plan",
-    "_transforms _s2fft_aliases _report _skies _self_check healpy wigner sampling utils",
-    "__init__ __main__",
+    " ".join(re.findall(r"`(\w+)/?`", row)) for row in re.findall(r"^\| \d+ \|(.*?)\|", TABLE, re.MULTILINE)
 ]
 LAYER_OF = {name: number for number, layer in enumerate(LAYERS) for name in layer.split()}
 
@@ -63,7 +62,11 @@ def graph():
 
 
 def test_every_module_has_a_layer():
-    assert {module.split(".")[0] for module in MODULES} - LAYER_OF.keys() == set()
+    assert {module.split(".")[0] for module in MODULES} == LAYER_OF.keys()
+
+
+def test_few_private_modules_lie_loose():
+    assert len(list(PACKAGE.glob("_[!_]*.py"))) <= 10
 
 
 def test_no_module_imports_from_a_later_layer(graph):
@@ -78,7 +81,7 @@ def test_no_module_imports_from_a_later_layer(graph):
 
 def test_there_are_no_cycles(graph):
     order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError with the cycle
-    assert order.index("_grids") < order.index("_plan") < order.index("__init__")
+    assert order.index("_geometry.grids") < order.index("_plan") < order.index("__init__")
 
 
 def test_neither_the_import_nor_the_cpu_path_loads_an_optional_library():

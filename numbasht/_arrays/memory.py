@@ -158,10 +158,10 @@ class _Torch(Library):
         streams, device = torch.cuda, like.device
         try:
             if stream == self.stream(like):
-                return torch.empty(shape, dtype=_as_torch(dtype), device=device)
+                return torch.empty(shape, dtype=as_torch(dtype), device=device)
             foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
             with streams.stream(foreign):
-                return torch.empty(shape, dtype=_as_torch(dtype), device=device)
+                return torch.empty(shape, dtype=as_torch(dtype), device=device)
         except streams.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
 
@@ -174,7 +174,7 @@ def _is_numba(array: object) -> bool:
 
 
 @cache
-def _as_torch(dtype: np.dtype[Any]) -> Any:
+def as_torch(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)  # NumPy takes microseconds to spell a name
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -10,8 +9,9 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
+from numbasht._threads import new_lock
 from numbasht.kernels.binding import Memory, Parameter
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
@@ -42,30 +42,28 @@ class Backend(ABC):
     host_stream: int  # for work on host arrays
 
     def __init__(self) -> None:
-        self.table_bytes, self.running = 0, False
+        self.table_bytes = self.workspace_bytes = 0
         self.programs: dict[Hashable, Any] = {}  # bound launches, dropped when their workspace is retired
         self._workspace: dict[str, Memory] = {}
-        self._lock = threading.RLock()
+        self._lock, self.running = new_lock(), new_lock(reentrant=False)
 
     @property
     def nbytes(self) -> int:
-        return self.table_bytes + sum(memory.nbytes for memory in list(self._workspace.values()))
+        return self.table_bytes + self.workspace_bytes
 
     def workspace(self, name: str, nbytes: int) -> Memory:
         """The buffer of that name, grown if need be. Its contents last only as long as `exclusive`."""
         if name in self._workspace and self._workspace[name].nbytes < nbytes:
-            del self._workspace[name]
+            self.workspace_bytes -= self._workspace.pop(name).nbytes
             self.programs.clear()
         if name not in self._workspace:
             self._workspace[name] = self.allocate(nbytes)
+            self.workspace_bytes += nbytes
         return self._workspace[name]
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.nbytes - self.table_bytes
 
     def release_workspace(self) -> None:
         self._workspace.clear()
+        self.workspace_bytes = 0
         self.programs.clear()
 
     def table(self, nbytes: int) -> Memory:
@@ -74,7 +72,7 @@ class Backend(ABC):
         return memory
 
     def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
-        """Steps that make a result quicker to write, and may spoil what it holds."""
+        """Launches that make a result quicker to write, and may spoil what it holds."""
         return []
 
     def fused(self, launches: list[Launch]) -> list[Launch]:

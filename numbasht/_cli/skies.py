@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._geometry.grids import Floats
+from numbasht._geometry.rings import Floats
 from numbasht._plan import Plan
 from numbasht.kernels.pixels import UNSEEN
 

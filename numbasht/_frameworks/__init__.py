@@ -1,1 +1,1 @@
-"""Apply any described operator to a JAX, PyTorch or Dask array. Each module loads on first use."""
+"""Apply any call to a JAX, PyTorch or Dask array. Each library's module loads on first use."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import sys
-import threading
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import dask
 import dask.array
@@ -16,10 +16,12 @@ import numpy as np
 from numbasht import _threads
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
-from numbasht._runtime.call import Call, from_token, run
+from numbasht._operators.base import Tables
+from numbasht._runtime.apply import run
+from numbasht._runtime.call import Call, from_token
 
 # A process holds one workspace for each transform, so its tasks take turns, each with all its threads.
-_turn = threading.Lock()
+_running = _threads.new_lock()
 
 
 def _threads_of_process() -> int:
@@ -31,31 +33,34 @@ def _threads_of_process() -> int:
     return min(_threads.num_threads(), dask.config.get("num_workers", None) or _threads.MAX_THREADS)
 
 
-def _transform(token: str, chunk: Array) -> Array:
-    with _turn, _threads.limited_threads(_threads_of_process()):
-        return run(from_token(token), chunk)
+def _transform(token: str, *chunks: Array) -> Array:
+    with _running, _threads.limited_threads(_threads_of_process()):
+        return run(from_token(token), chunks)
 
 
-def apply(call: Call, array: Array) -> Array:
-    source, target = call.linear.source, call.linear.target
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"{source.name} must hold numbers; got dtype {array.dtype}")
+def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
+    operator, array = call.operator, arrays[0]
     shape, dtype = rules.result_type(call, array)
-    batch = tuple(range(len(shape) - len(target.shape)))
-    read = tuple(range(len(batch), array.ndim))
-    written = tuple(range(array.ndim, array.ndim + len(target.shape)))
-    if any(array.numblocks[axis] > 1 for axis in read):
-        known = [axis for axis in batch if not np.isnan(shape[axis])]
-        array = array.rechunk(dict.fromkeys(known, "auto") | dict.fromkeys(read, -1))
+    batch = tuple(range(len(shape) - len(operator.target.shape)))
+    labels = itertools.count(len(batch))  # of the axes that are not the batch's
+    inputs: list[Any] = []
+    for space, each in zip(
+        (operator.source, *operator.operands), map(dask.array.asanyarray, arrays), strict=True
+    ):
+        if each.dtype.kind not in "biufc":
+            raise TypeError(f"{space.name} must hold numbers; got dtype {each.dtype}")
+        own = batch[: len(space.batch_of(each.shape))]
+        if any(blocks > 1 for blocks in each.numblocks[len(own) :]):
+            known = [axis for axis in own if not np.isnan(each.shape[axis])]
+            each = each.rechunk(dict.fromkeys(known, "auto") | dict.fromkeys(range(len(own), each.ndim), -1))
+        inputs += each, own + tuple(next(labels) for _ in space.shape)
+    written = {next(labels): size for size in operator.target.shape}
     on_host = isinstance(array._meta, np.ndarray)
-    # A plan's configuration suits the machine that made it, and a worker may be another.
-    token = replace(call, config=None, owner=None).token
     return dask.array.blockwise(
-        partial(_transform, token),
-        batch + written,
-        array,
-        batch + read,
-        new_axes=dict(zip(written, target.shape, strict=True)),
+        partial(_transform, call.token),
+        (*batch, *written),
+        *inputs,
+        new_axes=written,
         concatenate=True,
         token="numbasht",
         meta=np.empty_like(np.empty(0) if on_host else array._meta, dtype, shape=(0,) * len(shape)),

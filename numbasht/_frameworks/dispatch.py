@@ -1,4 +1,4 @@
-"""Applies a described operator to any kind of array. `_linear` says how to describe one."""
+"""Applies a call to any kind of array."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any
 
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._frameworks.tracking import is_tracked
-from numbasht._operators.base import Operator
-from numbasht._runtime.apply import apply
-from numbasht._runtime.call import Call, run
+from numbasht._operators.base import Operator, Tables
+from numbasht._runtime.apply import apply, run
+from numbasht._runtime.call import Call
 
 
-def _framework(array: Any) -> tuple[Any, str] | None:
+def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
     """The module for an array whose memory is not simply at hand, and what to call such arrays."""
-    if is_tensor(array):
-        if not is_tracked(array):
+    if is_tensor(array := arrays[0]):
+        if not is_tracked(arrays):
             return None
         from numbasht._frameworks import torch
 
@@ -31,24 +31,28 @@ def _framework(array: Any) -> tuple[Any, str] | None:
     return None
 
 
-def dispatch(call: Call, array: Any, out: Any = None, stream: Any = None) -> Any:
-    """The result is the input's kind of array, on its device."""
-    if (framework := _framework(array)) is None:
-        return run(call, array, out, stream)
+def dispatch(
+    call: Call, array: Any, *operands: Any, out: Any = None, stream: Any = None, tables: Tables | None = None
+) -> Any:
+    """The result is `array`'s kind of array, on its device. Operands are of that kind too, or NumPy's."""
+    arrays = array, *operands
+    if (framework := _framework(arrays)) is None:
+        return run(call, arrays, out, stream, tables)
     module, kind_of_array = framework
     if out is not None or stream is not None:
         raise ValueError(f"{'stream' if out is None else 'out'} must be None for {kind_of_array}")
-    return module.apply(call, array)
+    return module.apply(call, arrays, tables)
 
 
-def dispatch_now(operator: Operator, array: Any, single: bool | None) -> Any:
+def dispatch_now(operator: Operator, tables: Tables, array: Any, single: bool | None) -> Any:
     """For an operator that is not linear and waits for its device, so that no framework can trace it."""
-    if (framework := _framework(array)) is None:
-        return apply(operator, array, single)
+    work = partial(apply, operator, stream=None, tables=tables)
+    if (framework := _framework((array,))) is None:
+        return work((array,), single, None)
     module, kind_of_array = framework
     if is_instance(array, "jax", "Array"):
         if not module.is_traced(array):
-            return module.apply_now(partial(apply, operator), operator.source, operator.target, array, single)
+            return module.apply_now(work, operator, (array,), single)
         kind_of_array = "a JAX tracer"
     raise TypeError(
         f"{operator.source.name} must be a concrete array, as this method is not differentiable or lazy; "

@@ -19,11 +19,12 @@ from numbasht._arrays.namespace import Array
 from numbasht._backends.cuda import devices
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks import rules
-from numbasht._frameworks.launcher import Launcher
 from numbasht._geometry.problem import Space
+from numbasht._operators.base import Operator, Tables
 from numbasht._runtime import selection
-from numbasht._runtime.apply import batch_shape, dtype_of
-from numbasht._runtime.call import Call, run
+from numbasht._runtime.apply import run, run_on_buffers
+from numbasht._runtime.call import Call
+from numbasht._runtime.program import Batch, Form
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -33,19 +34,19 @@ except ImportError:
 _primitive = Primitive("numbasht")
 
 
-def apply(call: Call, array: Array) -> Array:
+def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
     if buffer_callback is not None:
-        return _compiled(call, array)
-    if is_traced(array):
+        return _compiled(call, *arrays)
+    if any(map(is_traced, arrays)):
         raise RuntimeError(
             "jit, grad and vmap need jax.experimental.buffer_callback, which came with JAX 0.6.1; "
             f"got JAX {jax.__version__}, where numbasht takes concrete arrays only"
         )
 
     def work(values: Any, single: bool, out: Any) -> None:
-        run(_in_precision(call, single), values, out)
+        run(_in_precision(call, single), values, out, tables=tables)
 
-    return apply_now(work, call.linear.source, call.linear.target, array, call.single)
+    return apply_now(work, call.operator, arrays, call.single)
 
 
 def is_traced(array: Array) -> bool:
@@ -64,40 +65,47 @@ def _conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, 
     only_single = jax.dtypes.canonicalize_dtype(np.float64) == np.float32  # 64-bit mode is off
     single_in = only_single or rules.is_single(array)
     array = array.real if has_complex_dtype(array) and not space.is_complex else array
-    return array.astype(dtype_of(space, single_in)), only_single or (single_in if single is None else single)
+    return array.astype(space.dtype(single_in)), only_single or (single_in if single is None else single)
 
 
-def _bind(call: Call, array: Array) -> Array:
-    array, single = _conformed(call.linear.source, array, call.single)
-    return _primitive.bind(array, call=_in_precision(call, single))
+def _bind(call: Call, array: Array, *operands: Array) -> Array:
+    array, single = _conformed(call.operator.source, array, call.single)
+    pairs = zip(call.operator.operands, operands, strict=True)
+    return _primitive.bind(
+        array, *(_conformed(*pair, None)[0] for pair in pairs), call=_in_precision(call, single)
+    )
 
 
 _compiled = jax.jit(_bind, static_argnums=0, inline=True)
 
 
-def _abstract_result(array: Any, *, call: Call) -> Any:
+def _abstract_result(array: Any, *operands: Any, call: Call) -> Any:
     shape, dtype = rules.result_type(call, array)
     # The batch axes keep what JAX knows of them: how they are sharded, and whether they vary by device.
-    spec, batch = array.sharding.spec, len(shape) - len(call.linear.target.shape)
+    spec, batch = array.sharding.spec, len(shape) - len(call.operator.target.shape)
     sharding = jax.sharding.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec(*spec[:batch]))
     return array.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
 def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Array, Array]:
-    (array,), (tangent,) = primals, tangents
-    tangent = ad.instantiate_zeros(tangent)
-    if call.linear.skips_unseen:
+    (array, *operands), (tangent, *changes) = primals, map(ad.instantiate_zeros, tangents)
+    if call.operator.skips_unseen:
         tangent = rules.where_seen(array, tangent)
-    return _bind(call, array), _bind(call, tangent)
+    if any(type(each) is not ad.Zero for each in tangents[1:]):
+        tangent += call.operator.source_change(array, tuple(operands), tuple(changes))
+    return _bind(call, *primals), _bind(call, tangent, *operands)
 
 
-def _transpose(cotangent: Any, array: Any, *, call: Call) -> list[Array]:
-    cotangent = jnp.conj(ad.instantiate_zeros(cotangent))
-    return [jnp.conj(rules.transpose(_bind, call, cotangent, rules.is_single(array.aval)))]
+def _transpose(cotangent: Any, array: Any, *operands: Array, call: Call) -> list[Array | None]:
+    transposed, cotangent = (
+        rules.transposed(call, rules.is_single(array.aval)),
+        ad.instantiate_zeros(cotangent),
+    )
+    return [jnp.conj(_bind(transposed, jnp.conj(cotangent), *operands)), *[None] * len(operands)]
 
 
 def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[Array, int]:
-    return _bind(call, jnp.moveaxis(arrays[0], axes[0], 0)), 0
+    return _bind(call, *rules.batched(call, arrays, axes)), 0
 
 
 def _on_host(address: int, like: Any) -> Any:
@@ -113,41 +121,42 @@ def _on_gpu(address: int, like: Any) -> memory.Borrowed:
 
 def _check_platform(call: Call, platform: str) -> None:
     """Errors are raised here, since one raised in the callback would come later and in XLA's words."""
-    name = call.linear.source.name
+    name = call.operator.source.name
     if platform not in ("cpu", "cuda"):
         raise ValueError(f"{name} must be on the CPU or a CUDA device; got an array on {platform}")
-    if platform == "cuda" and call.kind == "cpu":
+    if platform == "cuda" and call.placement == "cpu":
         raise ValueError(f"{name} must be a host array for the CPU backend; got one on a GPU")
-    if (platform == "cuda" or call.kind == "cuda") and devices.why_not():
+    if (platform == "cuda" or call.placement == "cuda") and devices.why_not():
         selection.choose_ordinal("cuda", None)
 
 
-def _launch(call: Call, platform: str, array: Array) -> Array:
+def _launch(call: Call, platform: str, array: Array, *operands: Array) -> Array:
     _check_platform(call, platform)
     target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
-    count = array.size // call.linear.source.size
-    launcher = Launcher(call, count, rules.is_single(array), rules.is_single(target))
+    count, pairs = array.size // call.operator.source.size, zip(call.operator.operands, operands, strict=True)
+    own = [Form(rules.is_single(each), False, each.shape == space.shape) for space, each in pairs]
+    forms = Form(rules.is_single(array)), *own, Form(rules.is_single(target))
 
-    def on_cpu(_context: Any, out: Any, values: Any) -> None:
-        run(call, np.asarray(values), np.asarray(out))
+    def on_cpu(_context: Any, out: Any, *inputs: Any) -> None:
+        run(call, [np.asarray(each) for each in inputs], np.asarray(out))
 
-    def on_gpu(context: Any, out: Any, values: Any) -> None:
-        source = values.__cuda_array_interface__["data"][0]
-        launcher(devices.ordinal_of(source), source, out.__cuda_array_interface__["data"][0], context.stream)
+    def on_gpu(context: Any, out: Any, *inputs: Any) -> None:
+        addresses = [each.__cuda_array_interface__["data"][0] for each in (*inputs, out)]
+        run_on_buffers(call, devices.ordinal_of(addresses[0]), Batch(addresses, forms, count, context.stream))
 
     if array.size == 0:
         return jnp.zeros(target.shape, target.dtype)
-    return buffer_callback(on_cpu if platform == "cpu" else on_gpu, target)(array)
+    return buffer_callback(on_cpu if platform == "cpu" else on_gpu, target)(array, *operands)
 
 
-def _lower(context: Any, array: Any, *, call: Call) -> Any:
+def _lower(context: Any, *arrays: Any, call: Call) -> Any:
     launch = partial(_launch, call, context.module_context.platforms[0])
-    return mlir.lower_fun(launch, multiple_results=False)(context, array)
+    return mlir.lower_fun(launch, multiple_results=False)(context, *arrays)
 
 
-def _evaluate(array: Array, *, call: Call) -> Array:
+def _evaluate(*arrays: Array, call: Call) -> Array:
     with jax.disable_jit(False):
-        return _compiled(call, array)
+        return _compiled(call, *arrays)
 
 
 _primitive.def_impl(_evaluate)
@@ -159,22 +168,23 @@ mlir.register_lowering(_primitive, _lower)
 
 
 def apply_now(
-    work: Callable[[Any, bool, Any], Any], source: Space, target: Space, array: Array, single: bool | None
+    work: Callable[[Any, bool, Any], Any], operator: Operator, arrays: tuple[Array, ...], single: bool | None
 ) -> Array:
-    """`work(values, single, out)` on a concrete array's memory, outside XLA. It waits before and after."""
-    if len(devices := array.devices()) != 1:
-        raise ValueError(f"{source.name} must be on one device; got an array on {len(devices)}")
-    (device,), shape = devices, batch_shape(source, array.shape) + target.shape
+    """`work(arrays, single, out)` on a concrete array's memory, outside XLA. It waits before and after."""
+    source, target, (array, *operands) = operator.source, operator.target, arrays
+    if len(placed := array.devices()) != 1:
+        raise ValueError(f"{source.name} must be on one device; got an array on {len(placed)}")
+    (device,), shape = placed, source.batch_of(array.shape) + target.shape
     on_gpu = device.platform != "cpu"
     with jax.ensure_compile_time_eval():
         array, single = _conformed(source, array, single)
-        result = jnp.zeros(shape, dtype_of(target, single), device=device)  # no one has seen it yet
+        result = jnp.zeros(shape, target.dtype(single), device=device)  # no one has seen it yet
     if array.size:
         values, out = (
             (_on_gpu if on_gpu else _on_host)(each.block_until_ready().unsafe_buffer_pointer(), each)
             for each in (array, result)
         )
-        work(values, single, out)
+        work((values, *map(np.asarray, operands)), single, out)
         if on_gpu:
             with (gpu := devices.open_device(out.ordinal)):
                 gpu.wait(0)

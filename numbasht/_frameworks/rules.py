@@ -5,20 +5,18 @@ Derivatives are over the reals, which is PyTorch's convention. JAX conjugates on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
-from numbasht._runtime.apply import batch_shape, dtype_of
 from numbasht._runtime.call import Call
 from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
-
-Apply = Callable[[Call, Array], Array]
 
 
 def is_single(array: Array) -> bool:
@@ -27,20 +25,39 @@ def is_single(array: Array) -> bool:
 
 def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The result's shape and dtype, or a ValueError if `array` has the wrong shape."""
-    source, target = call.linear.source, call.linear.target
+    source, target = call.operator.source, call.operator.target
     single = is_single(array) if call.single is None else call.single
-    return batch_shape(source, tuple(array.shape)) + target.shape, dtype_of(target, single)
+    return source.batch_of(tuple(array.shape)) + target.shape, target.dtype(single)
 
 
 @lru_cache(256)
-def _adjoint(call: Call, single: bool) -> Call:
-    return replace(call, linear=call.linear.transposed, single=single)
+def transposed(call: Call, single: bool) -> Call:
+    """Of a call whose source was in `single` precision or not."""
+    return replace(call, operator=call.operator.transposed, single=single)
 
 
-def transpose(apply: Apply, call: Call, cotangent: Array, single: bool) -> Array:
-    """The transpose of a call whose input was in `single` precision or not. It is differentiable in turn."""
-    linear = call.linear
-    return linear.after_adjoint(apply(_adjoint(call, single), linear.before_adjoint(cotangent)))
+def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """A mapped call's arrays as those of one call, whose batch has the mapped axis first."""
+    xp, operator = namespace(arrays[0]), call.operator
+    moved: list[Array] = []
+    batch: tuple[int, ...] = ()
+    size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
+    for space, array, axis in zip((operator.source, *operator.operands), arrays, axes, strict=True):
+        array = (
+            array[None]
+            if axis is None
+            else array.movedim(axis, 0)
+            if is_tensor(array)
+            else xp.moveaxis(array, axis, 0)
+        )
+        own = space.batch_of(tuple(array.shape[1:]))  # the mapped axis is not the sphere's
+        batch = batch if moved else own
+        if moved and axis is None and not own:
+            moved.append(array[0])
+        else:
+            aligned = array[(slice(None), *[None] * (len(batch) - len(own)))]
+            moved.append(xp.broadcast_to(aligned, (size, *batch, *space.shape)))
+    return moved
 
 
 def _zero_where_small(change: Array, distance: Array, bound: float) -> Array:

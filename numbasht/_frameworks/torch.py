@@ -3,84 +3,129 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from numbasht._arrays.memory import as_torch
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
-from numbasht._frameworks.launcher import Launcher
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
-from numbasht._runtime.apply import batch_shape, dtype_of
-from numbasht._runtime.call import Call, from_token, run
+from numbasht._operators.base import Tables
+from numbasht._runtime.apply import run, run_on_buffers
+from numbasht._runtime.call import Call, from_token
+from numbasht._runtime.program import Batch, Form
 
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 
+_NOTHING: Any = (None,)
+
 
 # Unsafe in a CUDA graph, as a plan's workspace is ordered by events from outside it, and may move.
+# With a list for the operands, `is_grads_batched` would fail. More may be added without harm to saved graphs.
 @torch.library.custom_op(
-    "numbasht::apply",
+    "numbasht::transform",
     mutates_args=(),
-    schema="(Tensor array, str token) -> Tensor",
+    schema="(str token, Tensor array, Tensor? first=None, Tensor? second=None) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-def operator(array: Array, token: str) -> Array:
-    return _run(from_token(token), array)
+def operator(token: str, *arrays: Array) -> Array:
+    return _run(from_token(token), arrays, None)
 
 
 @operator.register_fake
-def _empty_result(array: Array, token: str) -> Array:
+def _empty_result(token: str, array: Array, *operands: Array) -> Array:
     shape, dtype = rules.result_type(from_token(token), array)
-    return array.new_empty(shape, dtype=getattr(torch, dtype.name))
+    return array.new_empty(shape, dtype=as_torch(dtype))
 
 
 @operator.register_vmap
-def _batched(_info: Any, axes: tuple[int, None], array: Array, token: str) -> tuple[Array, int]:
-    array = array.movedim(axes[0], 0)
-    batch_shape(
-        from_token(token).linear.source, tuple(array.shape[1:])
-    )  # the mapped axis is not the sphere's
-    return operator(array, token), 0
+def _batched(_info: Any, axes: Any, token: str, *arrays: Array) -> tuple[Array, int]:
+    return operator(token, *rules.batched(from_token(token), arrays, axes[1:])), 0
 
 
 @lru_cache(256)
-def _prepared(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Launcher, Any, Any] | None:
-    """With the result's shape and dtype. None unless a GPU can read such a tensor as it is, if contiguous."""
+def _prepared(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...] | None:
+    """The batch's forms and count, and the result's shape and dtype. None if it needs converting."""
     call, like = from_token(token), SimpleNamespace(shape=shape, dtype=dtype)
-    source, single = call.linear.source, rules.is_single(like)
-    if call.kind == "cpu" or 0 in shape or dtype != getattr(torch, dtype_of(source, single).name):
+    source, single = call.operator.source, rules.is_single(like)
+    if (
+        call.placement == "cpu"
+        or call.operator.operands
+        or 0 in shape
+        or dtype != as_torch(source.dtype(single))
+    ):
         return None
     result_shape, kind = rules.result_type(call, like)
-    launcher = Launcher(call, math.prod(shape) // source.size, single, kind.char in "fF")
-    return launcher, result_shape, getattr(torch, kind.name)
+    return (
+        (Form(single), Form(kind.char in "fF")),
+        math.prod(shape) // source.size,
+        result_shape,
+        as_torch(kind),
+    )
 
 
-def _run(call: Call, array: Array) -> Array:
-    """`run`, by the short way if the tensor needs no conversion."""
+def _run(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:
+    """`run`, with few checks if the tensor needs no conversion.
+
+    The GPU waits for this, and Python runs several times slower when two threads take turns, as PyTorch's do.
+    """
     if (
-        array.is_cuda
+        (array := arrays[0]).is_cuda
         and array.layout is torch.strided
         and not (array.is_nested or array.is_conj() or array.is_neg())
         and array.is_contiguous()
         and (address := array.data_ptr()) % array.itemsize == 0
         and (prepared := _prepared(call.token, array.shape, array.dtype))
     ):
-        (launcher, shape, dtype), ordinal = prepared, array.get_device()
+        (forms, count, shape, dtype), ordinal = prepared, array.get_device()
         try:
             out = torch.empty(shape, dtype=dtype, device=ordinal)
         except torch.cuda.OutOfMemoryError:
-            return run(call, array)  # for its MemoryError
-        launcher(ordinal, address, out.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal))
+            return run(call, arrays, tables=tables)  # for its MemoryError
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        run_on_buffers(call, ordinal, Batch((address, out.data_ptr()), forms, count, stream), tables)
         return out
-    return run(call, array)
+    return run(call, arrays, tables=tables)
 
 
-def _keep(ctx: Any, call: Call, array: Array) -> None:
-    ctx.call, ctx.dtype, ctx.single = call, array.dtype, array.dtype in (torch.float32, torch.complex64)
-    if call.linear.skips_unseen:
-        ctx.save_for_backward(array)
+def _keep(ctx: Any, call: Call, arrays: Sequence[Array], tables: Tables | None = None) -> None:
+    array, *operands = arrays[: 1 + len(call.operator.operands)]
+    ctx.call, ctx.tables, ctx.dtype = call, tables, array.dtype
+    ctx.moves_operands = any([each.requires_grad for each in operands])
+    if operands or call.operator.skips_unseen:
+        ctx.save_for_backward(array if ctx.moves_operands or call.operator.skips_unseen else None, *operands)
+
+
+def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
+    operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
+    if cotangent is None:
+        return (None,) * (2 + len(operands))
+    plain = not (torch.is_grad_enabled() or is_watched(cotangent))
+    transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
+    gradient = (_run if plain else apply)(transposed, (cotangent, *operands), ctx.tables)
+    slopes = [None] * len(operands)
+    if ctx.moves_operands:
+        change, pull_back = torch.func.vjp(
+            lambda *changes: operator.source_change(array, tuple(operands), changes),
+            *map(torch.zeros_like, operands),
+        )
+        slopes = pull_back(gradient.to(change.dtype))
+    if gradient.dtype != ctx.dtype:
+        gradient = (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)
+    if operator.skips_unseen and plain:  # one launch in place of four, which the compiler cannot trace
+        gradient = rules.where_seen(array, gradient, torch.ops.aten.hardshrink_backward.default)
+    elif operator.skips_unseen:
+        gradient = rules.where_seen(array.detach(), gradient)
+    return None, gradient, *slopes
+
+
+operator.register_autograd(
+    _backward, setup_context=lambda ctx, inputs, output: _keep(ctx, from_token(inputs[0]), inputs[1:])
+)
 
 
 class _Derivatives(torch.autograd.Function):
@@ -89,60 +134,57 @@ class _Derivatives(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(array: Array, token: str) -> Array:
-        return operator(array, token)
+    def forward(token: str, *arrays: Array) -> Array:
+        return operator(token, *arrays)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Array, str], output: Array) -> None:
-        array, token = inputs
-        _keep(ctx, from_token(token), array)
-        if ctx.call.linear.skips_unseen:
-            ctx.save_for_forward(array)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
+        _keep(ctx, from_token(inputs[0]), inputs[1:])
+        ctx.set_materialize_grads(False)
+        if ctx.call.operator.operands or ctx.call.operator.skips_unseen:
+            ctx.save_for_backward(*inputs[1:])  # `vmap` needs the two lists to be alike
+            ctx.save_for_forward(*inputs[1:])
+
+    backward = staticmethod(_backward)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
-        plain = not (torch.is_grad_enabled() or is_watched(cotangent))
-        gradient = rules.transpose(_run if plain else apply, ctx.call, cotangent, ctx.single)
-        if gradient.dtype != ctx.dtype:
-            gradient = (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)
-        return _where_seen(ctx, gradient, plain), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Array, _token: None) -> Array:
-        return apply(ctx.call, _where_seen(ctx, tangent))
+    def jvp(ctx: Any, _token: None, tangent: Array | None, *changes: Array | None) -> Array:
+        operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
+        if tangent is not None and operator.skips_unseen:
+            tangent = rules.where_seen(array.detach(), tangent)
+        if any(change is not None for change in changes):
+            given = (
+                torch.zeros_like(each) if change is None else change
+                for each, change in zip(operands, changes, strict=True)
+            )
+            tangent = operator.source_change(array, tuple(operands), tuple(given)) + (
+                0 if tangent is None else tangent
+            )
+        return apply(ctx.call, (tangent, *operands))
 
 
 class _Eager(torch.autograd.Function):
     """For plain autograd. The dispatcher's way to the operator costs more than a mid-sized transform."""
 
     @staticmethod
-    def forward(ctx: Any, array: Array, call: Call) -> Array:
-        _keep(ctx, call, array)
-        return _run(call, array)
+    def forward(ctx: Any, owner: tuple[Call, Tables | None], *arrays: Array) -> Array:
+        _keep(ctx, owner[0], arrays, owner[1])
+        return _run(owner[0], arrays, owner[1])
 
-    backward = staticmethod(_Derivatives.backward)
+    backward = staticmethod(_backward)
 
 
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply  # less the wrapper that serves `torch.func`
 
 
-def _where_seen(ctx: Any, change: Array, plain: bool = False) -> Array:
-    if not ctx.call.linear.skips_unseen:
-        return change
-    if plain:  # one launch, where `abs`, a comparison and `where` make four; the compiler cannot trace it
-        return rules.where_seen(ctx.saved_tensors[0], change, torch.ops.aten.hardshrink_backward.default)
-    return rules.where_seen(ctx.saved_tensors[0].detach(), change)
-
-
-operator.register_autograd(_Derivatives.backward, setup_context=_Derivatives.setup_context)
-
-
 @torch.compiler.allow_in_graph  # or the compiler would skip forward mode, and give zero tangents
-def _apply(array: Array, token: str) -> Array:
-    return _Derivatives.apply(array, token) if is_transformed() else operator(array, token)
+def _apply(token: str, *arrays: Array) -> Array:
+    return _Derivatives.apply(token, *arrays) if is_transformed() else operator(token, *arrays)
 
 
-def apply(call: Call, array: Array) -> Array:
-    if is_watched(array):
-        return _apply(array, call.token)
-    return _apply_eagerly(array, call) if needs_gradient(array) else _run(call, array)
+def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
+    if len(arrays) > 1:
+        arrays = tuple(each if isinstance(each, torch.Tensor) else torch.from_numpy(each) for each in arrays)
+    if is_watched(arrays[0]):
+        return _apply(call.token, *arrays)
+    return _apply_eagerly((call, tables), *arrays) if needs_gradient(arrays) else _run(call, arrays, tables)

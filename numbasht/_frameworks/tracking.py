@@ -24,9 +24,12 @@ def is_watched(tensor: Any) -> bool:
     )
 
 
-def needs_gradient(tensor: Any) -> bool:
-    return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+def needs_gradient(arrays: tuple[Any, ...]) -> bool:
+    for array in arrays:
+        if getattr(array, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
 
 
-def is_tracked(tensor: Any) -> bool:
-    return needs_gradient(tensor) or is_watched(tensor)
+def is_tracked(arrays: tuple[Any, ...]) -> bool:
+    return needs_gradient(arrays) or is_watched(arrays[0])

@@ -1,112 +1,73 @@
-"""Grids as data. This is the only module that knows what a sampling's name means."""
+"""Grids as values. This is the only module that knows what a sampling's name means."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from numbasht._checks import choice
 from numbasht._geometry.gauss import gauss_legendre
 from numbasht._geometry.ring_weights import ring_weights
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from numbasht._geometry.rings import (
+    Circle,
+    Colatitudes,
+    Floats,
+    Integers,
+    Quadrature,
+    Resampling,
+    interpolate,
+)
 
 SAMPLINGS = ("mw", "mwss", "dh", "gl", "healpix", "cc", "f1")
-
-
-@dataclass(frozen=True, eq=False)
-class Colatitudes:
-    """Rings from north to south. If `mirrored`, the last ring is the first one's mirror image."""
-
-    cos: Floats
-    sin: Floats
-    mirrored: bool = True
-
-    def __len__(self) -> int:
-        return self.cos.size
+_SHAPED = ("gl", "cc", "f1")  # on the others, L or nside fixes the shape
 
 
 @dataclass(frozen=True)
-class Circle:
-    """A meridian continued past both poles, sampled at θ = 2π (p + shifted / 2) / points."""
+class Grid:
+    """A table of rings of equally spaced pixels, and a quadrature. A map holds one ring after another.
 
-    points: int
-    shifted: bool
-
-    @property
-    def ring_count(self) -> int:
-        return (self.points - self.shifted) // 2 + 1
-
-    @property
-    def half_steps(self) -> Integers:
-        """Each ring's θ in units of π / points."""
-        return 2 * np.arange(self.ring_count) + self.shifted
-
-    @property
-    def on_pole(self) -> NDArray[np.bool_]:
-        return self.half_steps % self.points == 0
-
-    def colatitudes(self) -> Colatitudes:
-        steps, points = self.half_steps, self.points
-        return Colatitudes(
-            cos=np.sin(np.pi * (points - 2 * steps) / (2 * points)),
-            sin=np.sin(np.pi * np.minimum(steps, points - steps) / points),
-            mirrored=points % 2 == 0,
-        )
-
-    def sine_weights(self, degree: int) -> Floats:
-        """Weights for ∫ g sin θ dθ, from the Fourier series of |sin θ| cut off at `degree`."""
-        k = np.arange(0, degree + 1, 2)
-        terms = np.where((k == 0) | (2 * k == self.points), 2.0, 4.0) / (1.0 - k * k)
-        spectrum = np.zeros(2 * self.points)
-        spectrum[k] = terms
-        series = np.fft.rfft(spectrum).real[self.half_steps]
-        return np.where(self.on_pole, 1.0, 2.0) * series / self.points
-
-
-@dataclass(frozen=True, eq=False)
-class Resampling:
-    """Trigonometric interpolation in θ, from a grid's own rings to those of its quadrature.
-
-    An order that is odd in θ should vanish on the poles. Where it does not, `pole_response[pole, ring]`
-    is what a unit value on the north (0) or south (1) pole adds to each target ring.
+    Its fields say which grid it is. The table is only worked out when it is needed.
     """
 
-    source: Circle
-    target: Circle
-    pole_response: Floats
+    sampling: str
+    shape: tuple[int, ...]
+
+    exact = False  # whether analysis inverts synthesis, so that iterating changes nothing
 
     @property
-    def band(self) -> int:
-        """The highest frequency in θ that both circles hold."""
-        return min(self.source.points, self.target.points) // 2
+    def nside(self) -> int | None:
+        return None
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `make_problem` that give this grid, apart from L."""
+        return {"sampling": self.sampling} | ({"shape": self.shape} if self.sampling in _SHAPED else {})
 
-@dataclass(frozen=True, eq=False)
-class Quadrature:
-    """The rings that analysis sums over, and the weight of a pixel on each."""
+    @cached_property
+    def rings(self) -> Colatitudes:
+        raise NotImplementedError
 
-    rings: Colatitudes
-    weights: Floats
-    resampling: Resampling | None = None
+    @cached_property
+    def lengths(self) -> Integers:
+        return np.full(self.shape[0], self.shape[1])
 
+    @cached_property
+    def phi0(self) -> Floats:
+        """The longitude of each ring's first pixel."""
+        return np.zeros(len(self.lengths))
 
-class Grid:
-    """Rings of equally spaced pixels. The first pixel of a `shifted` ring is half a step from φ = 0."""
-
-    shape: tuple[int, ...]
-    rings: Colatitudes
-    lengths: Integers
-    shifted: NDArray[np.bool_]
-    nside: int | None = None
+    @cached_property
+    def shifted(self) -> Integers:
+        """1 where φ₀ is half a step, which the ring FFTs allow for at no cost."""
+        return (self.phi0 == np.pi / self.lengths).astype(np.int64)
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @cached_property
     def offsets(self) -> Integers:
@@ -116,11 +77,6 @@ class Grid:
     def thetas(self) -> Floats:
         return np.arctan2(self.rings.sin, self.rings.cos)
 
-    @property
-    def exact(self) -> bool:
-        """Whether analysis inverts synthesis, so that iterating changes nothing."""
-        return self.nside is None
-
     def largest_band_limit(self, mmax: int) -> int | None:
         """The largest L that analysis of orders up to `mmax` supports, or None if any L will do."""
         return None
@@ -129,38 +85,90 @@ class Grid:
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Tabulated(Grid):
+    """Any rings. `rows` holds each one's cos θ, sin θ, length, φ₀, and the weight of a pixel."""
+
+    rows: bytes
+
+    @classmethod
+    def of(cls, rings: Any) -> Tabulated:
+        rows = np.array(rings, float) + 0.0  # no -0.0, so that equal tables have equal bytes
+        cos, sin, lengths, _, _ = rows.T
+        on_sphere = (sin >= 0) & (abs(cos**2 + sin**2 - 1) < 1e-14)
+        if not (
+            np.isfinite(rows).all() and on_sphere.all() and np.array_equal(lengths, lengths.clip(1).round())
+        ):
+            raise ValueError("each ring must have cos θ, sin θ, a whole number of pixels, φ₀ and a weight")
+        return cls("rings", (int(lengths.sum()),), rows.tobytes())
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"rings": np.frombuffer(self.rows).reshape(-1, 5).tolist()}
+
+    def _column(self, number: int) -> Floats:
+        return np.frombuffer(self.rows)[number::5]
+
+    @cached_property
+    def rings(self) -> Colatitudes:
+        return Colatitudes(self._column(0), self._column(1), (self.lengths, self.phi0, self._column(4)))
+
+    @cached_property
+    def lengths(self) -> Integers:
+        return self._column(2).astype(np.int64)
+
+    @cached_property
+    def phi0(self) -> Floats:
+        return self._column(3)
+
+    def quadrature(self, L: int) -> Quadrature:
+        return Quadrature(self.rings, self._column(4))
+
+
+@dataclass(frozen=True)
 class Healpix(Grid):
-    def __init__(self, nside: int) -> None:
-        self.nside, self.shape = nside, (12 * nside * nside,)
-        ring = np.arange(1, 4 * nside)
-        i = np.minimum(ring, 4 * nside - ring)
-        cap = i < nside
+    weighted: bool = False  # analysed with ring weights, as healpy's `use_weights` asks
+
+    @property
+    def nside(self) -> int:
+        return math.isqrt(self.size // 12)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"sampling": self.sampling, "nside": self.nside, "ring_weights": self.weighted}
+
+    @property
+    def _from_pole(self) -> Integers:
+        ring = np.arange(1, 4 * self.nside)
+        return np.minimum(ring, ring[::-1])
+
+    @cached_property
+    def rings(self) -> Colatitudes:
+        nside, i = self.nside, self._from_pole
         # cos θ is the ratio of two whole numbers, so neither it nor sin θ suffers cancellation.
-        whole = np.where(cap, 3 * nside * nside, 3 * nside)
-        part = np.where(cap, whole - i * i, 4 * nside - 2 * i)
+        whole = np.where(i < nside, 3 * nside * nside, 3 * nside)
+        part = np.where(i < nside, whole - i * i, 4 * nside - 2 * i)
         sin = np.sqrt((whole - part) * (whole + part)) / whole
-        self.rings = Colatitudes(np.sign(2 * nside - ring) * part / whole, sin)
-        self.lengths = 4 * np.minimum(i, nside)
-        self.shifted = cap | ((i - nside) % 2 == 0)
+        return Colatitudes(np.sign(2 * nside - np.arange(1, 4 * nside)) * part / whole, sin)
+
+    @cached_property
+    def lengths(self) -> Integers:
+        return 4 * np.minimum(self._from_pole, self.nside)
+
+    @cached_property
+    def phi0(self) -> Floats:
+        into_belt = self._from_pole - self.nside
+        return np.where((into_belt < 0) | (into_belt % 2 == 0), np.pi / self.lengths, 0.0)
 
     def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, np.full(len(self.rings), 4 * np.pi / self.size))
-
-
-class WeightedHealpix(Healpix):
-    """Analysed with ring weights, as healpy's `use_weights` asks."""
-
-    def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, 4 * np.pi / self.size * ring_weights(self.rings.cos, self.lengths))
+        factors = ring_weights(self.rings.cos, self.lengths) if self.weighted else np.ones(len(self.rings))
+        return Quadrature(self.rings, 4 * np.pi / self.size * factors)
 
 
 class Rectangular(Grid):
     """A grid of shape (ntheta, nphi)."""
 
-    def __init__(self, rings: Colatitudes, nphi: int) -> None:
-        self.rings, self.shape = rings, (len(rings), nphi)
-        self.lengths = np.full(len(rings), nphi)
-        self.shifted = np.zeros(len(rings), bool)
+    exact = True
 
     @property
     def phi_step(self) -> float:
@@ -176,20 +184,29 @@ class Rectangular(Grid):
 
 
 class GaussLegendre(Rectangular):
-    def __init__(self, ntheta: int, nphi: int) -> None:
-        cos, sin, self.weights = gauss_legendre(ntheta)
-        super().__init__(Colatitudes(cos, sin), nphi)
+    @cached_property
+    def _rule(self) -> tuple[Floats, Floats, Floats]:
+        return gauss_legendre(self.shape[0])
+
+    @cached_property
+    def rings(self) -> Colatitudes:
+        return Colatitudes(*self._rule[:2])
 
     def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, self.phi_step * self.weights)
+        return Quadrature(self.rings, self.phi_step * self._rule[2])
 
 
 class Equiangular(Rectangular):
     """Clenshaw–Curtis (both poles) or Fejér (shifted) rings, analysed as ducc0's `analysis_2d` does."""
 
-    def __init__(self, circle: Circle, nphi: int) -> None:
-        self.circle = circle
-        super().__init__(circle.colatitudes(), nphi)
+    @property
+    def circle(self) -> Circle:
+        poles = {"mw": 1, "mwss": 2, "cc": 2}.get(self.sampling, 0)
+        return Circle(2 * self.shape[0] - poles, poles < 2)
+
+    @cached_property
+    def rings(self) -> Colatitudes:
+        return self.circle.colatitudes()
 
     @property
     def band_limit_in_theta(self) -> int:
@@ -226,55 +243,28 @@ class McEwenWiaux(Equiangular):
         return self._resampled(fine, 2 * L - 1, response)
 
 
-def interpolate(values: Floats, source: Circle, target: Circle, odd: int) -> Floats:
-    """Continue ring values (the last axis) round the circle, poles as given, and evaluate on other rings."""
-    half_step_samples = np.zeros((*values.shape[:-1], 2 * source.points))
-    half_step_samples[..., -source.half_steps] = -values if odd else values
-    half_step_samples[..., source.half_steps] = values
-    fewer = min(source.points, target.points)
-    spectrum = np.fft.rfft(half_step_samples)[..., : fewer // 2 + 1] / source.points
-    if fewer % 2 == 0:
-        spectrum[..., -1] /= 2  # the Nyquist term is shared with its negative frequency
-    return np.fft.irfft(spectrum, 2 * target.points, norm="forward")[..., target.half_steps]
-
-
-def sampling_name(sampling: object) -> str:
-    return choice("sampling", sampling, SAMPLINGS)
-
-
-def map_shape(
-    sampling: str, L: int, nside: int | None = None, shape: tuple[int, int] | None = None
-) -> tuple[int, ...]:
-    """The shape of one map, checked but without building the grid."""
-    name = sampling_name(sampling)
+def make_grid(
+    sampling: Any,
+    L: int,
+    nside: int | None = None,
+    shape: tuple[int, int] | None = None,
+    ring_weights: bool = False,
+) -> Grid:
+    if isinstance(sampling, Grid):
+        return sampling
+    name = choice("sampling", sampling, SAMPLINGS)
     if shape is not None:
-        if name not in ("gl", "cc", "f1"):
+        if name not in _SHAPED:
             raise ValueError(f"shape is for the samplings gl, cc and f1; got shape={shape} with {name}")
         if name == "cc" and shape[0] < 2:
             raise ValueError(f"shape must have at least 2 rings for sampling cc; got {shape}")
-        return shape
-    if name == "healpix":
+    elif name == "healpix":
         if nside is None:
             raise ValueError("nside must be given for sampling healpix; got None")
-        return (12 * nside * nside,)
-    if name in ("cc", "f1"):
+        return Healpix(name, (12 * nside * nside,), ring_weights)
+    elif name in ("cc", "f1"):
         raise ValueError(f"sampling {name} needs Plan(L, sampling={name!r}, shape=(ntheta, nphi))")
-    return {"mwss": (L + 1, 2 * L), "dh": (2 * L, 2 * L - 1)}.get(name, (L, 2 * L - 1))
-
-
-def make_grid(sampling: str, L: int, nside: int | None = None, shape: tuple[int, int] | None = None) -> Grid:
-    name, size = sampling_name(sampling), map_shape(sampling, L, nside, shape)
-    if name == "healpix":
-        assert nside is not None
-        return Healpix(nside)
-    ntheta, nphi = size
-    if name == "gl":
-        return GaussLegendre(ntheta, nphi)
-    kind, circle = {
-        "mw": (McEwenWiaux, Circle(2 * ntheta - 1, True)),
-        "mwss": (McEwenWiaux, Circle(2 * ntheta - 2, False)),
-        "dh": (DriscollHealy, Circle(2 * ntheta, True)),
-        "cc": (Equiangular, Circle(2 * ntheta - 2, False)),
-        "f1": (Equiangular, Circle(2 * ntheta, True)),
-    }[name]
-    return kind(circle, nphi)
+    kind = {"gl": GaussLegendre, "dh": DriscollHealy, "mw": McEwenWiaux, "mwss": McEwenWiaux}.get(
+        name, Equiangular
+    )
+    return kind(name, shape or {"mwss": (L + 1, 2 * L), "dh": (2 * L, 2 * L - 1)}.get(name, (L, 2 * L - 1)))

@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from numbasht._checks import MAX_GRID_SIDE, MAX_L, MAX_NSIDE, choice, flag, integer
-from numbasht._geometry.grids import Grid, WeightedHealpix, make_grid, map_shape, sampling_name
+from numbasht._geometry.grids import Grid, Tabulated, make_grid
+from numbasht._geometry.ring_weights import EXACT_DEGREES
+
+_LAYOUTS = "2d", "packed"
+_DTYPES = tuple(map(np.dtype, "dfDF"))
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,17 @@ class Space:
         """The number of real numbers."""
         return self.size * (1 + self.is_complex)
 
+    def dtype(self, single: bool) -> np.dtype[Any]:
+        return _DTYPES[2 * self.is_complex + single]
+
+    def batch_of(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The leading axes of such arrays, or a ValueError."""
+        axes = len(self.shape)
+        if shape[-axes:] != self.shape:
+            expected = ", ".join(map(str, self.shape))
+            raise ValueError(f"{self.name} must have shape (..., {expected}) for {self.origin}; got {shape}")
+        return shape[:-axes]
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -36,22 +53,24 @@ class Problem:
 
     L: int
     spin: int
-    sampling: str
-    nside: int | None
-    shape: tuple[int, int] | None
+    grid: Grid
     real: bool
     L_lower: int
     mmax: int
     packed: bool
     nest: bool
     spin_count: int = 1
-    ring_weights: bool = False
 
-    @cached_property
-    def grid(self) -> Grid:
-        if self.ring_weights and self.nside:
-            return WeightedHealpix(self.nside)
-        return make_grid(self.sampling, self.L, self.nside, self.shape)
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `make_problem` that give this problem."""
+        options = {
+            "L_lower": self.L_lower,
+            "mmax": self.mmax,
+            "layout": _LAYOUTS[self.packed],
+            "nest": self.nest,
+        }
+        return {"L": self.L, "spin": self.spin, **self.grid.arguments, "reality": self.real, **options}
 
     @property
     def signs(self) -> int:
@@ -70,9 +89,10 @@ class Problem:
 
     @cached_property
     def maps(self) -> Space:
-        shape = self.components + map_shape(self.sampling, self.L, self.nside, self.shape)
-        size = f"nside={self.nside}" if self.nside else f"shape={self.shape}" if self.shape else f"L={self.L}"
-        return Space("f", shape, not (self.real or self.packed), f"sampling {self.sampling} with {size}")
+        grid, is_complex = self.grid, not (self.real or self.packed)
+        by_L = grid.sampling in ("mw", "mwss", "dh") or grid.shape == (self.L, 2 * self.L - 1)
+        size = f"nside={grid.nside}" if grid.nside else f"L={self.L}" if by_L else f"shape={grid.shape}"
+        return Space("f", self.components + grid.shape, is_complex, f"sampling {grid.sampling} with {size}")
 
     @cached_property
     def coefficients(self) -> Space:
@@ -87,8 +107,8 @@ class Problem:
         largest = self.grid.largest_band_limit(self.mmax)
         if largest is not None and largest < self.L:
             raise ValueError(
-                f"L must be at most {largest} to analyse a {self.sampling} grid of shape {self.grid.shape}; "
-                f"got {self.L}"
+                f"L must be at most {largest} to analyse a {self.grid.sampling} grid of shape "
+                f"{self.grid.shape}; got {self.L}"
             )
 
 
@@ -114,26 +134,28 @@ def make_problem(
     shape: Any = None,
     layout: Any = "2d",
     mmax: Any = None,
+    ring_weights: Any = False,
+    rings: Any = None,
 ) -> Problem:
-    L, spin, sampling = integer("L", L, 1, MAX_L), integer("spin", spin), sampling_name(sampling)
+    L, spin = integer("L", L, 1, MAX_L), integer("spin", spin)
     if abs(spin) >= L:
         raise ValueError(f"abs(spin) must be less than L={L}; got spin={spin}")
-    packed, reality = choice("layout", layout, ("2d", "packed")) == "packed", flag("reality", reality)
+    packed, reality = choice("layout", layout, _LAYOUTS) == "packed", flag("reality", reality)
     if packed and spin < 0:
         raise ValueError(f"spin must be at least 0 for the packed layout; got {spin}")
     if reality and spin and not packed:
         raise ValueError(f"reality=True needs spin 0, as a spin field is complex; got spin={spin}")
     nside = None if nside is None else integer("nside", nside, 0, MAX_NSIDE)
-    shape = _grid_shape(shape)
-    on_healpix = len(map_shape(sampling, L, nside, shape)) == 1
-    nside = integer("nside", nside, 1) if on_healpix else None
+    sampling = sampling if rings is None else Tabulated.of(rings)
+    grid = make_grid(sampling, L, nside, _grid_shape(shape), flag("ring_weights", ring_weights))
+    nside = None if grid.nside is None else integer("nside", nside, 1)
     nest = flag("nest", nest)
     if nest and (nside is None or nside & (nside - 1)):
         raise ValueError(
-            f"nest=True needs HEALPix with nside a power of 2; got {sampling} with nside={nside}"
+            f"nest=True needs HEALPix with nside a power of 2; got {grid.sampling} with nside={nside}"
         )
+    if ring_weights and nside not in EXACT_DEGREES:
+        raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     mmax = L - 1 if mmax is None else integer("mmax", mmax, 0, L - 1)
     real = spin == 0 if packed else reality
-    return Problem(
-        L, spin, sampling, nside, shape, real, integer("L_lower", L_lower, 0, L - 1), mmax, packed, nest
-    )
+    return Problem(L, spin, grid, real, integer("L_lower", L_lower, 0, L - 1), mmax, packed, nest)

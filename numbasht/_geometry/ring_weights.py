@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from numbasht._geometry.rings import Floats
 
 # By nside, the highest degree that is integrated exactly. With these, the weights are HEALPix's own.
 EXACT_DEGREES = {

@@ -1,1 +1,1 @@
-"""Linear operators on concrete arrays, each with its adjoint: the only place where stages are composed."""
+"""What can be computed, as values: the only place where stages are composed."""

@@ -6,16 +6,17 @@ The vectors stay on the plan's device. Only norms come to the host, which decide
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._backends.base import Backend, Launch
-from numbasht._geometry.grids import Floats
-from numbasht._geometry.problem import Space
-from numbasht._operators.base import Operator, Repeated
-from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._geometry.problem import Problem, Space
+from numbasht._geometry.rings import Floats
+from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends, Operator, Repeated
+from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers, numbers
@@ -66,7 +67,7 @@ class _Vector:
         self._updates[direction.memory](stream)
 
     def copier(self, outside: Numbers, inwards: bool) -> Launch:
-        """A step that copies a caller's maps in, with UNSEEN as zero, or this vector out."""
+        """A launch that copies a caller's maps in, with UNSEEN as zero, or this vector out."""
         ends = (self.numbers, outside) if inwards else (outside, self.numbers)
         args = vectors.Copy(*ends, self._size, inwards)
         return self._backend.each(vectors.copy, args, (self._size, 1, self._maps))
@@ -79,8 +80,8 @@ def _ratio(a: Floats | float, b: Floats, where: Flags | bool = True) -> Floats:
 class _Descent:
     """One chunk's iteration. `misfit` is |f - A x|², `slope` is |Aᴴ(f - A x)|², and `gain` nears |A|²."""
 
-    def __init__(self, sphere: SphereTables, source: Numbers, target: Numbers, maps: int) -> None:
-        backend, problem = sphere.backend, sphere.problem
+    def __init__(self, sphere: SphereTables, ends: Ends) -> None:
+        backend, problem, (source, target, maps, _) = sphere.backend, sphere.problem, ends
         metric = (problem.signs, 2 * problem.L) if problem.packed else (1, 0)  # m > 0 stands for -m too
         self._residual, self._image = (
             _Vector(backend, name, problem.maps, maps) for name in ("residual", "image")
@@ -89,13 +90,15 @@ class _Descent:
             _Vector(backend, name, problem.coefficients, maps, *metric)
             for name in ("solution", "direction", "gradient")
         )
-        adjoint, synthesis = Transform(sphere, "inverse_adjoint"), Transform(sphere, "inverse")
-        self._find_gradient = Repeated(
-            backend.fused(adjoint.launches(self._residual.numbers, self._gradient.numbers, maps)), 1
-        )
-        self._find_image = Repeated(
-            backend.fused(synthesis.launches(self._direction.numbers, self._image.numbers, maps)), 1
-        )
+
+        def transform(direction: Direction, read: _Vector, written: _Vector) -> Launch:
+            launches = Harmonic(problem, direction).launches(
+                sphere, Ends(read.numbers, written.numbers, maps)
+            )
+            return Repeated(backend.fused(launches), 1)
+
+        self._find_gradient = transform(INVERSE_ADJOINT, self._residual, self._gradient)
+        self._find_image = transform(INVERSE, self._direction, self._image)
         self._load, self._store = self._residual.copier(source, True), self._solution.copier(target, False)
         self.gain = np.zeros(maps)
 
@@ -136,39 +139,51 @@ class _Descent:
         self._store(stream)
 
 
+@dataclass
+class Outcome:
+    """What one call's chunks have found so far."""
+
+    residuals: list[float] = field(default_factory=list)
+    converged: list[bool] = field(default_factory=list)
+    iterations: int = 0
+
+
+@dataclass(frozen=True)
 class LeastSquares(Operator):
-    """Minimises norm(f - inverse(flm)). It serves one call, and gathers that call's figures."""
+    """Minimises norm(f - inverse(flm)). It is not linear, and serves one call."""
 
-    def __init__(
-        self, sphere: SphereTables, tolerance: float, most_iterations: int, report: Callable[[float], None]
-    ) -> None:
-        problem = sphere.problem
-        super().__init__(sphere.backend, "least squares", problem.maps, problem.coefficients)
-        self._sphere, self._tolerance, self._most, self._report = sphere, tolerance, most_iterations, report
-        self._synthesis, self._adjoint = Transform(sphere, "inverse"), Transform(sphere, "inverse_adjoint")
-        self.residuals: list[float] = []
-        self.converged: list[bool] = []
-        self.iterations = 0
+    name, key = "least squares", None
+    problem: Problem
+    tolerance: float
+    most_iterations: int
+    report: Callable[[float], None]
+    outcome: Outcome
 
-    def workspace_bytes(self, maps: int) -> int:
-        return self._adjoint.workspace_bytes(maps) + 8 * maps * (
-            2 * self.source.parts + 3 * self.target.parts
+    @property
+    def source(self) -> Space:
+        return self.problem.maps
+
+    @property
+    def target(self) -> Space:
+        return self.problem.coefficients
+
+    def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
+        own = 8 * maps * (2 * self.source.parts + 3 * self.target.parts)
+        return own + Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
+
+    def missing_table_bytes(self, tables: SphereTables) -> int:
+        return sum(
+            Harmonic(self.problem, each).missing_table_bytes(tables) for each in (INVERSE, INVERSE_ADJOINT)
         )
 
-    def missing_table_bytes(self) -> int:
-        return self._synthesis.missing_table_bytes() + self._adjoint.missing_table_bytes()
-
-    def _remember(self, key: object, value: object) -> None:
-        """Its launches hold this call's settings, so they are not kept."""
-
-    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
-        return [_Named(partial(self._solve, _Descent(self._sphere, source, target, maps)))]
+    def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
+        return [_Named(partial(self._solve, _Descent(tables, ends)))]
 
     @np.errstate(all="ignore")
     def _solve(self, descent: _Descent, stream: int) -> None:
         descent.start(stream)
         data, first_slope, count = descent.misfit, descent.slope, 0
-        bound, floor = self._tolerance**2, _ROUNDING**2
+        bound, floor = self.tolerance**2, _ROUNDING**2
 
         def unfinished() -> Flags:
             # Data that fit exactly must go on to a small misfit, though their slope gets small sooner.
@@ -178,20 +193,20 @@ class LeastSquares(Operator):
 
         converged = np.zeros(data.shape, bool)
         for _ in range(_STARTS):
-            while count < self._most and (active := ~converged & unfinished()).any():
+            while count < self.most_iterations and (active := ~converged & unfinished()).any():
                 descent.advance(active, stream)
                 count += 1
-                self._report(float(np.sqrt(_ratio(descent.misfit, data, active).max())))
+                self.report(float(np.sqrt(_ratio(descent.misfit, data, active).max())))
             descent.restart(stream)
             # For data at right angles to every harmonic, the first slope is itself only rounding.
             level = descent.slope <= bound * np.maximum(first_slope, descent.gain * descent.misfit)
             converged = np.isfinite(data) & ((descent.misfit <= bound * data) | level)
-            if count == self._most or not (~converged & unfinished()).any():
+            if count == self.most_iterations or not (~converged & unfinished()).any():
                 break
         descent.finish(stream)
-        self.iterations = max(self.iterations, count)
-        self.residuals += np.sqrt(_ratio(descent.misfit, data)).tolist()
-        self.converged += converged.tolist()
+        self.outcome.iterations = max(self.outcome.iterations, count)
+        self.outcome.residuals += np.sqrt(_ratio(descent.misfit, data)).tolist()
+        self.outcome.converged += converged.tolist()
 
 
 class _Named:

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from fractions import Fraction
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array, as_double, indices, namespace
 from numbasht._backends.base import Backend, Launch
-from numbasht._geometry.problem import Problem
-from numbasht._operators.base import Operator
+from numbasht._checks import flag
+from numbasht._geometry.problem import Problem, Space, make_problem
+from numbasht._operators.base import Ends, Operator
 from numbasht.kernels import rotation
-from numbasht.kernels.binding import Memory, Parameter
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.binding import Memory
 
 _FRACTION_BITS = 128
-_TICK = (Fraction(math.pi) + Fraction(math.sin(math.pi))) / rotation.TICKS  # the sine is what math.pi lacks
-
-NO_TURN = rotation.Angle(0, 0.0)
 
 
-def exact_angle(radians: float, right_angles: int = 0) -> rotation.Angle:
-    """Their sum, without the rounding that high orders would magnify."""
-    numerator, denominator = radians.as_integer_ratio()  # arithmetic on fractions outlasts a small rotation
-    ticks, rest = divmod(numerator * _TICK.denominator, denominator * _TICK.numerator)
-    ticks = (ticks + right_angles * rotation.TICKS // 2) % (2 * rotation.TICKS)
-    return rotation.Angle(ticks, rest / (denominator * _TICK.denominator))
-
-
-class Degrees:
-    """The one table that all rotations up to a band limit share, and their three angles."""
+class RotationTables:
+    """The one table that all rotations up to a band limit share."""
 
     def __init__(self, L: int, backend: Backend) -> None:
         self.L, self.backend = L, backend
-        self.parameters: list[Any] = [(Parameter(0), Parameter(0.0)) for _ in range(3)]
 
     @cached_property
     def ratios(self) -> Memory:
@@ -48,35 +36,76 @@ class Degrees:
         return self.backend.upload(np.array([ratio / one for ratio in ratios]))
 
 
-class Turns(Operator):
-    """`angles` are those of the turns about z, in the order in which they act."""
+@dataclass(frozen=True)
+class Rotation(Operator):
+    """Each of the angles α, β and γ is the sum of two numbers, as JAX may have only single precision."""
 
-    def __init__(self, degrees: Degrees, problem: Problem, angles: tuple[rotation.Angle, ...]) -> None:
-        self._degrees, self._problem, self._angles = degrees, problem, angles
-        key = problem.packed, len(angles)
-        super().__init__(degrees.backend, key, problem.coefficients, problem.coefficients)
-        self.settings = tuple(zip(chain(*degrees.parameters), chain(*angles), strict=False))
+    name = "rotation"
+    operands = (Space("rotation", (3, 2), False, "three Euler angles"),)
+    problem: Problem
+    backwards: bool = False
 
-    def workspace_bytes(self, maps: int) -> int:
-        return 16 * self._problem.L * (self._problem.L + 1) * self._problem.signs * maps
+    @classmethod
+    def checked(cls, L: Any, layout: Any = "2d", backwards: Any = False) -> Rotation:
+        return cls(make_problem(L, layout=layout), flag("backwards", backwards))
 
-    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
-        backend, L, packed = self.backend, self._problem.L, self._problem.packed
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"L": self.problem.L, "layout": self.problem.arguments["layout"], "backwards": self.backwards}
+
+    @property
+    def source(self) -> Space:
+        return self.problem.coefficients
+
+    target = source
+
+    @property
+    def transposed(self) -> Rotation:
+        return replace(self, backwards=not self.backwards)
+
+    @property
+    def tables_key(self) -> Hashable:
+        return self.name, self.problem.L
+
+    def make_tables(self, backend: Backend) -> RotationTables:
+        return RotationTables(self.problem.L, backend)
+
+    def _terms_bytes(self, maps: int) -> int:
+        return 8 * self.problem.L * (self.problem.L + 1) * self.problem.signs * maps
+
+    def workspace_bytes(self, tables: RotationTables, maps: int) -> int:
+        return 2 * self._terms_bytes(maps) + 16 * rotation.TURNS * maps
+
+    def launches(self, tables: RotationTables, ends: Ends) -> list[Launch]:
+        (source, target, maps, (angles,)), backend = ends, tables.backend
+        L, signs = self.problem.L, self.problem.signs
+        turns = backend.workspace("turns", 16 * rotation.TURNS * maps)
         terms, spare = (
-            rotation.Terms(backend.workspace(name, self.workspace_bytes(maps) // 2), self._degrees.ratios, L)
+            rotation.Terms(backend.workspace(name, self._terms_bytes(maps)), tables.ratios, L)
             for name in ("terms", "spare terms")
         )
-        first, *later = map(rotation.Angle._make, self._degrees.parameters[: len(self._angles)])
-        launches = [
-            backend.each(rotation.to_terms, rotation.Conversion(source, terms, first, packed), (L, L, maps))
-        ]
-        for angle in later:
-            args = rotation.QuarterTurn(terms, spare, angle, maps * self._problem.signs)
-            launches.append(backend.quarter_turn(args))
-            terms, spare = spare, terms
+        reduction = rotation.Reduction(angles, turns, self.backwards)
+        own = terms, turns, self.problem.packed, self.backwards
         return [
-            *launches,
-            backend.each(
-                rotation.from_terms, rotation.Conversion(target, terms, NO_TURN, packed), (L, L, maps)
-            ),
+            backend.each(rotation.reduce_angles, reduction, (rotation.TURNS, 1, maps)),
+            backend.each(rotation.to_terms, rotation.Conversion(source, *own), (L, L, maps)),
+            backend.quarter_turn(rotation.QuarterTurn(terms, spare, turns, 1, signs, maps * signs)),
+            backend.quarter_turn(rotation.QuarterTurn(spare, terms, turns, 2, signs, maps * signs)),
+            backend.each(rotation.from_terms, rotation.Conversion(target, *own), (L, L, maps)),
         ]
+
+    def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:
+        """-i ω·J on the 2d layout, where ω is the small rotation that comes before the given one."""
+        xp, L = namespace(array), self.problem.L
+        order, sign = ((2, 1, 0), -1) if self.backwards else ((0, 1, 2), 1)
+        (_, beta, gamma), (d_alpha, d_beta, d_gamma) = (
+            [sign * angles[..., which, :].sum(-1)[..., None, None] for which in order]
+            for (angles,) in (operands, changes)
+        )
+        about_z = d_gamma + xp.cos(beta) * d_alpha
+        across = xp.exp(-1j * gamma) * (1j * d_beta - xp.sin(beta) * d_alpha) / 2  # (ω_x + i ω_y) / 2
+        l, m = as_double(indices(0, L, array))[:, None], indices(1 - L, L, array)
+        flm = xp.where(abs(m) <= l, array, 0)
+        ladder = xp.sqrt(((l + m) * (l - m + 1)).clip(0))  # between m - 1 and m
+        raised, lowered = ladder * xp.roll(flm, 1, -1), xp.roll(ladder * flm, -1, -1)
+        return -1j * (about_z * m * flm + across.conj() * raised + across * lowered)

@@ -1,6 +1,6 @@
 """The spherical transforms.
 
-    coefficients --[sweeps]--> weights --[Legendre product]--> ring modes --[ring FFT]--> map
+    coefficients --[sweeps]--> amplitudes --[Legendre product]--> ring modes --[ring FFT]--> map
 
 `inverse` is that chain, and `inverse_adjoint` its adjoint. `forward` is the adjoint with quadrature
 weights, on finer rings where the grid needs them, and `forward_adjoint` is the adjoint of that.
@@ -8,19 +8,21 @@ weights, on finer rings where the grid needs them, and `forward_adjoint` is the 
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._backends.cuda.backend import CudaBackend
-from numbasht._geometry.grids import Floats
-from numbasht._geometry.problem import Problem
-from numbasht._operators.base import Operator, Repeated
+from numbasht._checks import flag, integer
+from numbasht._geometry.problem import Problem, Space, make_problem
+from numbasht._geometry.rings import Floats
+from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
 from numbasht._stages.coefficients import Coefficients
 from numbasht._stages.dense_resampling import DenseResampler
 from numbasht._stages.resampling import Resampler
 from numbasht._stages.rings import Rings
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers
 
 
 class Route:
@@ -56,7 +58,6 @@ class SphereTables:
 
     @cached_property
     def weighted(self) -> Route:
-        self.problem.check_analysis()
         grid = self.problem.grid
         quadrature = grid.quadrature(self.problem.L)
         if quadrature.resampling is None:
@@ -73,88 +74,130 @@ class SphereTables:
         return Route(coarse, fine, quadrature.weights, Resampler(coarse, fine, quadrature.resampling))
 
 
-class Transform(Operator):
-    """`name` is one of the four in the module's docstring. `plain` is explained in `kernels/packing.py`."""
+@dataclass(frozen=True)
+class Harmonic(Operator):
+    name = "harmonic"
+    problem: Problem
+    direction: Direction
+    iterations: int = 0
 
-    def __init__(self, sphere: SphereTables, name: str, iterations: int = 0, plain: bool = False) -> None:
-        problem = sphere.problem
-        self.sphere, self._iterations = sphere, 0 if problem.grid.exact else iterations
-        self._analyses, self._skip_unseen = (
-            name in ("forward", "inverse_adjoint"),
-            name == "forward" and not plain,
+    @classmethod
+    def checked(cls, direction: Any, iter: Any = 0, **arguments: Any) -> Harmonic:
+        problem, direction = (
+            make_problem(**arguments),
+            Direction(*(flag("direction", each) for each in direction)),
         )
-        self._plain = plain
-        self._route = sphere.weighted if name.startswith("forward") else sphere.unweighted
-        spaces = (
-            (problem.maps, problem.coefficients) if self._analyses else (problem.coefficients, problem.maps)
-        )
-        super().__init__(sphere.backend, (id(sphere), name, self._iterations, plain), *spaces)
+        iterations = integer("iter", iter, 0)
+        if direction.weighted:
+            problem.check_analysis()
+        return cls(problem, direction, iterations if direction.weighted and not problem.grid.exact else 0)
 
-    def _buffer_bytes(self, maps: int) -> dict[str, int]:
-        route, coefficients = self._route, self.sphere.coefficients.map_bytes * maps
-        slabs = route.legendre.slabs(maps) if self._analyses or self._iterations else 1
-        sizes = {"weights": coefficients * slabs, "modes": route.legendre.map_bytes * maps}
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"direction": self.direction, "iter": self.iterations, **self.problem.arguments}
+
+    @cached_property
+    def source(self) -> Space:
+        return self.problem.maps if self.direction.analyses else self.problem.coefficients
+
+    @cached_property
+    def target(self) -> Space:
+        return self.problem.coefficients if self.direction.analyses else self.problem.maps
+
+    @property
+    def skips_unseen(self) -> bool:  # type: ignore[override]
+        return self.direction == FORWARD
+
+    @property
+    def transposed(self) -> Harmonic:
+        return replace(self, direction=self.direction.transposed)
+
+    @property
+    def tables_key(self) -> Problem:
+        return self.problem
+
+    def make_tables(self, backend: Backend) -> SphereTables:
+        return SphereTables(self.problem, backend)
+
+    def _route(self, tables: SphereTables) -> Route:
+        return tables.weighted if self.direction.weighted else tables.unweighted
+
+    def _buffer_bytes(self, tables: SphereTables, maps: int) -> dict[str, int]:
+        route, coefficients = self._route(tables), tables.coefficients.map_bytes * maps
+        slabs = route.legendre.slabs(maps) if self.direction.analyses or self.iterations else 1
+        sizes = {"amplitudes": coefficients * slabs, "modes": route.legendre.map_bytes * maps}
         if route.resampler:
             sizes["coarse modes"] = route.pixels.map_bytes * maps
-        if self._iterations:
+        if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
         return sizes
 
-    def workspace_bytes(self, maps: int) -> int:
-        problem, resampler = self.sphere.problem, self._route.resampler
+    def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
+        problem, resampler = self.problem, self._route(tables).resampler
         others = (resampler.map_bytes if resampler else 0) + 8 * problem.maps.parts * problem.nest
         longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
         sizes = (
-            len(self.sphere.coefficients.table),
+            len(tables.coefficients.table),
             maps * problem.signs,
             max(map(abs, problem.spins)),
             longest,
         )
-        return sum(self._buffer_bytes(maps).values()) + others * maps + self.backend.scratch_bytes(*sizes)
+        return (
+            sum(self._buffer_bytes(tables, maps).values())
+            + others * maps
+            + tables.backend.scratch_bytes(*sizes)
+        )
 
-    def missing_table_bytes(self) -> int:
-        directions = (False, True) if self._iterations else (self._analyses,)
-        return self._route.pixels.fft_table_bytes() + self._route.legendre.legendre_table_bytes(directions)
+    def missing_table_bytes(self, tables: SphereTables) -> int:
+        directions = (False, True) if self.iterations else (self.direction.analyses,)
+        route = self._route(tables)
+        return route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(directions)
 
-    def _refinement(self, buffers: dict[str, Memory], maps: int) -> list[Launch]:
+    def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
         """a += first - forward(inverse(a)), in which the ring FFTs cancel but for their aliasing.
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
-        coefficients, route, rings = self.sphere.coefficients, self._route, self._route.legendre
-        weights, ring_modes = buffers["weights"], buffers["modes"]
+        coefficients, route, rings = tables.coefficients, self._route(tables), self._route(tables).legendre
+        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
         first, estimate = buffers["first estimate"], buffers["estimate"]
         round_trip = [
-            rings.legendre(weights, ring_modes, rings.ones, maps, adjoint=False),
+            rings.legendre(amplitudes, ring_modes, rings.ones, maps, adjoint=False),
             *rings.alias(ring_modes, maps),
-            rings.legendre(weights, ring_modes, route.round_trip_scales, maps, adjoint=True),
-            coefficients.sweep(weights, weights, maps, rings.slabs(maps), adjoint=True),
+            rings.legendre(amplitudes, ring_modes, route.round_trip_scales, maps, adjoint=True),
+            coefficients.sweep(amplitudes, amplitudes, maps, rings.slabs(maps), adjoint=True),
         ]
 
         def improve(current: Memory) -> list[Launch]:
-            sweep = coefficients.sweep(current, weights, maps, 1, adjoint=False)
-            return [sweep, *round_trip, coefficients.refine(estimate, current, first, weights, maps)]
+            sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
+            return [sweep, *round_trip, coefficients.refine(estimate, current, first, amplitudes, maps)]
 
-        return [*improve(first), Repeated(self.backend.fused(improve(estimate)), self._iterations - 1)]
+        return [*improve(first), Repeated(tables.backend.fused(improve(estimate)), self.iterations - 1)]
 
-    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
-        coefficients, route, adjoint = self.sphere.coefficients, self._route, self._analyses
+    def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
+        source, target, maps, _ = ends
+        coefficients, route, adjoint = tables.coefficients, self._route(tables), self.direction.analyses
         buffers = {
-            name: self.backend.workspace(name, size) for name, size in self._buffer_bytes(maps).items()
+            name: tables.backend.workspace(name, size)
+            for name, size in self._buffer_bytes(tables, maps).items()
         }
-        weights, ring_modes = buffers["weights"], buffers["modes"]
+        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
         pixel_modes = buffers.get("coarse modes", ring_modes)
         # Refinement takes "first estimate" to "estimate", in either direction.
-        before, after = buffers.get("first estimate", weights), buffers.get("estimate", weights)
+        before, after = buffers.get("first estimate", amplitudes), buffers.get("estimate", amplitudes)
         (flm, f), (outer, inner) = (
             ((target, source), (after, before)) if adjoint else ((source, target), (before, after))
         )
         stages = [
-            [coefficients.pack(flm, outer, maps, adjoint, self._plain)],
-            self._refinement(buffers, maps) if self._iterations else [],
-            [coefficients.sweep(inner, weights, maps, route.legendre.slabs(maps) if adjoint else 1, adjoint)],
-            [route.legendre.legendre(weights, ring_modes, route.scales, maps, adjoint)],
+            [coefficients.pack(flm, outer, maps, adjoint, self.direction.plain)],
+            self._refinement(tables, buffers, maps) if self.iterations else [],
+            [
+                coefficients.sweep(
+                    inner, amplitudes, maps, route.legendre.slabs(maps) if adjoint else 1, adjoint
+                )
+            ],
+            [route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)],
             route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
-            route.pixels.fft(pixel_modes, f, maps, adjoint, self._skip_unseen),
+            route.pixels.fft(pixel_modes, f, maps, adjoint, self.skips_unseen),
         ]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

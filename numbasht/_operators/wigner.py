@@ -2,30 +2,33 @@
 
     flmn --[scaling]--> a set of flm for each n --[spin transforms]--> slices --[sums over γ]--> signal
 
-The slices of a batch are one batch of maps whose spins take turns, so they share every launch. The four
-operators are named as in `spherical.py`.
+The slices of a batch are one batch of maps whose spins take turns, so they share every launch.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from numbasht._backends.base import Launch
-from numbasht._geometry.problem import Space
-from numbasht._operators.base import Operator
-from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._backends.base import Backend, Launch
+from numbasht._checks import flag, integer
+from numbasht._geometry.problem import Problem, Space
+from numbasht._operators.base import Ends, Operator
+from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht.kernels import wigner
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers, numbers
+from numbasht.kernels.records import numbers
 
 
 class WignerTables:
     """The tables that the Wigner transforms of one size share. `sphere` has the spins of the slices."""
 
-    def __init__(self, sphere: SphereTables, N: int, real: bool) -> None:
-        self.sphere, self.backend, self.N, self.real = sphere, sphere.backend, N, real
+    def __init__(self, sphere: SphereTables, N: int) -> None:
+        self.sphere, self.backend, self.N = sphere, sphere.backend, N
         self._norms = np.sqrt((2 * np.arange(sphere.problem.L) + 1) / (16 * np.pi**3))
 
     @cached_property
@@ -41,51 +44,93 @@ class WignerTables:
         return self.backend.upload(np.exp(2j * np.pi * np.fft.fftfreq(2 * self.N - 1)))
 
 
-class WignerTransform(Operator):
-    def __init__(self, group: WignerTables, name: str, iterations: int, source: Space, target: Space) -> None:
-        self._group, self._name, self._problem = group, name, group.sphere.problem
-        self._spherical = Transform(group.sphere, name, iterations)
-        super().__init__(group.backend, ("wigner", self._spherical.key), source, target)
+@dataclass(frozen=True)
+class Wigner(Operator):
+    """`scalar` is the transform of the slice n = 0, as a complex map even if the signal is `real`."""
 
-    def _slice_bytes(self, space: Space, maps: int) -> int:
-        return 16 * space.size * self._problem.spin_count * maps
+    name = "wigner"
+    scalar: Harmonic
+    N: int
+    real: bool
 
-    def workspace_bytes(self, maps: int) -> int:
-        problem = self._problem
-        own = self._slice_bytes(problem.coefficients, maps) + self._slice_bytes(problem.maps, maps)
-        return own + self._spherical.workspace_bytes(maps * problem.spin_count)
+    @classmethod
+    def checked(cls, N: Any, reality: Any, **arguments: Any) -> Wigner:
+        scalar, N = Harmonic.checked(spin=0, layout="2d", **arguments), integer("N", N, 1)
+        if N > scalar.problem.L:
+            raise ValueError(f"N must be at most L={scalar.problem.L}; got {N}")
+        return cls(scalar, N, flag("reality", reality))
 
-    def missing_table_bytes(self) -> int:
-        return self._spherical.missing_table_bytes()
+    @property
+    def arguments(self) -> dict[str, Any]:
+        shared = {
+            name: value for name, value in self.scalar.arguments.items() if name not in ("spin", "layout")
+        }
+        return shared | {"N": self.N, "reality": self.real}
 
-    def launches(self, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
-        group, problem, each = self._group, self._problem, self.backend.each
+    @cached_property
+    def problem(self) -> Problem:  # type: ignore[override]
+        highest_spin = 0 if self.real else self.N - 1
+        return replace(self.scalar.problem, spin=highest_spin, spin_count=highest_spin + self.N)
+
+    @property
+    def transforms(self) -> int:  # type: ignore[override]
+        return self.problem.spin_count
+
+    @cached_property
+    def _slices(self) -> Harmonic:
+        return replace(self.scalar, problem=self.problem)
+
+    def _stacked(self, space: Space) -> Space:
+        shape, origin = (2 * self.N - 1, *space.shape), f"{space.origin} and N={self.N}"
+        name, is_complex = ("f", not self.real) if space.name == "f" else ("flmn", True)
+        return Space(name, shape, is_complex, origin)
+
+    @cached_property
+    def source(self) -> Space:
+        return self._stacked(self.scalar.source)
+
+    @cached_property
+    def target(self) -> Space:
+        return self._stacked(self.scalar.target)
+
+    @property
+    def skips_unseen(self) -> bool:  # type: ignore[override]
+        return self.scalar.skips_unseen
+
+    @property
+    def transposed(self) -> Wigner:
+        return replace(self, scalar=self.scalar.transposed)
+
+    @property
+    def tables_key(self) -> Hashable:
+        return self.name, self.problem, self.real
+
+    def make_tables(self, backend: Backend) -> WignerTables:
+        return WignerTables(SphereTables(self.problem, backend), self.N)
+
+    def workspace_bytes(self, tables: WignerTables, maps: int) -> int:
+        slices, sizes = maps * self.transforms, self.problem.coefficients.size + self.problem.maps.size
+        return 16 * sizes * slices + self._slices.workspace_bytes(tables.sphere, slices)
+
+    def missing_table_bytes(self, tables: WignerTables) -> int:
+        return self._slices.missing_table_bytes(tables.sphere)
+
+    def launches(self, tables: WignerTables, ends: Ends) -> list[Launch]:
+        (source, target, maps, _), (analyses, weighted, plain) = ends, self.scalar.direction
+        backend, slices, N = tables.backend, maps * self.transforms, self.N
         flm, f = (
-            wigner.Slices(
-                self.backend.workspace(f"slices of {space.name}", self._slice_bytes(space, maps)),
-                space.size,
-                group.N,
-                group.real,
-            )
-            for space in (problem.coefficients, problem.maps)
+            wigner.Slices(backend.workspace(space.name, 16 * space.size * slices), space.size, N, self.real)
+            for space in (self.problem.coefficients, self.problem.maps)
         )
-        scales = group.forward_scales if self._name.startswith("forward") else group.inverse_scales
-        slices, gamma_box = maps * problem.spin_count, (f.size, group.N, maps)
-        if self._name in ("inverse", "forward_adjoint"):
-            return [
-                each(wigner.to_slices, wigner.Scaling(source, flm, scales, problem.L), (flm.size, 1, slices)),
-                *self._spherical.launches(numbers(flm.values), numbers(f.values), slices),
-                each(wigner.synthesise_gamma, wigner.GammaSums(target, f, group.roots, False), gamma_box),
-            ]
-        all_slices = maps * (2 * group.N - 1)
-        return [
-            each(
-                wigner.analyse_gamma,
-                wigner.GammaSums(source, f, group.roots, self._name == "forward"),
-                gamma_box,
-            ),
-            *self._spherical.launches(numbers(f.values), numbers(flm.values), slices),
-            each(
-                wigner.from_slices, wigner.Scaling(target, flm, scales, problem.L), (flm.size, 1, all_slices)
-            ),
-        ]
+        flmn, signal, first, last = (target, source, f, flm) if analyses else (source, target, flm, f)
+        scales = tables.forward_scales if weighted else tables.inverse_scales
+        scaling = wigner.Scaling(flmn, flm, scales, self.problem.L, plain)
+        sums, sums_box = wigner.GammaSums(signal, f, tables.roots, self.skips_unseen), (f.size, N, maps)
+        spherical = self._slices.launches(
+            tables.sphere, Ends(numbers(first.values), numbers(last.values), slices)
+        )
+        if analyses:
+            scale = backend.each(wigner.from_slices, scaling, (flm.size, 1, maps * (2 * N - 1)))
+            return [backend.each(wigner.analyse_gamma, sums, sums_box), *spherical, scale]
+        scale = backend.each(wigner.to_slices, scaling, (flm.size, 1, slices))
+        return [scale, *spherical, backend.each(wigner.synthesise_gamma, sums, sums_box)]

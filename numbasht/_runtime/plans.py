@@ -1,36 +1,26 @@
-"""The tables and workspace behind the one-call functions, kept for the next call."""
+"""The one lookup from a call to its tables: a live plan's, or else those kept in a cache."""
 
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 from numbasht._backends.base import Backend
+from numbasht._operators.base import Tables
+from numbasht._runtime import selection
+from numbasht._runtime.call import Call
+from numbasht._threads import new_lock
 
 _HOST_BYTES = 4 << 30
 _GPU_SHARE = 8  # an eighth of the card
 _MOST_ENTRIES = 128
 
-
-class Tables(Protocol):
-    backend: Backend
-
-
-Held = TypeVar("Held", bound=Tables)
-
-_entries: dict[Hashable, Any] = {}  # least recently used first
-_lock = threading.RLock()
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)
+_entries: dict[str, Tables] = {}  # least recently used first
+_of_plans: dict[str, list[weakref.ref[Tables]]] = {}
+_lock = new_lock()
 
 
 def _chosen_limit() -> int | None:
@@ -47,22 +37,7 @@ def _default_limit(backends: list[Backend]) -> int:
     return max(share, sum(backend.nbytes for backend in backends[:2]))
 
 
-def fetch(key: Hashable, make: Callable[[], Held]) -> Held:
-    with _lock:
-        if (entry := _entries.pop(key, None)) is None:
-            _chosen_limit()  # a bad setting is refused before any work
-            entry = make()
-        _entries[key] = entry
-    return entry
-
-
-def note_used(key: Hashable) -> None:
-    with _lock:
-        if (entry := _entries.pop(key, None)) is not None:
-            _entries[key] = entry
-
-
-def trim(newest: Tables) -> None:
+def _trim(newest: Tables) -> None:
     """Keep the entries on `newest`'s device that fit, the most recently used first."""
     limit, ordinal = _chosen_limit(), newest.backend.ordinal
     with _lock:
@@ -78,21 +53,50 @@ def trim(newest: Tables) -> None:
                 room -= backend.nbytes
 
 
-def run_cached(key: Hashable, make: Callable[[], Held], work: Callable[[Held], Any]) -> Any:
-    """`work` on the entry for `key`. If memory runs out, the other entries make room for a second try."""
-    entry = fetch(key, make)
-    before = entry.backend.nbytes
+@lru_cache(256)
+def _key(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
+    operator = call.operator
+    config = selection.config_named(call.config) or selection.default_config(
+        operator.problem, ordinal, max(1, count) * operator.transforms
+    )
+    return repr((operator.tables_key, ordinal, config)), config
+
+
+def offer(call: Call, tables: Tables) -> None:
+    """A traced call is only text. While a plan lives, those of equal plans use its tables."""
+    references = _of_plans.setdefault(_key(call, call.ordinal, 1)[0], [])
+    references.append(weakref.ref(tables, references.remove))
+
+
+def with_tables(
+    call: Call, ordinal: int | None, count: int, work: Callable[[Tables], Any], tables: Tables | None = None
+) -> Any:
+    """`work` on the tables for `count` arrays. If memory runs out, the cache makes room for a second try."""
+    if tables is None:
+        key, config = _key(call, ordinal, count)
+        if call.config:
+            tables = next(filter(None, (reference() for reference in _of_plans.get(key, ())[:])), None)
+    if tables is not None:
+        return work(tables)
+    with _lock:
+        if (tables := _entries.pop(key, None)) is None:
+            _chosen_limit()  # a bad setting is refused before any work
+            tables = call.operator.make_tables(selection.make_backend(ordinal, config))
+        _entries[key] = tables
+    before = tables.backend.nbytes
     try:
         try:
-            return work(entry)
+            return work(tables)
         except MemoryError:
             if len(_entries) == 1:
                 raise
-        clear_cache()
-        return work(fetch(key, lambda: entry))
+        with _lock:
+            _entries.clear()
+            _entries[key] = tables
+        return work(tables)
     finally:
-        if entry.backend.nbytes != before or not before:
-            trim(entry)
+        if tables.backend.nbytes != before or not before:
+            _trim(tables)
 
 
 def cached_bytes() -> int:

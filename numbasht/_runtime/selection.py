@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -33,16 +34,17 @@ _METHODS = {
     "jax_healpy": "auto",
     "torch": "auto",
 }
-_NAMES = tuple(_METHODS)
+_NAMES, PLACEMENTS = tuple(_METHODS), ("auto", "cpu", "cuda", "gpu")
+_named_configs: dict[str | None, Config] = {}
 
 
 def placement_of(method: Any) -> str:
-    """One of auto, cpu, cuda and gpu."""
-    kind = _METHODS[choice("method", method, _NAMES)]
-    if kind in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
+    """One of `PLACEMENTS`."""
+    placement = _METHODS[choice("method", method, _NAMES)]
+    if placement in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
         replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, _NAMES)]
-        return kind if replaced == "auto" else replaced
-    return kind
+        return placement if replaced == "auto" else replaced
+    return placement
 
 
 def gpu_pays(problem: Problem, maps: int) -> bool:
@@ -50,13 +52,13 @@ def gpu_pays(problem: Problem, maps: int) -> bool:
     return problem.L * problem.maps.parts * maps >= 1 << 26
 
 
-def choose_ordinal(kind: str, device: int | None) -> int | None:
-    """The GPU that a kind of method takes, or None for the CPU."""
-    if kind == "cpu":
+def choose_ordinal(placement: str, device: int | None) -> int | None:
+    """The GPU that a placement takes, or None for the CPU."""
+    if placement == "cpu":
         if device is not None:
             raise ValueError(f"device must be None with method 'cpu'; got {device}")
         return None
-    if kind == "cuda" or device is not None:
+    if placement == "cuda" or device is not None:
         return devices.open_device(device).ordinal
     usable = devices.usable_device()
     return None if usable is None else usable.ordinal
@@ -88,6 +90,15 @@ def tuned_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
         config = tuning.tune(problem, device, batch, planned_config(problem, device, batch))[0]
         default_config.cache_clear()
     return config
+
+
+def name_of(config: Config) -> str:
+    """What a token holds, as a config's fields may change in any release, and suit only one card."""
+    _named_configs[name := hashlib.sha256(repr(config).encode()).hexdigest()[:12]] = config
+    return name
+
+
+config_named = _named_configs.get
 
 
 def make_backend(ordinal: int | None, config: Any) -> Backend:

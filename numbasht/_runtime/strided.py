@@ -1,4 +1,4 @@
-"""Arrays that are not in the kernels' own form: where they lie, and the step that gathers them."""
+"""Arrays that are not in the kernels' own form: where they lie, and the launch that gathers them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from numbasht._arrays.memory import BFLOAT16, View
-from numbasht._backends.base import Backend, Launch
+from numbasht._backends.base import Backend
 from numbasht._geometry.problem import Space
 from numbasht.kernels import gathering
 from numbasht.kernels.binding import Memory
@@ -50,8 +50,8 @@ def may_overlap(first: View, second: View) -> bool:
     return low < other_high and other_low < high and 0 not in first.shape and 0 not in second.shape
 
 
-def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int], Launch]:
-    """A `Buffer.gather` for this array."""
+def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
+    """What stages part of this array, in double precision."""
     dtype, axes = view.dtype, _axes(view)
     kind = _KINDS.get(dtype, gathering.BRAIN_FLOAT if dtype.name == "bfloat16" else None)
     if kind is None:
@@ -74,10 +74,10 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
     source = lowest, lowest, lowest, view.address - lowest.address, sizes, strides
     form = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
 
-    def gather(target: Memory, first: int, maps: int) -> Launch:
+    def gather(target: Memory, first: int, maps: int, stream: int) -> None:
         args = gathering.Gathering(
             *source, *form, target, 1 + space.is_complex, first * space.size, space.size
         )
-        return backend.each(gathering.gather, args, (space.size, 1, maps))
+        backend.each(gathering.gather, args, (space.size, 1, maps))(stream)
 
     return gather

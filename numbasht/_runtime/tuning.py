@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 from numbasht._backends.cuda.backend import CudaBackend, limits_of
 from numbasht._backends.cuda.config import Blocks, CudaConfig, candidates
 from numbasht._geometry.problem import Problem
-from numbasht._operators.spherical import SphereTables, Transform
-from numbasht._operators.timing import step_times
+from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._runtime.program import reserve
+from numbasht._runtime.timing import launch_times
 from numbasht._version import __version__
 from numbasht.kernels import disk_cache
 
@@ -26,7 +28,7 @@ _WORTH_CHANGING = 0.98  # a smaller gain is within the noise
 
 def _key(problem: Problem, device: Device, batch: int) -> tuple[object, ...]:
     """The cache adds a digest of the kernels, so any change to them retires what was remembered."""
-    return "tuned", FORMAT, __version__, device.name, dataclasses.astuple(problem), batch
+    return "tuned", FORMAT, __version__, device.name, problem, batch
 
 
 def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | None:
@@ -43,12 +45,11 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
     """The card's time for one map's inverse and, if the grid allows it, forward transform."""
     sphere, total = SphereTables(problem, CudaBackend(device, config)), 0.0
     largest = problem.grid.largest_band_limit(problem.mmax)
-    for name in ("inverse", "forward") if largest is None or largest >= problem.L else ("inverse",):
-        operator = Transform(sphere, name)
-        maps = operator.reserve(batch, staged=True)
-        total += (
-            sum(time for _, time in step_times(operator, maps, repeats=9 if problem.L < 2048 else 1)) / maps
-        )
+    for direction in (INVERSE, FORWARD) if largest is None or largest >= problem.L else (INVERSE,):
+        operator = Harmonic(problem, direction)
+        maps = reserve(operator, sphere, batch, True, device.host_stream)
+        times = launch_times(operator, sphere, maps, repeats=9 if problem.L < 2048 else 1)
+        total += sum(time for _, time in times) / maps
     return total
 
 

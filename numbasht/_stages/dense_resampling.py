@@ -6,7 +6,7 @@ from functools import cached_property
 
 from numbasht._backends.base import Launch
 from numbasht._backends.cuda.backend import CudaBackend
-from numbasht._geometry.grids import Floats, Quadrature
+from numbasht._geometry.rings import Floats, Quadrature
 from numbasht._stages.rings import Rings
 from numbasht._tables.quadrature import in_fragments, quadrature_matrices, working_circle
 from numbasht.kernels.binding import Kernel, Memory

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from numbasht._backends.base import Launch, LineFfts
-from numbasht._geometry.grids import Circle, Resampling
+from numbasht._geometry.rings import Circle, Resampling
 from numbasht._stages.rings import Rings
 from numbasht._tables.lines import circle_lines
 from numbasht._tables.pairs import half_width

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from numbasht._backends.base import Launch, LineFfts
-from numbasht._geometry.grids import Colatitudes, Floats, Integers
+from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht._stages.coefficients import Coefficients
-from numbasht._tables.lines import column, ring_lines
+from numbasht._tables.lines import column, ring_lines, turns_of
 from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
 from numbasht.kernels import modes, nested, recurrence
+from numbasht.kernels.angles import exact_angle
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda.resampling import TARGET_PAIRS
 from numbasht.kernels.meridians import RingModes
@@ -116,6 +117,21 @@ class Rings:
     def _mode_rows(self, ring_modes: Memory) -> modes.ModeRows:
         return modes.ModeRows(ring_modes, self.table.half_width, self.map_bytes // 16)
 
+    @cached_property
+    def _turned_lines(self) -> tuple[Memory, Memory, int] | None:
+        turned = (angles := turns_of(self.problem, self._lines)) != 0
+        if not turned.any():
+            return None
+        exact = np.array([exact_angle(angle, 0.0, 0) for angle in angles[turned].tolist()])
+        return self.backend.upload(self._lines[turned]), self.backend.upload(exact), len(exact)
+
+    def _turn(self, ring_modes: Memory, maps: int, adjoint: bool) -> list[Launch]:
+        if self._turned_lines is None:
+            return []
+        lines, angles, count = self._turned_lines
+        args = modes.Turning(lines, angles, self._mode_rows(ring_modes), adjoint)
+        return [self.backend.each(modes.turn_modes, args, (self.problem.mmax + 1, count, maps))]
+
     def fft(
         self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool
     ) -> list[Launch]:
@@ -123,12 +139,15 @@ class Rings:
         in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
         pixels = Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen)
         ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
-        if nest and adjoint:
-            return [self._reorder(f, in_ring_order, maps, to_ring=True), *ffts]
-        return [*ffts, self._reorder(in_ring_order, f, maps, to_ring=False)] if nest else ffts
+        ends = (f, in_ring_order) if adjoint else (in_ring_order, f)
+        turn, reorder = (
+            self._turn(ring_modes, maps, adjoint),
+            [self._reorder(*ends, maps, adjoint)] if nest else [],
+        )
+        return reorder + ffts + turn if adjoint else turn + ffts + reorder
 
     def _reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
-        space, nside = self.problem.maps, self.problem.nside or 1
+        space, nside = self.problem.maps, self.problem.grid.nside or 1
         args = nested.Reordering(source, target, nside.bit_length() - 1, 1 + space.is_complex, to_ring)
         box = nside * nside, 1, 12 * maps * space.size // self.problem.grid.size
         return self.backend.each(nested.reorder, args, box)
@@ -143,5 +162,9 @@ class Rings:
     def alias(self, ring_modes: Memory, maps: int) -> list[Launch]:
         """`fft` and then its adjoint, divided by the ring's length. Most rings need nothing at all."""
         lines, longest, count = self._aliased_lines
-        args = modes.Aliasing(lines, self._mode_rows(ring_modes))
-        return [self.backend.each(modes.alias_modes, args, (longest, count, maps))] if count else []
+        if not count:
+            return []
+        alias = self.backend.each(
+            modes.alias_modes, modes.Aliasing(lines, self._mode_rows(ring_modes)), (longest, count, maps)
+        )
+        return [*self._turn(ring_modes, maps, False), alias, *self._turn(ring_modes, maps, True)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._geometry.grids import Floats, Integers
 from numbasht._geometry.problem import Problem
+from numbasht._geometry.rings import Floats, Integers
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS
 
 

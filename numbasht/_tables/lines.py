@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._geometry.grids import Circle, Integers
 from numbasht._geometry.problem import Problem
+from numbasht._geometry.rings import Circle, Floats, Integers
 from numbasht._tables.pairs import PairTable, half_width
 from numbasht.kernels.modes import Line
 
@@ -34,13 +34,20 @@ def ring_lines(problem: Problem, pairs: PairTable) -> Integers:
         imaginary_part = real_part + (1 if problem.maps.is_complex else grid.size)
     return _table(
         length=grid.lengths[ring],
-        shifted=grid.shifted[ring].astype(np.int64),
+        shifted=grid.shifted[ring],
         limit=pairs.limits[pair],
         plus=plus,
         minus=minus,
         real_part=real_part,
         imaginary_part=imaginary_part,
     )
+
+
+def turns_of(problem: Problem, lines: Integers) -> Floats:
+    """What remains of each line's φ₀, beyond the half step that its FFT allows for."""
+    grid = problem.grid
+    ring = np.searchsorted(grid.offsets, column(lines, "real_part") // (1 + problem.maps.is_complex))
+    return np.where(grid.shifted, 0.0, grid.phi0)[ring]
 
 
 def circle_lines(circle: Circle, count: int, band: int) -> Integers:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbasht._geometry.grids import Colatitudes, Floats, Integers
 from numbasht._geometry.problem import Problem
+from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht._tables.groups import GroupTable
 
 _MARGIN, _SKIRT = 4.0, 11.0
@@ -30,11 +30,13 @@ class PairTable:
 
     def __init__(self, problem: Problem, colatitudes: Colatitudes, resampled: bool = False) -> None:
         count = len(colatitudes)
-        if colatitudes.mirrored or resampled:
+        if resampled:
             first = np.arange((count + 1) // 2)[::-1]
             second = np.where(2 * first + 1 == count, -1, count - 1 - first)
         else:
-            first, second = np.argsort(-colatitudes.sin, kind="stable"), np.full(count, -1)
+            by_sine, partners = np.argsort(-colatitudes.sin, kind="stable"), colatitudes.partners
+            first = by_sine[((partners < 0) | (colatitudes.cos > 0))[by_sine]]
+            second = partners[first]
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]

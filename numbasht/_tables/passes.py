@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht.kernels.butterflies import FORWARD, PASS_FIELDS, TRANSPOSED, TURN
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._geometry.grids import Circle, Floats, Quadrature, interpolate
+from numbasht._geometry.rings import Circle, Floats, Quadrature, interpolate
 from numbasht._tables.pairs import PairTable
 
 

@@ -9,7 +9,9 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace, zeros
 from numbasht._checks import flag
+from numbasht._operators.base import FORWARD
 from numbasht._plan import Plan
+from numbasht._runtime.selection import placement_of
 from numbasht.healpy._fields import (
     as_fields,
     as_pair,
@@ -45,7 +47,7 @@ def analysis_setting(
 
 def analyse(setting: Setting, maps: Array, polarised: bool, gal_cut: Any) -> Array:
     kept = cut_equator(maps, gal_cut, setting.nside, setting.nest)
-    return transform_fields(setting, "forward", kept, polarised)
+    return transform_fields(setting, FORWARD, kept, polarised)
 
 
 def map2alm(
@@ -137,7 +139,7 @@ def map2alm_spin(
     check_count("maps", fields, 2)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
     spin = checked_spin(spin, setting.triangle)
-    alms = transform(setting, "forward", fields, spin)
+    alms = transform(setting, FORWARD, fields, spin)
     with device_of(alms):
         return as_pair(alms if spin else -alms)
 
@@ -184,7 +186,7 @@ def map2alm_lsq(
     polarised = is_polarised("maps", fields, pol)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method)
     (lmax, mmax), library = setting.triangle, memory.device_library(fields)
-    device = library.ordinal(fields) if library and setting.kind != "cpu" else None
+    device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
     parts: list[Array] = []
     residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._arrays.namespace import Array, constant, device_of, indices, namespace
 from numbasht._checks import angle
-from numbasht._geometry.grids import Healpix
+from numbasht._geometry.grids import make_grid
 from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
 
 
@@ -43,7 +43,7 @@ def cut_equator(maps: Array, gal_cut: Any, nside: int, nest: bool) -> Array:
     """With zeros within `gal_cut` degrees of the equator."""
     if (degrees := angle("gal_cut", gal_cut)) <= 0:
         return maps
-    grid, edge = Healpix(nside), math.sin(math.radians(min(degrees, 90)))
+    grid, edge = make_grid("healpix", 1, nside), math.sin(math.radians(min(degrees, 90)))
     # Rings lie exactly at ±30°. healpy cuts the northern one and keeps the southern.
     first, stop = (int(np.sum(grid.rings.cos > z + 1e-14)) for z in (edge, -edge))
     with device_of(maps):

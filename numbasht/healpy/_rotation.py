@@ -10,25 +10,12 @@ import numpy as np
 from numbasht._arrays.memory import host_array, is_instance, is_tensor
 from numbasht._checks import angle, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.problem import Problem, make_problem
-from numbasht._runtime import selection
-from numbasht._runtime.call import Call, memoised, remembered
-from numbasht._so3 import Rotation
+from numbasht._runtime.call import cached_call
 from numbasht.healpy._fields import as_fields
 from numbasht.healpy._in_place import write_back
 from numbasht.healpy._triangle import held_by
 
 _ORTHOGONAL = 1e-5  # wide enough for single precision, and for a matrix printed with six digits
-
-
-@remembered
-def _problem(lmax: int) -> Problem:
-    return make_problem(lmax + 1, layout="packed")
-
-
-@memoised
-def _call(kind: str, lmax: int, *angles: float) -> Call:
-    return Call(Rotation.by_euler_angles(_problem(lmax), *angles), kind, False)
 
 
 def _check_writable(alm: Any) -> None:
@@ -107,5 +94,6 @@ def rotate_alm(
     triangle = held_by("alm", fields, lmax, mmax)
     if triangle.mmax != triangle.lmax:
         raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
-    rotated = dispatch(_call(selection.placement_of(method), triangle.lmax, *angles), fields)
+    call = cached_call("rotation", method, dtype="float64", L=triangle.lmax + 1, layout="packed")
+    rotated = dispatch(call, fields, np.array([(each, 0.0) for each in angles]))
     write_back(alm, rotated[0] if axes == 1 else rotated)

@@ -9,6 +9,7 @@ import numpy as np
 
 from numbasht._arrays.namespace import Array, device_of, indices, namespace
 from numbasht._checks import flag
+from numbasht._operators.base import INVERSE
 from numbasht.healpy._arguments import whole
 from numbasht.healpy._covariance import Covariance, read_covariance
 from numbasht.healpy._fields import alike
@@ -133,7 +134,7 @@ def synfast(
     triangle = requested(lmax, mmax, min(covariance.first.shape[-1], 3 * nside) - 1)
     setting = make_setting(nside, triangle, nest, method)
     alms = as_observed(setting, _draw(covariance, triangle, rng, batch), polarised, pixwin, fwhm, sigma)
-    maps = transform_fields(setting, "inverse", alms, polarised)
+    maps = transform_fields(setting, INVERSE, alms, polarised)
     if covariance.lone and maps.ndim == 2:
         maps, alms = maps[0], alms[0]
     return (maps, alms) if with_alms else maps

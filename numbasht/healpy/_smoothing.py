@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import device_of, namespace
+from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
 from numbasht.healpy._masks import numpy_mask, unseen
@@ -53,8 +54,8 @@ def smoothing(
     polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights)
     setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
     window = beam(fields, setting.triangle.lmax, polarised, fwhm, sigma, beam_window)
-    alms = filtered(transform_fields(setting, "forward", fields, polarised), setting.triangle, window)
-    maps = transform_fields(setting._replace(iterations=0), "inverse", alms, polarised)
+    alms = filtered(transform_fields(setting, FORWARD, fields, polarised), setting.triangle, window)
+    maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
     missing, xp = unseen(fields), namespace(maps)
     if xp is not np:
         with device_of(maps):

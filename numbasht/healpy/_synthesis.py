@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import Array, constant, device_of, join, zeros
+from numbasht._operators.base import INVERSE
 from numbasht.healpy import _in_place
 from numbasht.healpy._fields import as_fields, as_pair, check_count, is_polarised
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
@@ -74,7 +75,7 @@ def alm2map(
     polarised = is_polarised("alms", fields, pol)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
     observed = as_observed(setting, fields, polarised, pixwin, fwhm, sigma)
-    maps = transform_fields(setting, "inverse", observed, polarised)
+    maps = transform_fields(setting, INVERSE, observed, polarised)
     if inplace and observed is not fields:
         _in_place.write_back(alms, observed[0] if axes == 1 else observed)
     return maps[0] if axes == 1 else maps
@@ -111,7 +112,7 @@ def alm2map_spin(
     check_count("alms", fields, 2)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
     spin = checked_spin(spin, setting.triangle)
-    maps = transform(setting, "inverse", fields, spin)
+    maps = transform(setting, INVERSE, fields, spin)
     with device_of(maps):
         return as_pair(maps if spin else -maps)
 
@@ -142,10 +143,10 @@ def alm2map_der1(
     check_count("alm", fields, 1)
     triangle = held_by("alm", fields, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method)
-    values = transform(setting, "inverse", fields)
+    values = transform(setting, INVERSE, fields)
     if triangle.lmax == 0:
         return join([values, zeros((*values.shape[:-2], 2, values.shape[-1]), values)])
     l = np.arange(triangle.lmax + 1)
     gradient = filtered(fields, triangle, constant(np.sqrt(l * (l + 1)), fields))
     without_curl = join([gradient, zeros(tuple(gradient.shape), gradient)])
-    return join([values, transform(setting, "inverse", without_curl, 1)])
+    return join([values, transform(setting, INVERSE, without_curl, 1)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +9,10 @@ import numpy as np
 from numbasht._arrays.namespace import Array, join, zeros
 from numbasht._checks import MAX_NSIDE, flag, warn
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.problem import make_problem
 from numbasht._geometry.ring_weights import EXACT_DEGREES
-from numbasht._harmonic import Harmonic
+from numbasht._operators.base import Direction
 from numbasht._runtime import selection
-from numbasht._runtime.call import Call, memoised
+from numbasht._runtime.call import Call, cached_call
 from numbasht.healpy._arguments import whole
 from numbasht.healpy._triangle import Triangle
 
@@ -25,7 +23,7 @@ class Setting(NamedTuple):
     nside: int
     triangle: Triangle
     nest: bool
-    kind: str
+    method: str
     iterations: int
     ring_weights: bool
 
@@ -43,39 +41,41 @@ def make_setting(
             f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
             "use iter=0, a lower lmax, or map2alm_lsq"
         )
-    return Setting(nside, triangle, bool(nest), selection.placement_of(method), iterations, bool(use_weights))
+    selection.placement_of(method)
+    return Setting(nside, triangle, bool(nest), method, iterations, bool(use_weights))
 
 
-@memoised
-def _call(setting: Setting, name: str, spin: int) -> Call:
-    lmax, mmax = setting.triangle
-    problem = make_problem(
-        lmax + 1, spin, setting.nside, "healpix", nest=setting.nest, layout="packed", mmax=mmax
+def _call(setting: Setting, direction: Direction, spin: int) -> Call:
+    nside, (lmax, mmax), nest, method, iterations, ring_weights = setting
+    sizes = {"L": lmax + 1, "mmax": mmax, "spin": spin, "sampling": "healpix", "nside": nside}
+    options = {"iter": iterations, "nest": nest, "ring_weights": ring_weights, "layout": "packed"}
+    return cached_call(
+        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options
     )
-    problem = replace(problem, ring_weights=setting.ring_weights)
-    return Call(Harmonic(problem, name, setting.iterations), setting.kind, False)
 
 
-def transform(setting: Setting, name: str, fields: Array, spin: int = 0, out: Any = None) -> Array:
-    """`name` is "forward" or "inverse". With spin, there are two fields."""
-    return dispatch(_call(setting, name, spin), fields, out)
+def transform(setting: Setting, direction: Direction, fields: Array, spin: int = 0, out: Any = None) -> Array:
+    """With spin, there are two fields."""
+    return dispatch(_call(setting, direction, spin), fields, out=out)
 
 
-def transform_fields(setting: Setting, name: str, fields: Array, polarised: bool) -> Array:
+def transform_fields(setting: Setting, direction: Direction, fields: Array, polarised: bool) -> Array:
     """Scalar fields, or temperature and polarisation."""
     if not polarised:
-        return transform(setting, name, fields)
+        return transform(setting, direction, fields)
     temperature, polarisation = fields[..., :1, :], fields[..., 1:, :]
     if setting.triangle.lmax < 2:  # below the lowest degree of spin 2
-        first = transform(setting, name, temperature)
+        first = transform(setting, direction, temperature)
         return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
     if not isinstance(fields, np.ndarray) or fields.ndim > 2:
-        return join([transform(setting, name, temperature), transform(setting, name, polarisation, 2)])
+        return join(
+            [transform(setting, direction, temperature), transform(setting, direction, polarisation, 2)]
+        )
     # On the host, joining the two results would take longer than a GPU takes to compute them.
-    target = _call(setting, name, 0).linear.target
+    target = _call(setting, direction, 0).operator.target
     result = np.empty((3, target.size), complex if target.is_complex else float)
-    transform(setting, name, temperature, 0, result[:1])
-    transform(setting, name, polarisation, 2, result[1:])
+    transform(setting, direction, temperature, 0, result[:1])
+    transform(setting, direction, polarisation, 2, result[1:])
     return result
 
 

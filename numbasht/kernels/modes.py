@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from numbasht.kernels.angles import phase
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Longs, advance, divide, inline, load, narrow, store
 from numbasht.kernels.records import Legendre, Pairs
@@ -45,6 +46,13 @@ class Rows(NamedTuple):
 class Aliasing(NamedTuple):
     lines: Longs
     mode_rows: ModeRows
+
+
+class Turning(NamedTuple):
+    lines: Longs
+    angles: Complexes  # [line]
+    mode_rows: ModeRows
+    adjoint: int
 
 
 @inline
@@ -162,3 +170,14 @@ def alias_modes(args: Aliasing, bin_index: int, line_number: int, map_index: int
             total += scaled(load(mode_at(rows, m), 0), sign)
             m, sign = m + line.length, sign * alternating(line.shifted)
         spread_bin(rows, line, bin_index, total)
+
+
+@inline
+def turn_modes(args: Turning, m: int, line_number: int, map_index: int) -> None:
+    """Multiply Z_m and Z_-m by exp(±i m φ₀), for a line whose first pixel lies at any φ₀."""
+    line = line_at(advance(args.lines, LINE_FIELDS * line_number))
+    if 0 < m <= line.limit:
+        rows, factor = rows_of(args.mode_rows, line, map_index), phase(args.angles, line_number, m)
+        plus, minus = mode_at(rows, m), mode_at(rows, -m)
+        store(plus, 0, load(plus, 0) * (factor if args.adjoint else conj(factor)))
+        store(minus, 0, load(minus, 0) * (conj(factor) if args.adjoint else factor))

@@ -101,6 +101,13 @@ def numbers(memory: Memory | Parameter, single: bool = False) -> Numbers:
     return Numbers(memory, memory, memory, int(single))
 
 
+class Operand(NamedTuple):
+    """A further array of a call."""
+
+    numbers: Numbers
+    stride: int  # real numbers from one map's to the next one's; 0 if all maps share it
+
+
 class Sweeps(NamedTuple):
     groups: Groups
     coefficients: Complexes

@@ -20,19 +20,21 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import alternating, conj, half_turns, scaled, times_i
+from numbasht.kernels.angles import exact_angle, phase
+from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Doubles, advance, inline, load, store
-from numbasht.kernels.pixels import read_complex, write_complex
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.pixels import read_complex, read_real, write_complex
+from numbasht.kernels.records import Numbers, Operand
 
 # Up to 128 rows may share a starting order. The last of them then grows by less than SEED**-2.
 SEED = 2.0**-200
-TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
+TURNS = 3
 
 
-class Angle(NamedTuple):
-    ticks: int
-    rest: float  # radians, less than a tick
+class Reduction(NamedTuple):
+    euler: Operand  # [3, 2]: α, β and γ, each as the sum of two numbers
+    turns: Complexes  # [field, turn]: the angles about z, in the order in which they act
+    backwards: int
 
 
 class Terms(NamedTuple):
@@ -46,8 +48,9 @@ class Conversion(NamedTuple):
 
     flm: Numbers
     terms: Terms
-    angle: Angle  # of a turn about z on the way to terms
+    turns: Complexes  # the first is on the way to terms
     packed: int  # healpy's order, for a real field
+    plain: int  # see `packing.py`
 
 
 class QuarterTurn(NamedTuple):
@@ -55,14 +58,18 @@ class QuarterTurn(NamedTuple):
 
     source: Terms
     target: Terms
-    angle: Angle
+    turns: Complexes
+    turn: int
+    signs: int  # channels for each field
     channels: int
 
 
 @inline
-def _phase(angle: Angle, m: int) -> complex:
-    """exp(-i m angle). The product is exact, so high orders lose no digits."""
-    return conj(half_turns(m * angle.ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * angle.rest))
+def reduce_angles(args: Reduction, turn: int, _row: int, field: int) -> None:
+    which = turn if args.backwards else TURNS - 1 - turn
+    numbers, at = args.euler.numbers, field * args.euler.stride + 2 * which
+    angle = exact_angle(read_real(numbers, at), read_real(numbers, at + 1), 1 - which)
+    store(args.turns, TURNS * field + turn, -angle if args.backwards else angle)
 
 
 @inline
@@ -100,7 +107,8 @@ def finish_row(
         factor = scale / abs(beside - k * scale * scale * centre)
     else:
         factor = scale_squared(args.source, l, k) / abs(scale * centre)
-    term = scaled(complex(odd, even) if k & 1 else complex(even, odd), 2.0 * factor) * _phase(args.angle, k)
+    turn = phase(args.turns, TURNS * (channel >> (args.signs - 1)) + args.turn, k)
+    term = scaled(complex(odd, even) if k & 1 else complex(even, odd), 2.0 * factor) * turn
     store(degree_of(args.target, channel, l), k, term if k else complex(0.5 * term.real, 0.0))
 
 
@@ -113,8 +121,10 @@ def _position(args: Conversion, m: int, l: int, field: int) -> int:
 
 
 @inline
-def _term_scale(terms: Terms, l: int, m: int) -> float:
-    return math.sqrt(scale_squared(terms, l, m)) * (1.0 if m else 0.5)
+def _term_scale(args: Conversion, l: int, m: int) -> float:
+    return math.sqrt(scale_squared(args.terms, l, m)) * (
+        0.5 if m == 0 or (args.plain and args.packed) else 1.0
+    )
 
 
 @inline
@@ -122,7 +132,10 @@ def to_terms(args: Conversion, m: int, l: int, field: int) -> None:
     if m > l:
         return
     terms, at = args.terms, _position(args, m, l, field)
-    factor, plus = scaled(_phase(args.angle, m), _term_scale(terms, l, m)), read_complex(args.flm, at)
+    factor, plus = (
+        scaled(phase(args.turns, TURNS * field, m), _term_scale(args, l, m)),
+        read_complex(args.flm, at),
+    )
     if args.packed:
         store(degree_of(terms, field, l), m, (plus if m else complex(plus.real, 0.0)) * factor)
     else:
@@ -136,7 +149,7 @@ def from_terms(args: Conversion, m: int, l: int, field: int) -> None:
     """It also writes the zeros of the 2d layout."""
     terms, at, real, imaginary = args.terms, _position(args, m, l, field), 0j, 0j
     if m <= l:
-        factor = 1.0 / _term_scale(terms, l, m)
+        factor = 1.0 / _term_scale(args, l, m)
         if args.packed:
             write_complex(args.flm, at, scaled(load(degree_of(terms, field, l), m), factor))
         else:

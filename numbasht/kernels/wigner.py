@@ -25,6 +25,7 @@ class Scaling(NamedTuple):
     slices: Slices
     scales: Doubles  # [l]
     L: int
+    plain: int  # see `packing.py`; here it is half of a real signal's coefficients that stand for two
 
 
 class GammaSums(NamedTuple):
@@ -64,9 +65,12 @@ def to_slices(args: Scaling, entry: int, _row: int, layer: int) -> None:
     signal, held = divide(layer, N if slices.real else 2 * N - 1)
     n = held if slices.real else held - (N - 1)
     l, m, leader = _leader(args, entry, n)
-    at = (signal * (2 * N - 1) + N - 1 + n) * slices.size + (entry if leader < 0 else leader)
-    value = _signed_scaled(args, read_complex(args.flmn, at), l, m, n, leader >= 0)
-    store(slices.values, layer * slices.size + entry, value)
+    centre = (signal * (2 * N - 1) + N - 1) * slices.size
+    value = read_complex(args.flmn, centre + n * slices.size + (entry if leader < 0 else leader))
+    if args.plain and slices.real:
+        mirror = read_complex(args.flmn, centre - n * slices.size + (entry - 2 * m if leader < 0 else entry))
+        value = scaled(value + scaled(conj(mirror), alternating(m + n)), 0.5)
+    store(slices.values, layer * slices.size + entry, _signed_scaled(args, value, l, m, n, leader >= 0))
 
 
 @inline
@@ -78,6 +82,8 @@ def from_slices(args: Scaling, entry: int, _row: int, layer: int) -> None:
     l, m, leader = _leader(args, entry, n)
     at = _slice_start(slices, signal, n) + entry if leader < 0 else _slice_start(slices, signal, -n) + leader
     value = _signed_scaled(args, load(slices.values, at), l, m, n, leader >= 0)
+    if args.plain and slices.real and (m or n):
+        value = value + value if leader < 0 else 0j
     write_complex(args.flmn, layer * slices.size + entry, value)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numbasht._arrays.namespace import Array, as_complex
 from numbasht._checks import MAX_L, MAX_NSIDE, integer
-from numbasht._geometry.grids import map_shape
+from numbasht._geometry.grids import make_grid
 
 
 def band_limit(value: object, name: str = "L") -> int:
@@ -12,12 +12,12 @@ def band_limit(value: object, name: str = "L") -> int:
 
 
 def grid_arguments(sampling: str, L: int | None, nside: int | None) -> tuple[str, int, int | None]:
-    """Checked arguments for `make_grid` and `map_shape`. A map of one axis is sized by nside, not L."""
+    """Checked arguments for `make_grid`. A map of one axis is sized by nside, not L."""
     if nside is not None:
         nside = integer("nside", nside, 1, MAX_NSIDE)
     if L is None:
         L = 1
-        if len(map_shape(sampling, L, nside)) > 1:
+        if len(make_grid(sampling, L, nside).shape) > 1:
             raise ValueError(f"L must be given for sampling {sampling}; got None")
     return sampling, band_limit(L), nside
 

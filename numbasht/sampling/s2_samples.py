@@ -16,7 +16,8 @@ import numpy as np
 
 from numbasht._arrays.namespace import Array, constant, device_of, namespace, take
 from numbasht._checks import MAX_NSIDE, integer
-from numbasht._geometry.grids import Floats, Healpix, Integers, make_grid, map_shape
+from numbasht._geometry.grids import make_grid
+from numbasht._geometry.rings import Floats, Integers
 from numbasht.sampling._arguments import band_limit, coefficients, grid_arguments
 
 __all__ = [
@@ -47,7 +48,7 @@ def f_shape(L: int | None = None, sampling: str = "mw", nside: int | None = None
     >>> f_shape(4), f_shape(sampling="healpix", nside=2)
     ((4, 7), (48,))
     """
-    return map_shape(*grid_arguments(sampling, L, nside))
+    return make_grid(*grid_arguments(sampling, L, nside)).shape
 
 
 def ntheta(L: int | None = None, sampling: str = "mw", nside: int | None = None) -> int:
@@ -80,7 +81,7 @@ def nphi_equiang(L: int, sampling: str = "mw") -> int:
     >>> nphi_equiang(4), nphi_equiang(4, "mwss")
     (7, 8)
     """
-    shape = map_shape(sampling, band_limit(L), nside=1)
+    shape = make_grid(sampling, band_limit(L), nside=1).shape
     if len(shape) == 1:
         raise ValueError(
             f"sampling must have rings of one length; got {sampling!r}: use nphi_ring or phis_ring"
@@ -318,11 +319,11 @@ def _longitudes(count: int, shifted: bool) -> Floats:
 
 
 # Scripts ask about each ring in turn.
-_last_healpix_grid = lru_cache(maxsize=1)(Healpix)
+_last_grid = lru_cache(maxsize=1)(make_grid)
 
 
 def _healpix_ring(t: int, nside: int | None) -> tuple[int, bool]:
     """The length of a ring, and whether it is shifted."""
-    grid = _last_healpix_grid(integer("nside", nside, 1, MAX_NSIDE))
+    grid = _last_grid("healpix", 1, integer("nside", nside, 1, MAX_NSIDE))
     t = integer("t", t, 0, len(grid.rings) - 1)
     return int(grid.lengths[t]), bool(grid.shifted[t])

@@ -84,7 +84,7 @@ def test_sentinels_and_nan_in_a_strided_batch_that_goes_in_chunks(library, plan,
     f = noise(rng, (3, 24), real=True).astype(np.float32)
     expected = analysed(f[:, ::2] * (np.arange(PIXELS) != 3))
     f[:, 6], f[1, 0] = -1.6375e30, np.nan
-    plan._sphere.backend.batch_bytes = 1
+    plan._tables.backend.batch_bytes = 1
     flm = library.get(plan.forward(library.put(f, lambda xp, a: a[:, ::2])))
     assert error(flm[::2], expected[::2]) < 1e-7 and np.isnan(flm[1, 0, L - 1])
 

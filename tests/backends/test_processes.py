@@ -13,6 +13,7 @@ import pytest
 import numbasht
 from numbasht import _threads
 from numbasht._backends.cpu import teams
+from numbasht._backends.cuda import pool
 from tests.helpers.references import error, noise, random_flm
 from tests.helpers.scripts import run_script
 
@@ -83,20 +84,20 @@ def test_work_is_shared_and_a_helpers_error_reaches_the_caller():
             raise MemoryError("in a helper")
 
     with pytest.raises(MemoryError, match="in a helper"):
-        _threads.share(work, range(3), 3)
+        pool.share(work, range(3), 3)
 
 
 def test_the_pool_does_not_grow_with_use_and_can_do_without_threads(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    done, before = [], _threads._pool._size
+    done, before = [], pool._pool._size
     for _ in range(200):
-        _threads.share(done.extend, range(5), 3)
-    assert _threads._pool._size == max(before, 2)
-    monkeypatch.setattr(_threads, "_pool", _threads._Pool())
+        pool.share(done.extend, range(5), 3)
+    assert pool._pool._size == max(before, 2)
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    _threads.share(done.extend, range(5), 3)
+    pool.share(done.extend, range(5), 3)
     assert sorted(done) == sorted([*range(5)] * 201)
 
 
@@ -132,17 +133,20 @@ def test_ctrl_c_stops_solve(method, rng, press_ctrl_c, monkeypatch):
 
 @needs_fork
 def test_ctrl_c_leaves_no_helper_writing(press_ctrl_c):
-    started, stopped, finished = threading.Event(), threading.Event(), []
+    started, interrupted, finished = threading.Event(), threading.Event(), []
 
-    def work():
+    def work(items):
+        if threading.current_thread() is threading.main_thread():
+            started.wait()
+            return interrupted.set()
         started.set()
-        stopped.wait()
+        interrupted.wait()
         press_ctrl_c()
         time.sleep(0.05)
         finished.append(True)
 
-    with pytest.raises(KeyboardInterrupt), _threads.helpers(work, 1, stopped.set):
-        started.wait()
+    with pytest.raises(KeyboardInterrupt):
+        pool.share(work, range(2), 2)
     assert finished
 
 
@@ -165,7 +169,7 @@ def test_a_child_works_though_other_threads_held_every_lock(compiled_kernels):
             threading.Event().wait()
 
         def hold_locks():
-            with _cache._lock, gpus._lock:
+            with plans._lock, devices._lock:
                 stall()
 
         def compile_for_a_while():
@@ -190,7 +194,7 @@ def test_a_child_works_though_other_threads_held_every_lock(compiled_kernels):
             signal.alarm(200)
             compiler._compiled.clear()
             same = (transform(30), transform(31)) == expected
-            print(same, gpus._lock.acquire(False), threading.active_count(), flush=True)
+            print(same, devices._lock.acquire(False), threading.active_count(), flush=True)
             os._exit(0)
         print(os.waitpid(child, 0)[1])
     """
@@ -261,7 +265,7 @@ def test_a_signal_handler_may_transform_but_not_on_the_plan_it_interrupted(
     expected, expected_small = plan.inverse(flm), other.inverse(small)
 
     def handler(number, frame):
-        if plan._sphere.backend.running:
+        if plan._tables.backend.running.locked():
             with pytest.raises(RuntimeError, match="already in a call on this plan"):
                 plan.inverse(flm)
             seen.append(other.inverse(small))

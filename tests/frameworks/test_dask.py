@@ -63,8 +63,8 @@ def test_the_graph_is_small_and_named_by_its_arguments():
 def test_tasks_take_turns_with_the_threads_of_the_scheduler():
     running, seen = [], []
 
-    def record(call, chunk):
-        running.append(chunk)
+    def record(call, chunks):
+        running.append(chunk := chunks[0])
         time.sleep(0.01)  # lets the other threads in, if they can
         seen.append((len(running), _threads.num_threads()))
         running.pop()

@@ -250,7 +250,7 @@ def test_a_plan_uses_its_own_tables_and_its_function_outlives_it(rng):
     numbasht.clear_cache()
     first = np.asarray(compiled(f))
     assert plan.nbytes > before and plans.cached_bytes() == 0
-    tables = weakref.ref(plan._sphere)
+    tables = weakref.ref(plan._tables)
     del plan
     gc.collect()
     assert tables() is None

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import numbasht
+from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime import plans
 from tests.helpers.jacobians import (
     HEALPIX,
@@ -79,7 +80,8 @@ def test_opcheck(rng, name, method, tensor):
     from numbasht._plan import _method_call
 
     plan = numbasht.Plan(**REAL, method=method)
-    arguments = tensor(random_input(rng, REAL, name, batch=(2,))), _method_call(plan._token, name, 0).token
+    token = _method_call(plan._token, FORWARD if name == "forward" else INVERSE, 0).token
+    arguments = token, tensor(random_input(rng, REAL, name, batch=(2,)))
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 

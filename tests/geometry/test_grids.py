@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbasht._geometry.grids import make_grid, map_shape
+from numbasht._geometry.grids import make_grid
 
 EPS = np.finfo(float).eps
 
@@ -18,7 +18,7 @@ def test_healpix_rings_match_ducc0(nside):
     assert_array_equal(grid.lengths, rings["nphi"])
     assert_array_equal(grid.offsets, rings["ringstart"])
     assert_allclose(grid.thetas, rings["theta"], rtol=1e-14)
-    assert_allclose(np.pi * grid.shifted / grid.lengths, rings["phi0"], rtol=2 * EPS)
+    assert_allclose(grid.phi0, rings["phi0"], rtol=2 * EPS)
 
 
 @pytest.mark.parametrize("nside", [1, 2, 3, 5, 6, 16])
@@ -50,7 +50,7 @@ def test_healpix_sines_keep_their_digits_near_the_poles():
 def test_rectangular_grids_match_ssht(sampling, L):
     theta, phi = pytest.importorskip("pyssht").sample_positions(L, Method=sampling.upper())
     grid = make_grid(sampling, L)
-    assert grid.shape == map_shape(sampling, L) == (theta.size, phi.size)
+    assert grid.shape == (theta.size, phi.size)
     assert_allclose(grid.thetas, theta, rtol=0, atol=1e-13)
     assert_array_equal(grid.offsets, phi.size * np.arange(theta.size))
     assert (grid.lengths == phi.size).all()

@@ -1,21 +1,27 @@
 """The planner's main configurations compile for each generation of card, with no GPU and with no spills."""
 
+import ast
 import dataclasses
 import importlib.metadata
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import numbasht
+from numbasht._arrays.memory import View
 from numbasht._backends.cuda.config import configure
 from numbasht._geometry.problem import make_problem
-from numbasht._operators.spherical import SphereTables, Transform
-from numbasht._runtime import selection
+from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
+from numbasht._operators.least_squares import _Descent
+from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._runtime import selection, strided, timing
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.cuda.compiler import compile_kernel
 from numbasht.kernels.records import numbers
 from tests.helpers.emulator import CARDS, emulated
+from tests.helpers.scripts import run_script
 
 try:
     importlib.metadata.version("numba-cuda")
@@ -29,7 +35,8 @@ INSTRUCTIONS = {"T4": set(), "A100": {"m8n8k4"}, "H100": {"m16n8k4"}}
 
 def launches(card):
     """Of small problems under the configurations of large and small ones: the kernels are the same."""
-    with emulated(card, run=False) as device:
+    ends = Ends(numbers(Parameter()), numbers(Parameter()), 1)
+    with emulated(card, run=False) as device, np.errstate(all="ignore"):
         for large in make_problem(4096, 0, 2048, "healpix"), make_problem(128, 0, 64, "healpix"):
             config = configure(selection.sizes_of(large, 1), CARDS[card])
             cases = [
@@ -39,11 +46,18 @@ def launches(card):
                     dataclasses.replace(config, fft_points=8, fft_shared_points=8),
                 ),
                 (make_problem(8, sampling="mwss"), config),
+                (make_problem(4, rings=[(0, 1, 5, 0.3, 1)]), config),
             ]
             for problem, own in cases:
                 sphere = SphereTables(problem, selection.make_backend(device.ordinal, own))
-                for name in "forward", "forward_adjoint":
-                    Transform(sphere, name, 1).launches(numbers(Parameter()), numbers(Parameter()), 1)
+                for direction in FORWARD, FORWARD_ADJOINT:
+                    Harmonic(problem, direction, int(not problem.grid.exact)).launches(sphere, ends)
+        _Descent(sphere, ends).start(0)
+        backend, spare = sphere.backend, sphere.backend.allocate(1 << 20)
+        strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(
+            spare, 0, 1, 0
+        )
+        timing._fill_with_noise(backend, spare, 0)
         numbasht.rotate_flms(np.ones((4, 7)), 4, (0.1, 0.2, 0.3), method="cuda")
         numbasht.wigner.forward(
             numbasht.wigner.inverse(np.ones((3, 4, 7)), 4, 2, method="cuda"), 4, 2, method="cuda"
@@ -66,8 +80,37 @@ def test_kernels_compile_without_spills(card):
     ]
 
 
-def test_compiling_leaves_numpy_as_it_was():
-    before = set(vars(np))
-    (kernel, bounds), args = next(iter(launches("H100").items()))
-    assert compile_kernel(kernel, args, bounds, (9, 0)).cubin.startswith(b"\x7fELF")
-    assert ("row_stack" in vars(np)) == ("row_stack" in before)
+def launched_names(node):
+    """What `backend.each(body, ...)` and `Kernel(factory, ...)` name."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith((".each", "Kernel")):
+        yield from re.findall(r"\w+\.(\w+)", ast.unparse(node.args[0]))
+
+
+def test_no_kernel_is_left_out():
+    sources = [path for path in Path(numbasht.__file__).parent.rglob("*.py") if "cpu" not in path.parts[-2:]]
+    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    names = {name for node in nodes for name in launched_names(node)}
+    compiled = {
+        part.__name__
+        for kernel, _ in launches("H100")
+        for part in (kernel.factory, *kernel.constants)
+        if callable(part)
+    }
+    assert len(names) > 25 and names - compiled == set()
+
+
+def test_compiling_needs_no_row_stack_and_leaves_none():
+    """NumPy 2.5 lacks it, and numba-cuda reads it once in a process."""
+    script = """
+        import numpy as np
+        from numbasht.kernels import vectors
+        from numbasht.kernels.binding import Kernel
+        from numbasht.kernels.cuda import compiler, elements
+        from numbasht.kernels.elements import Box
+
+        vars(np).pop("row_stack", None)
+        args = Box(1, 1, 1, 0, 0), vectors.Repetition(None, None, 1)
+        kernel, bounds = Kernel(elements.each, (vectors.repeat,)), compiler.Bounds(32, 1)
+        print(compiler.compile_kernel(kernel, args, bounds, (9, 0)).cubin[1:4], hasattr(np, "row_stack"))
+    """
+    assert run_script(script).split() == ["b'ELF'", "False"]

@@ -9,7 +9,8 @@ import numbasht
 from numbasht._backends.cuda import devices
 from numbasht._backends.cuda.config import Blocks, tile_products
 from numbasht._geometry.problem import make_problem
-from numbasht._operators.spherical import SphereTables, Transform
+from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection
 from numbasht._runtime.apply import apply
 from tests.conftest import GPU
@@ -121,7 +122,9 @@ def test_maps_of_several_spins_share_launches(any_method, rng, sampling, nside):
         problem, selection.make_backend(ordinal, selection.default_config(problem, ordinal, 4))
     )
     flm, f = noise(rng, (4, 5, 9)), noise(rng, (4, *problem.maps.shape))
-    for name, values in ("inverse", flm), ("forward", f):
+    for name, direction, values in ("inverse", INVERSE, flm), ("forward", FORWARD, f):
         plans = [numbasht.Plan(5, spin, nside, sampling, "cpu") for spin in (2, 1, 0, -1)]
         expected = np.array([getattr(plan, name)(one) for plan, one in zip(plans, values, strict=True)])
-        assert error(apply(Transform(sphere, name), values), expected) < 1e-14
+        assert (
+            error(apply(Harmonic(problem, direction), [values], None, None, None, sphere), expected) < 1e-14
+        )

@@ -12,19 +12,19 @@ from tests.helpers.references import noise
 
 @pytest.fixture
 def backend(any_method):
-    return numbasht.Plan(1, method=any_method)._sphere.backend
+    return numbasht.Plan(1, method=any_method)._tables.backend
 
 
 def gathered(backend, base, array=None, is_complex=True, first=0, **changes):
     """`array`, a view of `base`, from its row `first` on."""
     array = base if array is None else array
     result = np.empty(array.shape, complex if is_complex else float).reshape(-1, array.shape[-1])[first:]
-    with backend.turn(backend.host_stream):
+    with backend.exclusive(backend.host_stream):
         source, target = backend.upload(base), backend.allocate(result.nbytes)
         address = source.address + array.ctypes.data - base.ctypes.data
         view = host_view(array)._replace(address=address, **changes)
         gather = gatherer(backend, Space("f", array.shape[-1:], is_complex), view)
-        gather(target, first, len(result))(backend.host_stream)
+        gather(target, first, len(result), backend.host_stream)
         backend.copy_out(result.ctypes.data, target, result.nbytes, backend.host_stream)
     return result.ravel()
 

@@ -6,7 +6,7 @@ import pytest
 
 import numbasht
 from numbasht._backends.cuda import devices
-from numbasht._operators.base import Operator
+from numbasht._runtime import apply
 from tests.helpers import references
 from tests.helpers.references import error, noise, random_alm, random_flm, to_packed
 
@@ -17,13 +17,13 @@ def test_a_script_written_for_s2fft(method, monkeypatch):
     monkeypatch.delenv("NUMBASHT_METHOD", raising=False)
     if method == "cpu" and not devices.why_not():
         monkeypatch.setenv("NUMBASHT_METHOD", "cpu")
-    backends, run = set(), Operator.run
+    backends, replay = set(), apply.replay
 
-    def recorded_run(operator, *args, **kwargs):
-        backends.add(operator.backend.name)
-        return run(operator, *args, **kwargs)
+    def recorded(operator, tables, *rest):
+        backends.add(tables.backend.name)
+        replay(operator, tables, *rest)
 
-    monkeypatch.setattr(Operator, "run", recorded_run)
+    monkeypatch.setattr(apply, "replay", recorded)
     for _ in range(3):
         L, nside = 128, 64
         flm = s2fft.utils.signal_generator.generate_flm(np.random.default_rng(1234), L=L, reality=True)

@@ -115,7 +115,7 @@ def test_each_map_of_a_batch_has_its_own_course(method, rng):
 def test_chunks_nested_order_and_single_precision(method, rng):
     plan, flm = healpix(8, 4, method, nest=True, reality=True), random_flm(rng, 8, real=True, batch=(5,))
     f = plan.inverse(flm).astype(np.float32)
-    plan._sphere.backend.batch_bytes = 1
+    plan._tables.backend.batch_bytes = 1
     solution = plan.solve(f)
     assert solution.flm.dtype == np.complex64 and solution.converged.tolist() == [True] * 5
     assert error(solution.flm, flm) < 1e-7

@@ -12,7 +12,8 @@ import numbasht
 from numbasht._backends.cpu import backend as cpu
 from numbasht._backends.cpu import memory
 from numbasht._backends.cuda import devices
-from numbasht._operators.spherical import Transform
+from numbasht._operators.base import INVERSE, Ends
+from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.records import numbers
@@ -44,7 +45,7 @@ def cached_band_limits():
 
 def watch_memory(monkeypatch, method):
     """Weak references to all that backends of this method allocate from now on."""
-    kind, owners = type(numbasht.Plan(1, method=method)._sphere.backend), []
+    kind, owners = type(numbasht.Plan(1, method=method)._tables.backend), []
 
     def watched(function):
         def wrapper(*arguments):
@@ -154,9 +155,9 @@ def test_a_large_batch_goes_in_chunks(method, rng, dtype):
     flm = random_flm(rng, 12, 2, batch=(11,)).astype(dtype)
     whole, chunked = (numbasht.Plan(12, 2, 4, "healpix", method, dtype=float) for _ in range(2))
     f = whole.inverse(flm)
-    chunked._sphere.backend.batch_bytes = whole._sphere.backend.workspace_bytes // 3
+    chunked._tables.backend.batch_bytes = whole._tables.backend.workspace_bytes // 3
     assert error(chunked.inverse(flm), f) < 1e-15
-    assert chunked._sphere.backend.workspace_bytes < whole._sphere.backend.workspace_bytes / 2
+    assert chunked._tables.backend.workspace_bytes < whole._tables.backend.workspace_bytes / 2
     assert error(chunked.forward(f, iter=1), whole.forward(f, iter=1)) < 1e-14
 
 
@@ -166,7 +167,7 @@ def test_many_batch_sizes_leave_memory_flat():
     held = plan.nbytes
     for maps in range(1, 100):
         np.testing.assert_allclose(plan.forward(np.ones((maps, 12)))[:, 0, 1], np.sqrt(4 * np.pi), rtol=1e-14)
-    assert plan.nbytes == held and len(plan._sphere.backend.programs) <= 64
+    assert plan.nbytes == held and len(plan._tables.backend.programs) <= 64
 
 
 def refusal(function):
@@ -182,7 +183,7 @@ def refusal(function):
 
 @pytest.mark.parametrize("grid", [{"nside": 16384, "sampling": "healpix"}, {"sampling": "mw"}], ids=str)
 def test_the_largest_problem_is_refused_before_allocating(any_method, monkeypatch, grid):
-    backend = type(numbasht.Plan(1, method=any_method)._sphere.backend)
+    backend = type(numbasht.Plan(1, method=any_method)._tables.backend)
     monkeypatch.setattr(backend, "free_bytes", lambda self: 16 << 30)
     owners = watch_memory(monkeypatch, any_method)
     needed, free, peak = refusal(lambda: numbasht.Plan(65536, method=any_method, **grid))
@@ -216,14 +217,14 @@ def test_memory_that_another_process_takes_at_the_last_moment(rng):
     with queued() as device:
         plan = numbasht.Plan(2, 0, 1, "healpix", "cuda", reality=True)
         plan.forward(f[0])
-        one_map = plan._sphere.backend.workspace_bytes
+        one_map = plan._tables.backend.workspace_bytes
         device.taken = device.free_bytes() + one_map // 2
         with pytest.raises(MemoryError, match=BYTES):
             plan.forward(f)
-        assert plan._sphere.backend.workspace_bytes == 0
+        assert plan._tables.backend.workspace_bytes == 0
         device.taken = device.free_bytes() - 5 * one_map // 2
         assert error(plan.forward(f), expected) < 1e-14
-        assert plan._sphere.backend.workspace_bytes < 3 * one_map
+        assert plan._tables.backend.workspace_bytes < 3 * one_map
 
 
 @pytest.mark.parametrize(
@@ -251,7 +252,8 @@ def test_a_containers_limit_counts_less_what_is_in_use(
 
 def test_the_estimate_covers_the_scratch_of_high_spins():
     with emulated(run=False):
-        operator = Transform(numbasht.Plan(512, 511, sampling="gl", method="cuda")._sphere, "inverse")
-        estimate = operator.missing_table_bytes() + operator.workspace_bytes(1)
-        operator.launches(numbers(Parameter()), numbers(Parameter()), 1)
-        assert 0.95 < estimate / operator.backend.nbytes < 1.2
+        tables = numbasht.Plan(512, 511, sampling="gl", method="cuda")._tables
+        operator = Harmonic(tables.problem, INVERSE)
+        estimate = operator.missing_table_bytes(tables) + operator.workspace_bytes(tables, 1)
+        operator.launches(tables, Ends(numbers(Parameter()), numbers(Parameter()), 1))
+        assert 0.95 < estimate / tables.backend.nbytes < 1.2

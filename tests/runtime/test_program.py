@@ -1,4 +1,4 @@
-"""The short way that JAX and PyTorch take to a GPU's kernels, on the emulated card."""
+"""Programs replayed on JAX's and PyTorch's own buffers, on the emulated card."""
 
 import weakref
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._frameworks.launcher import Launcher
+from numbasht._operators.base import INVERSE
 from numbasht._plan import _method_call
-from numbasht._runtime import plans
-from numbasht._transforms import _call
-from numbasht.utils import rotation
+from numbasht._runtime import plans, program
+from numbasht._runtime.apply import run_on_buffers
+from numbasht._runtime.call import cached_call
+from numbasht._runtime.program import Batch, Form
 from tests.helpers import references, wigner_matrices
 from tests.helpers.array_libraries import Emulated
 from tests.helpers.emulated_streams import queued
@@ -27,10 +28,15 @@ def library():
     numbasht.clear_cache()
 
 
-def launch(library, launcher, values, shape):
-    source, target = library.put(values), library.put(np.full(shape, np.nan, complex))
-    launcher(library.device.ordinal, source.values.ctypes.data, target.values.ctypes.data, 0)
-    return library.get(target)
+def launcher_of(call, count=1, operands=()):
+    forms = Form(False), *operands, Form(False)
+    return lambda ordinal, addresses: run_on_buffers(call, ordinal, Batch(addresses, forms, count, 0))
+
+
+def launch(library, launcher, values, shape, *operands):
+    arrays = [library.put(each) for each in (values, *operands, np.full(shape, np.nan, complex))]
+    launcher(library.device.ordinal, [each.values.ctypes.data for each in arrays])
+    return library.get(arrays[-1])
 
 
 def check_inverse(library, launcher, rng, count=1):
@@ -40,19 +46,18 @@ def check_inverse(library, launcher, rng, count=1):
 
 
 def inverse_launcher():
-    return Launcher(_call("inverse", "cuda", 0, None, 0, False, L, 0, 1, "healpix", False), 1, False, False)
+    return launcher_of(cached_call("harmonic", "cuda", direction=INVERSE, L=L, nside=1, sampling="healpix"))
 
 
 def plan_and_launcher(count=1):
     plan = numbasht.Plan(L, 0, 1, "healpix", "cuda")
-    return plan, Launcher(_method_call(plan._token, "inverse", 0), count, False, False)
+    return plan, launcher_of(_method_call(plan._token, INVERSE, 0), count)
 
 
-def test_later_calls_take_new_arrays_without_the_operator(library, rng, runs):
-    launcher = inverse_launcher()
-    for _ in range(3):
-        check_inverse(library, launcher, rng)
-    assert len(runs) == 1
+def test_later_calls_bind_nothing(library, rng, monkeypatch):
+    check_inverse(library, launcher := inverse_launcher(), rng)
+    monkeypatch.delattr(program, "_bind")
+    check_inverse(library, launcher, rng)
 
 
 def test_it_holds_no_memory_and_outlives_the_cache(library, rng):
@@ -83,21 +88,34 @@ def test_it_follows_a_plans_workspace_and_outlives_the_plan(library, rng):
 
 def test_a_batch_that_goes_in_chunks(library, rng):
     plan, launcher = plan_and_launcher(2)
-    plan._sphere.backend.batch_bytes = 1
+    plan._tables.backend.batch_bytes = 1
     for _ in range(2):
         check_inverse(library, launcher, rng, 2)
 
 
-def test_rotations_keep_their_own_angles(library, rng):
-    flm, angles = random_flm(rng, L), rng.normal(size=(2, 3))
-    launchers = [Launcher(rotation._call("cuda", L, *own), 1, False, False) for own in angles]
-    for which in 0, 1, 0, 1:
-        expected = wigner_matrices.rotated(flm, *angles[which])
-        assert error(launch(library, launchers[which], flm, flm.shape), expected) < 1e-14
+def test_equal_plans_serve_a_traced_call_for_as_long_as_any_lives(library, rng):
+    (first, launcher), (second, _) = plan_and_launcher(), plan_and_launcher()
+    assert first._token == second._token
+    del first
+    check_inverse(library, launcher, rng)
+    assert second.nbytes > 0 and plans.cached_bytes() == 0
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_operands_follow_the_chunks(library, rng, shared):
+    flm, angles = random_flm(rng, L, batch=(3,)), rng.normal(size=(3, 2) if shared else (3, 3, 2))
+    launcher = launcher_of(cached_call("rotation", "cuda", L=L), 3, [Form(False, False, shared)])
+    each = np.broadcast_to(angles.sum(-1), (3, 3))
+    expected = np.array([wigner_matrices.rotated(one, *own) for one, own in zip(flm, each, strict=True)])
+    for _ in range(2):
+        assert error(launch(library, launcher, flm, flm.shape, angles), expected) < 1e-14
+        (backend,) = (entry.backend for entry in plans._entries.values())
+        backend.batch_bytes = 1
+        backend.release_workspace()
 
 
 def test_buffers_on_another_gpu_are_refused(library, rng):
     _plan, launcher = plan_and_launcher()
     check_inverse(library, launcher, rng)
     with pytest.raises(ValueError, match="must be on the plan's GPU"):
-        launcher(library.device.ordinal + 1, 0, 0, 0)
+        launcher(library.device.ordinal + 1, (0, 0))

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import groupby
-from threading import RLock
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +18,7 @@ from numbasht._backends.base import Backend, Launch, LineFfts
 from numbasht._backends.cpu.fft_tables import BundleTable
 from numbasht._backends.cpu.memory import free_host_bytes
 from numbasht._backends.cpu.teams import Job, Tasks
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.passes import fft_size
 from numbasht.kernels.binding import Kernel, Memory, Parameter
@@ -34,18 +32,6 @@ from numbasht.kernels.rotation import QuarterTurn
 
 _ALIGNMENT = 64
 _WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
-
-_backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
-
-
-def _unlock_after_fork() -> None:
-    """A thread that was in a transform does not exist in the child, and would hold its lock for ever."""
-    for backend in _backends:
-        backend._lock, backend.running = RLock(), False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,6 @@ class CpuBackend(Backend):
     def __init__(self, config: CpuConfig) -> None:
         super().__init__()
         self.config = config
-        _backends.add(self)
 
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
         return self._lock

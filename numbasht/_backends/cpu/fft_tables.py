@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht._tables.lines import column
 from numbasht._tables.passes import Schedules, Store, fft_size, half_turns, scrambled_positions
 from numbasht.kernels.cpu.rings import Bundle

@@ -14,7 +14,7 @@ from numbasht._backends.cuda import transfers
 from numbasht._backends.cuda.config import CudaConfig, Limits, fft_classes, most_sweep_threads, slabs_to_fill
 from numbasht._backends.cuda.devices import check_not_forked
 from numbasht._backends.cuda.fft_tables import PieceTable, split
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cuda import elements, legendre, rings, rotation, sweeps

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import threading
 from functools import cache
 from importlib import metadata
 from typing import TYPE_CHECKING
 
 from numbasht._checks import warn
+from numbasht._threads import new_lock
 
 if TYPE_CHECKING:
     from numbasht.kernels.cuda.driver import Device
@@ -24,15 +24,15 @@ _NO_GPU = "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES"
 # The first is how the driver answers a child of a process in which another library had started it.
 _REASONS = {"NOT_INITIALIZED": _FORKED, "NO_DEVICE": _NO_GPU}
 
-_lock = threading.RLock()
+_lock = new_lock()
 _devices: dict[int, Device] = {}
 _started = False
 _forked = False
 
 
 def _after_fork() -> None:
-    global _forked, _lock
-    _forked, _lock = _started, threading.RLock()
+    global _forked
+    _forked = _started
     _obstacle.cache_clear()
 
 

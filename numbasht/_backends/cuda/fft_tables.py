@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from numbasht._geometry.grids import Integers
+from numbasht._geometry.rings import Integers
 from numbasht._tables.lines import column
 from numbasht._tables.passes import Schedules, Store, fft_size, scrambled_positions
 from numbasht.kernels.cuda.fft import cell

@@ -13,6 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from numbasht import _threads
+from numbasht._backends.cuda.pool import share
 from numbasht.kernels.binding import Memory
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class _Stagers:
                     self._idle.append(stager)
 
         with self._lock:
-            _threads.share(work, range(0, nbytes, _SLICE_BYTES), min(_MOST_THREADS, _threads.num_threads()))
+            share(work, range(0, nbytes, _SLICE_BYTES), min(_MOST_THREADS, _threads.num_threads()))
 
 
 _stagers = cache(_Stagers)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._backends.cuda.backend import CudaBackend
-from numbasht._operators.base import Operator
+from numbasht._operators.base import Ends, Operator, Tables
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import numbers
@@ -47,15 +47,17 @@ def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
         rest = Memory(rest.address + 8 * size * layers, 0)
 
 
-def step_times(operator: Operator, maps: int = 1, repeats: int = 5) -> list[tuple[str, float]]:
+def launch_times(
+    operator: Operator, tables: Tables, maps: int = 1, repeats: int = 5
+) -> list[tuple[str, float]]:
     """Each launch's name and median time in seconds, on double-precision noise."""
-    backend, stream = operator.backend, operator.backend.host_stream
+    backend, stream = tables.backend, tables.backend.host_stream
     with backend.exclusive(stream):
         source, target = (
             backend.allocate(8 * space.parts * maps) for space in (operator.source, operator.target)
         )
         _fill_with_noise(backend, source, stream)
-        launches = operator.launches(numbers(source), numbers(target), maps)
+        launches = operator.launches(tables, Ends(numbers(source), numbers(target), maps))
         runs = [_one_run(backend, launches, stream) for _ in range(repeats + 1)][1:]
     return [
         (launch.name, float(seconds))

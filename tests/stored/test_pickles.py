@@ -1,9 +1,12 @@
-"""A plan as an object: its pickle and its repr."""
+"""Pickles of plans, solutions and functions, and a plan's repr."""
 
 import base64
 import copy
+import json
 import pickle
 import pickletools
+import pkgutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +25,25 @@ STORED_SOLUTION = (
     "gASVWgAAAAAAAACMCG51bWJhc2h0lIwIU29sdXRpb26Uk5QoXZSMCGJ1aWx0aW5zlIwHY29tcGxleJSTlEcAAAAAAAAAAEc/8AAA"
     "AAAAAIaUUpRhRz/gAAAAAAAASweIdJSBlC4="
 )
+
+
+FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
+
+
+def loaded(text):
+    return pickle.loads(base64.b64decode(text))
+
+
+@pytest.mark.parametrize(("name", "text"), FORMAT_1["functions"].items(), ids=FORMAT_1["functions"])
+def test_every_public_function_of_format_1_loads(name, text):
+    assert loaded(text) is pkgutil.resolve_name(name) is pickle.loads(pickle.dumps(loaded(text)))
+
+
+def test_a_partial_a_method_and_a_solution_of_format_1_load(rng):
+    f, solution = rng.normal(size=48), loaded(FORMAT_1["solution"])
+    expected = references.adjoint(f, 4, 0, "healpix") * np.pi / 12
+    assert max(error(loaded(FORMAT_1[name])(f), expected) for name in ("partial", "method")) < 1e-14
+    assert solution.converged and abs(solution.flm[0, 3] - np.sqrt(4 * np.pi)) < 1e-9
 
 
 def test_stored_pickles_load(rng):

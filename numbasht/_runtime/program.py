@@ -1,0 +1,150 @@
+"""An operator's launches are bound once for each size and form of batch, and replayed on new addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from numbasht._backends.base import Backend, Launch
+from numbasht._operators.base import Ends, Operator, Tables
+from numbasht.kernels.binding import Parameter
+from numbasht.kernels.records import Operand, numbers
+
+_MOST_PROGRAMS = 64
+_MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
+
+
+class Form(NamedTuple):
+    """How a batch of arrays reaches the kernels, which read C order, real or complex as its space says."""
+
+    single: bool
+    staged: bool = False  # through the workspace
+    shared: bool = False  # one array for the whole batch
+
+
+# An address, or for an input `fill(end, first, maps, stream)`, which provides part of the batch.
+Place = Any
+
+
+class Batch(NamedTuple):
+    places: Sequence[Place]  # of the source, the operands and the target
+    forms: tuple[Form, ...]
+    maps: int
+    stream: int
+
+
+class _End(NamedTuple):
+    memory: Any  # a Parameter, or if it is staged, Memory
+    map_bytes: int
+    shared: bool
+
+
+class Program(NamedTuple):
+    launches: list[Launch]
+    ends: list[_End]  # the source, the operands and the target
+
+
+def _staging_bytes(operator: Operator) -> int:
+    return 8 * sum(space.parts for space in (operator.source, *operator.operands, operator.target))
+
+
+def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -> int:
+    own = operator.missing_table_bytes(tables) + operator.workspace_bytes(tables, maps)
+    return own + maps * staged * _staging_bytes(operator)
+
+
+def _too_large(backend: Backend, needed: int, free: int) -> MemoryError:
+    where = "host" if backend.ordinal is None else f"GPU {backend.ordinal}"
+    return MemoryError(f"this transform needs {needed} bytes of {where} memory; {free} are free")
+
+
+def _remember(backend: Backend, key: tuple[Hashable, ...], value: object) -> None:
+    if key[0] is not None:
+        if len(backend.programs) >= _MOST_PROGRAMS:
+            backend.programs.clear()
+        backend.programs[key] = value
+
+
+def reserve(
+    operator: Operator, tables: Tables, count: int, staged: bool, stream: int, other_bytes: int = 0
+) -> int:
+    """How many maps of a batch to take at once, or a MemoryError if even one does not fit.
+
+    `staged` says whether they are converted or copied on the way. `other_bytes` must fit as well.
+    """
+    backend, key = tables.backend, (operator.key, count, staged)
+    if not other_bytes and (chunk := backend.programs.get(key)):
+        return chunk
+    # Chunks set the order of a GPU's sums, so they must not depend on where the input lies.
+    map_bytes = operator.workspace_bytes(tables, 1) + _staging_bytes(operator) * (
+        staged or backend.ordinal is not None
+    )
+    most = min(_MOST_MAPS, max(1, backend.batch_bytes // map_bytes))
+    chunk = whole = -(-count // -(-count // most))
+    with backend.exclusive(stream):
+        free = backend.workspace_bytes
+        if _needed_bytes(operator, tables, chunk, staged) + other_bytes > free:  # asking the system is slow
+            free += backend.free_bytes()
+        while (needed := _needed_bytes(operator, tables, chunk, staged) + other_bytes) > free:
+            if chunk == 1:
+                raise _too_large(backend, needed, free)
+            chunk = -(-chunk // 2)
+        if chunk == whole:
+            _remember(backend, key, chunk)
+    return chunk
+
+
+def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]) -> Program:
+    backend, ends, operands = tables.backend, [], []
+    spaces = operator.source, *operator.operands, operator.target
+    for number, (space, (single, staged, shared)) in enumerate(zip(spaces, forms, strict=True)):
+        nbytes = 8 * space.parts * (1 if shared else maps)
+        memory = backend.workspace(f"end {number}", nbytes) if staged else Parameter()
+        ends.append(_End(memory, space.parts * (4 if single else 8), shared))
+        operands.append(Operand(numbers(memory, single), 0 if shared else space.parts))
+    source, *others, target = operands
+    launches = operator.launches(tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
+    touch = backend.first_touch(memory, ends[-1].map_bytes * maps)
+    program = Program(backend.fused(touch + launches), ends)
+    _remember(backend, (operator.key, maps, forms), program)
+    return program
+
+
+def _bind_to_fit(
+    operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
+) -> tuple[int, Program]:
+    """Others can take memory that was free when it was reserved."""
+    backend, first_try = tables.backend, True
+    while True:
+        with suppress(MemoryError):
+            return maps, _bind(operator, tables, maps, forms)
+        backend.release_workspace()
+        if maps == 1 and not first_try:
+            raise _too_large(
+                backend, _needed_bytes(operator, tables, 1, forms[0].staged), backend.free_bytes()
+            )
+        maps, first_try = maps if first_try else -(-maps // 2), False
+
+
+def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None:
+    """Enqueue a batch on its stream. A staged target is waited for."""
+    backend, first, (places, forms, count, stream) = tables.backend, 0, batch
+    with backend.exclusive(stream):
+        if backend.running.locked():
+            raise RuntimeError("this thread is already in a call on this plan, as a signal handler would be")
+        with backend.running:
+            while first < count:
+                maps = min(chunk, count - first)
+                if (program := backend.programs.get((operator.key, maps, forms))) is None:
+                    chunk, program = maps, _ = _bind_to_fit(operator, tables, maps, forms)
+                for place, (memory, map_bytes, shared) in zip(places, program.ends, strict=True):
+                    if type(place) is not int:
+                        place(memory, *((0, 1) if shared else (first, maps)), stream)
+                    elif type(memory) is Parameter:
+                        memory.value = place if shared else place + first * map_bytes
+                for launch in program.launches:
+                    launch(stream)
+                if forms[-1].staged:
+                    backend.copy_out(place + first * map_bytes, memory, maps * map_bytes, stream)
+                first += maps
