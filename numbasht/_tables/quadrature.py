@@ -26,11 +26,13 @@ def quadrature_matrices(
     own, fine = resampling.source, resampling.target
     matrices = np.empty((2, 2, len(target), len(source)))
     for odd in range(2):
+        # [own ring, fine ring]. An odd order's values on the poles follow their own rule.
         onto_fine = interpolate(np.diag(np.where(own.on_pole & bool(odd), 0.0, 1.0)), own, fine, odd)
         if odd and own.on_pole.any():
             onto_fine[own.on_pole] = resampling.pole_response
         harmonics = interpolate(np.eye(working.ring_count)[target.rings[:, 0]], working, fine, odd)
         whole = (harmonics * quadrature.weights) @ onto_fine.T
+        # The southern working rings follow by symmetry, so `whole` has only the northern ones.
         north = whole[:, source.rings[:, 0]]
         south = whole[:, own.ring_count - 1 - source.rings[:, 0]]
         matrices[odd] = (north + south) / 2, (north - south) / 2
@@ -41,4 +43,7 @@ def in_fragments(matrices: Floats, target_pairs: int, source_pairs: int) -> Floa
     """Padded with zeros to these sizes, in the order that the lanes of `quadrature_product` read."""
     padded = np.zeros((2, 2, target_pairs, source_pairs))
     padded[..., : matrices.shape[2], : matrices.shape[3]] = matrices
-    return padded.reshape(2, 2, -1, 2, 2, 8, source_pairs // 4, 4).transpose(0, 2, 6, 3, 1, 5, 7, 4)
+    # A target pair is 32 strip + 16 tile + 8 bottom + g, and a source pair 4 quad + t: see `cuda/tiles.py`.
+    odd, half, strip, tile, bottom, g, quad, t = range(8)
+    split = padded.reshape(2, 2, -1, 2, 2, 8, source_pairs // 4, 4)
+    return split.transpose(odd, strip, quad, tile, half, g, t, bottom)

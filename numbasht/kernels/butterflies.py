@@ -45,6 +45,7 @@ def _dft4(v: Complexes) -> None:
 
 @inline
 def _dft5(v: Complexes) -> None:
+    """Terms j and 5 - j share a cosine and have opposite sines, and so do results k and 5 - k."""
     outer, inner = v[1] + v[4], v[2] + v[3]
     outer_odd, inner_odd = times_i(v[1] - v[4]), times_i(v[2] - v[3])
     near = v[0] + scaled(outer, _COS_FIFTH) + scaled(inner, _COS_TWO_FIFTHS)
@@ -62,6 +63,7 @@ def _dft5(v: Complexes) -> None:
 
 @inline
 def dft8(v: Complexes) -> None:
+    """Two transforms of 4. The odd one is turned by eighths: (1 + i) / √2, i and (i - 1) / √2."""
     even, odd = _four(v[0], v[2], v[4], v[6]), _four(v[1], v[3], v[5], v[7])
     one, three = scaled(odd[1] + times_i(odd[1]), _ROOT_HALF), scaled(times_i(odd[3]) - odd[3], _ROOT_HALF)
     v[0], v[4] = even[0] + odd[0], even[0] - odd[0]

@@ -83,18 +83,20 @@ def write_rings(own: RingModes, channel: int, pair: int, m: int, rings: tuple[co
 
 @inline
 def _order(spins: Spins, channel: int, circle: int, odd: int) -> int:
+    """Of the circle's orders, 2 circle and 2 circle + 1, the one that is odd in θ, or the even one."""
     return 2 * circle + (odd ^ (spin_of(spins, channel) & 1))
 
 
 @inline
 def _opposite(meridian: Meridian, point: int) -> int:
+    """The point at -θ. A pole is its own."""
     return meridian.points - meridian.shifted - point if point + meridian.shifted else 0
 
 
 @inline
 def _wind_ring(args: Winding, origin: int, point: int, even: complex, odd: complex) -> None:
     opposite = _opposite(args.meridian, point)
-    if point == opposite:
+    if point == opposite:  # an odd order has no place on a pole; see `spread_poles`
         store(args.circles, origin + point, scaled(even, args.pole_scale))
     elif point >= 0:
         store(args.circles, origin + point, scaled(even + odd, args.scale))
@@ -114,6 +116,7 @@ def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, compl
 
 @inline
 def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
+    """Put one pair's modes of two orders on their circle."""
     meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
     even = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 0))
     odd = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 1))
@@ -146,6 +149,7 @@ def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
 
 @inline
 def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
+    """Add what `wind` left out: an odd order's values on the poles, zero in band-limited maps."""
     fine, m = args.fine, _order(args.spins, channel, circle, 1)
     north, south = read_rings(fine, channel, pair, m)
     for pole in range(2):

@@ -19,6 +19,7 @@ class Reordering(NamedTuple):
 
 @inline
 def _even_bits(bits: int) -> int:
+    """Bits 0, 2, 4, … packed together. Each line closes the gaps between runs twice as long as the last."""
     bits &= 0x55555555
     bits = (bits | (bits >> 1)) & 0x33333333
     bits = (bits | (bits >> 2)) & 0x0F0F0F0F
@@ -31,8 +32,9 @@ def ring_index(nside: int, face: int, within: int) -> int:
     """Of a face's pixel, whose coordinates from the face's southern corner are `within`'s alternate bits."""
     x, y = _even_bits(within), _even_bits(within >> 1)
     storey = face >> 2  # northern, equatorial or southern
-    ring = (storey + 2) * nside - 1 - x - y
-    quarter = min(ring, 4 * nside - ring, nside)
+    ring = (storey + 2) * nside - 1 - x - y  # counted from 1 in the north
+    quarter = min(ring, 4 * nside - ring, nside)  # of the ring's length
+    # The pixels before the ring: cap rings hold 4, 8, 12, …, and those of the belt 4 nside each.
     if ring < nside:
         before = 2 * ring * (ring - 1)
     elif ring <= 3 * nside:
@@ -40,7 +42,7 @@ def ring_index(nside: int, face: int, within: int) -> int:
     else:
         before = 12 * nside * nside - 2 * quarter * (quarter + 1)
     centre = 2 * (face & 3) + (storey != 1)  # the face's longitude, in units of 45°
-    half_steps = centre * quarter + x - y
+    half_steps = centre * quarter + x - y  # from φ = 0; negative in the western half of face 4
     return before + (half_steps >> 1) + (4 * quarter if half_steps < 0 else 0)
 
 

@@ -13,6 +13,7 @@ from numbasht.kernels.arithmetic import Wide, alternating, wide_product, wide_qu
 from numbasht.kernels.language import Doubles, divide, inline, load, store
 from numbasht.kernels.records import NEVER, PADDING_STEPS, Groups, Pairs, Starts
 
+# Powers of two scale exactly, and the product of two values above SMALL is still far from underflow.
 LARGE, SMALL = 2.0**350, 2.0**-350
 
 
@@ -34,7 +35,10 @@ def _epsilon_squared(l: int, m: int) -> Wide:
 
 @inline
 def fill_recurrence(args: RecurrenceTable, group: int, _row: int, _layer: int) -> None:
-    """One group's coefficients. They are rational, so each is rounded just once, from double-double."""
+    """One group's coefficients. They are rational, so each is rounded just once, from double-double.
+
+    With e_j = ε_(m+j), `lower` is e_(2k+1)² and `upper` e_(2k+2)². The signs of α_k run +, +, -, -, ….
+    """
     groups = args.groups
     m, first, end = groups.bases[group], groups.offsets[group], groups.offsets[group + 1]
     one = (1.0, 0.0)
@@ -89,6 +93,7 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
     m, cos, sin = groups.bases[group], args.pairs.cos[pair], args.pairs.sin[pair]
     polar = sin * sin < 0.5
     u = sin * sin if polar else cos * cos
+    # p[0] = λ_mm, a multiple of sin^m θ. Take that from the rounded u, so that both belong to one θ.
     current, scale = _power((u, 0.0) if polar else wide_sum((1.0, 0.0), (-u, 0.0)), m >> 1)
     previous, current = 0.0, current * args.norms[group] * (sin if m & 1 else 1.0)
 
@@ -102,7 +107,7 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
             if scale > 0 and abs(current) > 1.0:
                 previous, current, scale = previous * SMALL, current * SMALL, scale - 1
             step += 1
-        if scale > 1:
+        if scale > 1:  # still below SMALL
             offset += starts.interval
             continue
         if not awake:
@@ -110,4 +115,4 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
             starts.wakes[entry] = offset
         stretch, unit = divide(offset, length)[0], SMALL if scale else 1.0
         store(starts.values, entry * starts.stretches + stretch, complex(previous * unit, current * unit))
-        offset = (stretch + 1) * length
+        offset = (stretch + 1) * length  # once awake, only each stretch's start is needed

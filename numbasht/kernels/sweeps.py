@@ -5,7 +5,8 @@ A sweep runs down the degrees with a carried value r, and its adjoint runs up th
     out[l] = C r - S v[l]        r = C v[l] + S r
 
 A spin sweep carries r to the next degree, an order sweep to the next but one. Each function returns
-(c, s, d), with C² = c / d and S² = s / d. Below a sweep's lowest degree C = 1 and S = 0.
+(c, s, d), with C² = c / d and S² = s / d. Below a sweep's lowest degree C = 1 and S = 0, which n = -1 gives.
+docs/mathematics.md derives them.
 """
 
 from __future__ import annotations
@@ -37,11 +38,13 @@ def rotated(value: complex, carry: complex, cos: float, sin: float) -> tuple[com
 
 @inline
 def negative_orders(args: Sweeps, channel: int) -> bool:
+    """Whether this is the second channel of a complex map."""
     return (channel & (args.groups.spins.signs - 1)) == 1
 
 
 @inline
 def spin_sine_sign(args: Sweeps, channel: int) -> float:
+    """S changes sign with the spin, and again with the order."""
     return -1.0 if (spin_of(args.groups.spins, channel) < 0) != negative_orders(args, channel) else 1.0
 
 

@@ -12,6 +12,7 @@ from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_
 from numbasht.kernels.records import NEVER, Legendre, orders_of
 
 GROUP_SIZE, COLUMNS = 8, 32
+_ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even ones
 ROWS = 6  # of a register tile
 PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
@@ -40,10 +41,11 @@ def _wake(args: Legendre, state: Doubles, entry: int, step: int) -> int:
 
 
 def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, int, int], None]:
-    panel = (
-        lanes * registers // 8
-    )  # columns at once: with 6 rows, the sums fill three quarters of the registers
+    # Columns at once: with 6 rows, the sums fill three quarters of the registers.
+    panel = lanes * registers // 8
+    # Recurrences at once. Each step waits for the last, so run as many as the registers hold.
     side_by_side = PAIRS if lanes == 8 else 16 if lanes * registers == 64 else 8
+    # A block is p[step, pair]. Synthesis sums over its steps, and analysis over its pairs.
     row_stride, inner_stride = (PAIRS, 1) if adjoint else (1, PAIRS)
 
     @inline
@@ -102,10 +104,10 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             if adjoint:
                 even, odd = parts_from_rows(args, pair, load_quad(first, slot), load_quad(second, slot))
                 store_quad(parts, 2 * slot, even)
-                store_quad(parts, 2 * slot + 16, odd)
+                store_quad(parts, 2 * slot + _ODD, odd)
             else:
                 rows = rows_from_parts(
-                    args, pair, load_quad(parts, 2 * slot), load_quad(parts, 2 * slot + 16)
+                    args, pair, load_quad(parts, 2 * slot), load_quad(parts, 2 * slot + _ODD)
                 )
                 store_quad(first, slot, rows[0])
                 store_quad(second, slot, rows[1])
@@ -115,6 +117,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
         """Between the modes and the tile's even and odd parts."""
         for pair in range(first_pair, first_pair + args.starts.tile_pairs):
             own = advance(parts, COLUMNS * (pair - first_pair))
+            # Usually the slots hold m, m + 2, …, all within the pair's limit, and move as vectors.
             if orders[0] + 2 * (GROUP_SIZE - 1) == orders[GROUP_SIZE - 1] <= args.pairs.limits[pair]:
                 move_row(args, own, channel, pair, orders[0])
                 continue
@@ -123,11 +126,10 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                 if adjoint:
                     rows = load_rows(args.pairs, args.modes, channel, pair, orders[slot])
                     even, odd = parts_from_rows(args, pair, rows[0], rows[1])
-                    at[0], at[1], at[16], at[17] = even.real, even.imag, odd.real, odd.imag
+                    at[0], at[1], at[_ODD], at[_ODD + 1] = even.real, even.imag, odd.real, odd.imag
                 else:
-                    store_parts(
-                        args, channel, pair, orders[slot], complex(at[0], at[1]), complex(at[16], at[17])
-                    )
+                    even, odd = complex(at[0], at[1]), complex(at[_ODD], at[_ODD + 1])
+                    store_parts(args, channel, pair, orders[slot], even, odd)
 
     @inline
     def fetch_ahead(args: Legendre, channel: int, pair: int, m: int) -> None:
@@ -162,12 +164,15 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             else:
                 for index in range(COLUMNS * starts.tile_pairs):
                     parts[index] = 0.0
+            # Prefetch, a few between products, the pairs that move next: this tile's, or in analysis the
+            # next one's.
             ahead, last = pair + PAIRS * adjoint, pair + PAIRS * (1 + adjoint)
             for step in range(0, length, STEPS):
                 if step == next_wake:
                     next_wake = _wake(args, state, group * starts.tiles * PAIRS + pair, step)
                 steps, own = min(STEPS, length - step), advance(amplitudes, COLUMNS * (first + step))
                 if adjoint:
+                    # The last register tile may reach past `steps`, into the padding.
                     run_recurrence(args, state, block, form + offset + first + step, min(STEPS, steps + ROWS))
                     for k in range(0, steps, ROWS):
                         for _ in range(min(3, last - ahead)):

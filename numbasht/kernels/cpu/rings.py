@@ -37,6 +37,7 @@ class Bundle(NamedTuple):
 
 
 BUNDLE_FIELDS = len(Bundle._fields)
+_TRANSPOSE, _BIN_PHASES = 16, 32  # where those start, from `Bundle.phases` on
 
 
 class RingFfts(NamedTuple):
@@ -61,6 +62,7 @@ def _pass(radix: int) -> Callable[..., None]:
         v, above = local_quads(radix), 0
         while above < size:
             for below in range(stride):
+                # powers[q] is the q-th power of this butterfly's root; the table leaves out q = 0.
                 own, powers = advance(work, above + below), advance(roots, (radix - 1) * below - 1)
                 for q in range(radix):
                     v[q] = own[q * stride] * load(powers, q) if q and transposed else own[q * stride]
@@ -77,6 +79,7 @@ _pass2, _pass3, _pass4, _pass5, _pass8 = map(_pass, (2, 3, 4, 5, 8))
 
 @inline
 def _turn(work: Quads, size: int, spectrum: Complexes) -> None:
+    """The middle of a convolution: the last pass, the product, and the first pass back."""
     v = local_quads(8)
     for first in range(0, size, 8):
         for q in range(8):
@@ -136,7 +139,10 @@ def _chirped(args: RingFfts, bundle: Bundle, value: Quad, index: int) -> Quad:
 
 @inline
 def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> None:
-    """Add each order to its bin, or give each order its bin's value."""
+    """Add each order to its bin, or give each order its bin's value.
+
+    Order m falls in bin m - wrap * length. On a shifted line each wrap adds half a turn, hence the sign.
+    """
     for wrap in range(-((line.limit + line.length - 1) // line.length), line.limit // line.length + 1):
         origin, sign = wrap * line.length, alternating(wrap & line.shifted)
         row = rows.minus if wrap < 0 else rows.plus
@@ -146,7 +152,7 @@ def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> No
                 store(row, column, scaled(conj(load(bins, m - origin)), sign))
             else:
                 store(bins, m - origin, load(bins, m - origin) + scaled(load(row, column), sign))
-    if unfold:
+    if unfold:  # order 0 is in both rows
         store(rows.minus, 0, conj(load(bins, 0)))
 
 
@@ -165,6 +171,7 @@ def _exchange_pixels(
 def _exchange(
     args: RingFfts, bundle: Bundle, map_index: int, values: Complexes, pixels: bool, adjoint: bool
 ) -> None:
+    """Move a bundle's pixels or modes. A whole line's pixels lie in one lane, and a split one's fill all."""
     numbers = args.pixels.numbers
     for number in range(bundle.lines):
         line = line_at(advance(args.lines, LINE_FIELDS * (bundle.first_line + number)))
@@ -206,8 +213,10 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         bundle = Bundle(row[0], row[1], row[2], row[3], row[4], row[5], row[6])
         values = advance(args.scratch, 8 * args.capacity * thread)
         work, bins = advance(args.scratch_quads, args.capacity * (2 * thread + 1)), bundle.bins
-        matrix, phases = advance(args.constants, bundle.phases), advance(args.constants, bundle.phases + 32)
-        _clear(values, 4 * (args.capacity + bins), 4 * (args.capacity + bundle.size))
+        matrix = advance(args.constants, bundle.phases)
+        phases = advance(args.constants, bundle.phases + _BIN_PHASES)
+        _clear(values, 4 * (args.capacity + bins), 4 * (args.capacity + bundle.size))  # the padding of `work`
+        # Synthesis adds into its bins. Analysis overwrites them, but for the lanes that have no line.
         if not adjoint or (bundle.lines < 4 and args.lines[LINE_FIELDS * bundle.first_line] == bins):
             _clear(values, 0, 4 * bins)
         _exchange(args, bundle, map_index, values, adjoint, adjoint)
@@ -221,7 +230,7 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         for k in range(bins):
             if adjoint:
                 store_quad(lanes, 0, _result(args, bundle, work, k) * load_quad(phases, 4 * k))
-                store_quad(lanes, 0, _mixed(advance(matrix, 16), lanes, 1))
+                store_quad(lanes, 0, _mixed(advance(matrix, _TRANSPOSE), lanes, 1))
                 for q in range(4):
                     store(values, k + q * bins, load(lanes, q))
             else:

@@ -25,6 +25,7 @@ _ROW, _MASKS = 2 * GROUP_SIZE, 4 * GROUP_SIZE
 
 @inline
 def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
+    """C and S, with one division for both."""
     unit = 1.0 / max(squares[2], 1.0)
     return math.sqrt(abs(squares[0]) * unit) if squares[1] > 0 else 1.0, math.sqrt(abs(squares[1]) * unit)
 
@@ -59,9 +60,10 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
             masks[index] = 0.0 if index < _ROW else 1.0
         for done in range(GROUP_SIZE - 1):
             sweep = done if adjoint else GROUP_SIZE - 2 - done
+            # `masks` is a row of zeros and a row of ones: this window has ones for the slots above `sweep`.
             active = load_vector(masks, _ROW - 2 * (sweep + 1), _ROW)
             idle = multiply_add(-1.0, active, 1.0)
-            carry = waiting = load_vector(masks, 0, _ROW)
+            carry = waiting = load_vector(masks, 0, _ROW)  # zeros; even and odd degrees take turns
             for start in range(0, rows, CHUNK):
                 for n in range(CHUNK):
                     cos[n], sin[n] = _cos_sin(order_rotation(l + travel * (start + n), base + 2 * sweep))
@@ -79,6 +81,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
         for count in range(rows):
             row = rows - 1 - count if adjoint else count
             other = max(row - 2, 0) if adjoint else row + 2
+            # An odd degree has no second term: its `drawn` is zero.
             own, drawn = load(factors, row).real, load(factors, other if adjoint else row).imag
             drawn = 0.0 if adjoint and row < 2 else drawn
             for slot in range(0, GROUP_SIZE, 4):

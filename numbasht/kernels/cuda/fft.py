@@ -20,7 +20,11 @@ from numbasht.kernels.language import (
 
 @inline
 def cell(index: int) -> int:
-    """Where an element is kept: permuted within its 8, so that every stride meets all the banks."""
+    """Where an element is kept: permuted within its 8, so that every stride meets all the banks.
+
+    Eight complex numbers span the banks of shared memory. The index's lowest octal digit is XORed with its
+    next four, so indices that differ only in three adjacent bits get different last digits.
+    """
     high = narrow(index) >> 3
     high ^= high >> 6
     return narrow(index ^ ((high ^ (high >> 3)) & 7))
@@ -31,6 +35,7 @@ def _pass(radix: int) -> Callable[..., None]:
 
     @inline
     def twiddle(v: Complexes, root: complex) -> None:
+        """v[q] *= root**q. Only the root is loaded; its powers go up by squares, to round less often."""
         square, power = root * root, root
         v[1] *= root
         for q in range(2, radix):
@@ -47,6 +52,7 @@ def _pass(radix: int) -> Callable[..., None]:
 
     @inline
     def run(work: Complexes, size: int, stride: int, roots: Complexes, transposed: bool) -> None:
+        """Butterfly `index` takes `radix` elements, `stride` apart; `below` is its place within a stride."""
         v, index, count = local_complexes(radix), simt.thread(), divide(size, radix)[0]
         while index < count:
             below = divide(index, stride)[1] if radix & 1 else narrow(index & (stride - 1))
@@ -76,6 +82,7 @@ def spectrum_index(position: int, size: int) -> int:
 
 @inline
 def _turn(work: Complexes, size: int, spectrum: Complexes) -> None:
+    """The middle of a convolution, in registers: the last pass, the product, and the first pass back."""
     v, index = local_complexes(8), simt.thread()
     while index < narrow(size >> 3):
         for q in range(8):

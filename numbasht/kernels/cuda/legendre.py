@@ -31,6 +31,7 @@ _PARTIALS = 4 * _ROW * STEPS_AT_ONCE  # complex numbers that one warp of the ana
 
 
 def analysis_shared_bytes(warps: int) -> int:
+    """Two buffers of complex numbers."""
     return 2 * 16 * warps * _PARTIALS
 
 
@@ -43,7 +44,7 @@ class Column(NamedTuple):
 @inline
 def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int]:
     """The block's group, first channel and part. The longest groups come first."""
-    channels_log2 = 3 - groups.size_log2
+    channels_log2 = 3 - groups.size_log2  # of the channels that fill 8 columns
     rest, part = divide(simt.block(), parts)
     group, channel_set = divide(rest, ((channels - 1) >> channels_log2) + 1)
     return group, channel_set << channels_log2, part
@@ -62,6 +63,7 @@ def column_at(groups: Groups, channels: int, group: int, first_channel: int, ind
 
 @inline
 def _variable(args: Legendre, pair: int) -> float:
+    """The recurrence's u: sin²θ near the poles, and otherwise cos²θ."""
     value = (args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos)[pair]
     return value * value
 
@@ -109,6 +111,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
 
     @inline
     def accumulate(sums: Doubles, p: Complexes, even: complex, odd: complex) -> None:
+        """Add one step of all 4 stretches to sums[16 pairs, parity, part, c[0:4]]."""
         for rows in range(count // 2):
             top, bottom = p[2 * rows].imag, p[2 * rows + 1].imag
             multiply(advance(sums, 16 * rows), top, bottom, even.real)
@@ -119,7 +122,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
     @inline
     def store_column(args: Legendre, column: Column, pair: int, sums: Doubles) -> None:
         for r in range(count):
-            at = 16 * (r >> 1) + 2 * (r & 1)
+            at = 16 * (r >> 1) + 2 * (r & 1)  # its tile product, and the top or bottom row in that
             even, odd = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
             store_parts(args, column.channel, pair + 8 * r, column.order, even, odd)
 
@@ -138,7 +141,10 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
             return
         first = starts.firsts[group * starts.tiles + tile] + stretch * length
         row = 1 << groups.size_log2
-        origin = column_at(groups, args.channels, group, channel, (g >> 1) + 4 * (g & 1)).origin
+        # A lane ends with columns 2t and 2t + 1 of the product. Feed those with t and t + 4, so that
+        # neighbouring lanes write neighbouring orders.
+        fed_column = (g >> 1) + 4 * (g & 1)
+        origin = column_at(groups, args.channels, group, channel, fed_column).origin
         amplitudes = advance(args.amplitudes, origin + 2 * row * first)
         coefficients = _coefficients(args, group, pair, first)
 
@@ -147,7 +153,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
             sums[index] = 0.0
         for r in range(count):
             p[r], u[r] = 0j, _variable(args, pair + 8 * r)
-        upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)
+        upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)  # always a step ahead
         step, next_wake = 0, 0
         while step < length:
             if step == next_wake:
@@ -188,6 +194,7 @@ def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> N
 
 def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
     multiply = TILE_PRODUCTS[tile_product]
+    # Adding up one step takes 4 warps, so a thread has a share in both steps of a round, or in one.
     count, shares = warp_pairs // 4, STEPS_AT_ONCE * 4 // warps
     assert warps in (4, 8)
     wake, step_on = _recurrences(count, 4, ANALYSIS_STRETCHES)
@@ -201,6 +208,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
 
     @inline
     def sum_over_pairs(p: Complexes, even: Complexes, odd: Complexes, partial: Complexes) -> None:
+        """One step. A is the modes, with imaginary parts 8 rows below real ones; B is p[pair, stretch]."""
         sums = local_doubles(8)
         for index in range(8):
             sums[index] = 0.0
@@ -238,13 +246,15 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         simt.barrier()
         # What this thread sums over the warps: a part, a lane's entry, a parity and, with 8 warps, a step.
         part, entry, row = simt.thread() & 1, (simt.thread() >> 1) & 31, simt.thread() >> 6
+        # Entry 4 g + t holds column g, for stretches 2t and 2t + 1.
         summed = column_at(groups, args.channels, group, channel, entry >> 2)
         sums = advance(
             args.amplitude_parts, 2 * (slab_origin + summed.origin + (row << groups.size_log2)) + part
         )
         posted = advance(simt.shared_complexes(), _ROW * (2 * row + part) + entry)
         own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
-        pending = Pending(sums, 0, 4 << groups.size_log2, False)
+        step_doubles = 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
+        pending = Pending(sums, 0, step_doubles, False)
 
         p, u = local_complexes(count), local_doubles(count)
         even, odd = local_complexes(count), local_complexes(count)
@@ -270,7 +280,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                     if ahead < shares:  # the last round's sums, in the shadow of this round's products
                         add_partials(advance(posted, warps * _PARTIALS - buffer), pending, ahead)
                     sum_over_pairs(p, even, odd, advance(own, buffer + 4 * _ROW * ahead))
-                    holder = (lane & 30) + ahead
+                    holder = (lane & 0b11110) + ahead  # the even lane of the two has the first step
                     step_on(p, u, complex(simt.shuffle(held.real, holder), simt.shuffle(held.imag, holder)))
                 simt.barrier()
                 stride = pending.step_stride
@@ -278,7 +288,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                 target = advance(target, STEPS_AT_ONCE * stride)
                 step, buffer = narrow(step + STEPS_AT_ONCE), narrow(warps * _PARTIALS - buffer)
             tile += args.slabs
-        for share in range(shares):
+        for share in range(shares):  # the last round's
             add_partials(advance(posted, warps * _PARTIALS - buffer), pending, share)
 
     return kernel

@@ -1,6 +1,8 @@
 """Resampling in θ as a matrix product, which on small grids is quicker than its FFTs.
 
 Mirror symmetry splits the matrix in two: one acts on north + south, the other on north - south.
+In the tile products of `tiles.py`, A is the matrix, and B holds a *quad* of source pairs for an *octet* of
+orders. B is staged in shared memory as [quad, octet, sum or difference, lane], so a warp reads it in a row.
 """
 
 from collections.abc import Callable
@@ -28,9 +30,12 @@ THREADS = 128
 TARGET_PAIRS, ORDERS = 128, 16  # that a block owns
 SOURCE_PAIRS = 8  # staged at once
 _STAGED = 2 * SOURCE_PAIRS * ORDERS
+_HALF, _OCTET, _QUAD = 32, 64, 128  # strides of the staged modes
+_FRAGMENT, _MATRIX_QUAD, _MATRIX_ROUND = 32, 128, 256  # strides of a warp's strip of the matrix
 
 
 def shared_bytes(rounds: int) -> int:
+    """Two buffers of modes, then `_source_in_shared_memory`'s tables, which loads overrun by two rounds."""
     return 2 * 16 * _STAGED + 16 * SOURCE_PAIRS * (rounds + 2)
 
 
@@ -49,7 +54,7 @@ class Product(NamedTuple):
 def _source_in_shared_memory(args: Product) -> RingModes:
     """A load of modes waits for its pair's limit, which the operands would push out of the cache."""
     pairs, count = args.source.pairs, SOURCE_PAIRS * (args.rounds + 2)
-    limits = advance(simt.shared_longs(), 4 * _STAGED)
+    limits = advance(simt.shared_longs(), 4 * _STAGED)  # past both buffers
     mirrored, pair = advance(limits, count), simt.thread()
     while pair < count:
         limits[pair], mirrored[pair] = pairs.limits[pair], pairs.mirrored[pair]
@@ -60,10 +65,18 @@ def _source_in_shared_memory(args: Product) -> RingModes:
 
 
 @inline
+def _staged_at(pair: int, order: int) -> int:
+    """Column g of an octet is its order g // 2 + 4 (g % 2), so that lanes end with neighbouring orders."""
+    octet, g = order >> 3, 2 * (order & 3) + ((order >> 2) & 1)
+    quad, t = pair >> 2, pair & 3
+    return _QUAD * quad + _OCTET * octet + 4 * g + t
+
+
+@inline
 def _stage(source: RingModes, inlet: Complexes, pair: int, rows: tuple[complex, complex]) -> None:
     north, south = rings_of(source, pair, rows)
     store(inlet, 0, north + south)
-    store(inlet, 32, north - south)
+    store(inlet, _HALF, north - south)
 
 
 def quadrature_product(tile_product: str) -> Callable[[Product], None]:
@@ -71,17 +84,18 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
 
     @inline
     def accumulate(sums: Doubles, entries: Complexes, staged: Complexes) -> None:
-        """Four source pairs' share of a warp's sums, [8 orders, 16 pairs, sum or difference, part]."""
-        for orders in range(2):
+        """Add a quad's share to sums[octet, 16 target pairs, sum or difference, part, c[0:4]]."""
+        for octet in range(2):
             for half in range(2):
-                value = load(staged, 64 * orders + 32 * half)
+                value = load(staged, _OCTET * octet + _HALF * half)
                 for pairs in range(2):
-                    entry, own = entries[2 * pairs + half], advance(sums, 32 * orders + 16 * pairs + 8 * half)
+                    entry, own = entries[2 * pairs + half], advance(sums, 32 * octet + 16 * pairs + 8 * half)
                     multiply(own, entry.real, entry.imag, value.real)
                     multiply(advance(own, 4), entry.real, entry.imag, value.imag)
 
     @inline
     def store_sums(args: Product, sums: Doubles, channel: int, pair: int, m: int) -> None:
+        """A lane holds four pairs, 8 apart, of four orders, 8 apart: 2 × 2 from each of 2 × 2 tiles."""
         for column in range(4):
             for row in range(4):
                 own = advance(sums, 32 * (column >> 1) + 16 * (row >> 1) + 2 * (row & 1) + (column & 1))
@@ -100,32 +114,29 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
             return
         lane, warp = simt.thread() & 31, simt.thread() >> 5
         strip, odd = 4 * tile + warp, (first_order + spin_of(args.spins, channel)) & 1
-        matrix = advance(
-            args.matrices, (odd * 4 * args.target_tiles + strip) * (args.rounds + 1) * 256 + lane
-        )
-        # Column g of a tile product is order g / 2 + 4 (g mod 2), so that lanes write neighbouring orders.
-        g = 2 * (lane & 3) + ((lane >> 2) & 1)
+        strips_before = odd * 4 * args.target_tiles + strip
+        matrix = advance(args.matrices, strips_before * (args.rounds + 1) * _MATRIX_ROUND + lane)
         own_pair, own_order = simt.thread() >> 4, lane & 15
-        place = 128 * (own_pair >> 2) + 64 * (own_order >> 3) + 4 * g + (own_pair & 3)
+        place = _staged_at(own_pair, own_order)
         inlet, outlet = advance(simt.shared_complexes(), place), advance(simt.shared_complexes(), lane)
 
         sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(8)
         for index in range(64):
             sums[index] = 0.0
-        for index in range(8):
-            upcoming[index] = load(matrix, 32 * index)
+        for index in range(8):  # the matrix is loaded a round ahead, and the modes two
+            upcoming[index] = load(matrix, _FRAGMENT * index)
         source, m = _source_in_shared_memory(args), first_order + 2 * own_order
         _stage(source, inlet, own_pair, load_rows(source.pairs, source.modes, channel, own_pair, m))
         rows = load_rows(source.pairs, source.modes, channel, SOURCE_PAIRS + own_pair, m)
         for round_number in range(args.rounds):
             buffer, pair = narrow(_STAGED * (round_number & 1)), SOURCE_PAIRS * (round_number + 1) + own_pair
-            matrix = advance(matrix, 256)
+            matrix = advance(matrix, _MATRIX_ROUND)
             simt.barrier()
             for quad in range(2):
                 for index in range(4):
                     entries[index] = upcoming[4 * quad + index]
-                    upcoming[4 * quad + index] = load(matrix, 128 * quad + 32 * index)
-                accumulate(sums, entries, advance(outlet, buffer + 128 * quad))
+                    upcoming[4 * quad + index] = load(matrix, _MATRIX_QUAD * quad + _FRAGMENT * index)
+                accumulate(sums, entries, advance(outlet, buffer + _QUAD * quad))
                 if quad == 0:  # the next round's, in the shadow of this one's products
                     _stage(source, advance(inlet, _STAGED - buffer), pair, rows)
                     rows = load_rows(source.pairs, source.modes, channel, pair + SOURCE_PAIRS, m)

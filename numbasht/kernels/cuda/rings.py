@@ -82,6 +82,7 @@ class Twist(NamedTuple):
 
 @inline
 def _bin(first: int, n: int) -> int:
+    """A thread's n-th bin after `first`. Neighbouring threads have neighbouring bins."""
     return narrow(first + n * simt.threads())
 
 
@@ -94,6 +95,7 @@ def _twist(values: Complexes, state: Complexes, line: Line, piece: Piece, twist:
     if not (twist.slope or twist.offset or _chirped(piece)):
         return
     if not first & (IN_FLIGHT * simt.threads()):  # the number of threads is a power of two
+        # The angle is π (offset + slope k + curve k²) / n: take its first and second differences in k.
         spacing, curve = simt.threads(), piece.splits if _chirped(piece) else 0
         state[0] = half_turns(twist.offset + (twist.slope + curve * first) * first, line.length)
         state[1] = half_turns((twist.slope + curve * (2 * first + spacing)) * spacing, line.length)
@@ -113,6 +115,7 @@ def _put(work: Complexes, piece: Piece, first: int, values: Complexes) -> None:
 
 @inline
 def _run(args: RingFfts, work: Complexes, piece: Piece) -> None:
+    """Pad the bins with zeros to the FFT's size, and transform or convolve them."""
     index, tables = narrow(piece.bins + simt.thread()), args.tables
     while index < narrow(piece.size):
         store(work, cell(index), 0j)
@@ -170,10 +173,13 @@ def _write_pixels(
 @inline
 def synthesise_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
     values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
+    # The piece's first pixel lies `slope` half steps from φ = 0, which turns order m by π slope m / n.
     rows, slope = rows_of(args.mode_rows, line, map_index), 2 * piece.residue + line.shifted
+    # Bin k holds the orders k + wrap * bins, for wrap from -below to above.
     below, above = divide(line.limit + piece.bins - 1, piece.bins)[0], divide(line.limit, piece.bins)[0]
     # The orders that share a bin are summed by Horner's rule, which leaves out the lowest one's phase.
     step = half_turns(slope, piece.splits)
+    # That order is k - below * bins. Whole turns, 2 n each, keep its offset positive.
     twist = Twist(slope * below * (2 * line.length - piece.bins), slope)
     first = simt.thread()
     while first < narrow(piece.bins):
@@ -209,7 +215,7 @@ def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map
     while first < narrow(piece.bins):
         for n in range(IN_FLIGHT):
             values[n] = 0j
-        for part in range(piece.splits - 1, -1, -1):
+        for part in range(piece.splits - 1, -1, -1):  # Horner's rule, over the pixels `bins` apart
             if pixels.numbers.single:
                 _read(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, part, terms)
             else:
@@ -236,6 +242,7 @@ def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map
 
 @inline
 def fill_chirp_spectrum(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
+    """Transform the conjugate chirp, with negative lags wrapped round, and include the inverse's 1 / size."""
     tables, index = args.tables, simt.thread()
     while index < piece.size:
         lag = min(index, piece.size - index)

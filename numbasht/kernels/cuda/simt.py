@@ -23,6 +23,7 @@ def _outside_a_kernel() -> Any:
 
 
 def _ptx(builder: Any, result: Any, text: str, constraints: str, args: Any, *, volatile: bool = True) -> Any:
+    """`constraints` has a letter for each operand: d a double, r 32 bits, l 64 bits, and = for a result."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(ir.InlineAsm(kind, text, constraints, side_effect=volatile), args)
 
@@ -82,7 +83,7 @@ def shared_longs() -> Longs:
 @compiles(shared_complexes, types.CPointer(types.complex128))
 def _shared(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     memory = builder.module.globals.get("shared_memory")
-    if memory is None:
+    if memory is None:  # an external array of no length in address space 3 is dynamic shared memory
         memory = ir.GlobalVariable(builder.module, ir.ArrayType(F64, 0), "shared_memory", addrspace=3)
         memory.linkage, memory.align = "external", 16
     generic = builder.addrspacecast(memory, ir.ArrayType(F64, 0).as_pointer())
@@ -96,6 +97,7 @@ def shuffle(value: float, lane: int) -> float:
 
 @compiles(shuffle, lambda value, lane: float64(float64, types.int32))
 def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    # A shuffle moves 32 bits, so a double takes two. 31 is the last lane, and -1 the mask of all lanes.
     text = (
         "{ .reg .b32 low, high; mov.b64 {low, high}, $1;"
         "shfl.sync.idx.b32 low, low, $2, 31, -1; shfl.sync.idx.b32 high, high, $2, 31, -1;"
@@ -136,6 +138,7 @@ def keep_rolled() -> None:
 
 @compiles(keep_rolled, types.void)
 def _keep_rolled(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    # \22 is LLVM's escape for a double quote.
     _ptx(builder, ir.VoidType(), r".pragma \22nounroll\22;", "", args)
 
 

@@ -4,6 +4,8 @@ A block owns 8 columns of one group, and walks along their degrees a tile at a t
 upwards for the adjoint. A thread owns a segment of 8 degrees of one column, in the order of travel.
 For each sweep it finds how its segment maps an incoming carry, the block chains those maps, and the
 thread then rotates its values with the true carry.
+
+Thread 8 j + c has segment j of column c, so a warp holds 4 segments, and lane - 8 has the one before.
 """
 
 from collections.abc import Callable
@@ -29,6 +31,9 @@ from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin
 SEGMENT = 8
 CARRIES = 16  # that a sweep hands from tile to tile: 8 columns of 2 parities
 _WARP_LINKS = 24  # complex numbers in which a warp posts its own outgoing carries and its gains
+_GAINS = 16  # where the gains start among those: one number a column, with a chain in each part
+_LAST_SEGMENT = 24  # the first lane of a warp's last segment
+_OWN_SEGMENT = 0b11000  # the bits of a lane that number its segment
 
 
 class Relay(NamedTuple):
@@ -40,6 +45,7 @@ class Relay(NamedTuple):
 
 @inline
 def exchanges(args: Sweeps) -> int:
+    """A tile's size - 1 order sweeps, its change of basis, and its spin sweeps."""
     return (1 << args.groups.size_log2) + args.groups.spins.largest
 
 
@@ -49,6 +55,11 @@ def shared_bytes(threads: int) -> int:
 
 @inline
 def _root_of_ratio(a: float, b: float) -> float:
+    """√(a / b) as a / √(a b), with neither a division nor a full square root, which are slow.
+
+    If root² a b = 1 - error, the exact value is root (1 - error)^(-1/2). Its series,
+    1 + error / 2 + 3 error² / 8, is a third-order refinement: it takes 22 good bits past 53 in one step.
+    """
     product = a * b
     root = simt.rough_inverse_root(product)
     error = 1.0 - (product * root) * root
@@ -93,26 +104,26 @@ def _exchange(chains: int) -> Callable[..., None]:
         saved = advance(relay.saved, CARRIES * number)
         for chain in range(chains):
             incoming[chain] = 0j if relay.done == 0 else load(saved, 8 * chain + column)
-        for level in range(2):
+        for level in range(2):  # an inclusive scan: compose with the map 1 segment back, then 2
             for chain in range(chains):
                 before = (lane - (8 << level)) & 31
                 carry, gain = _shuffled(carries[chain], before), simt.shuffle(gains[chain], before)
                 if lane >= 8 << level:
                     carries[chain] += scaled(carry, gains[chain])
                     gains[chain] *= gain
-        if lane >= 24:
+        if lane >= _LAST_SEGMENT:
             for chain in range(chains):
                 store(links, _WARP_LINKS * warp + 8 * chain, carries[chain])
-            store(links, _WARP_LINKS * warp + 16, complex(gains[0], gains[1]))
+            store(links, _WARP_LINKS * warp + _GAINS, complex(gains[0], gains[1]))
         simt.barrier()
         for earlier in range(warp):
-            both = load(links, _WARP_LINKS * earlier + 16)
+            both = load(links, _WARP_LINKS * earlier + _GAINS)
             for chain in range(chains):
                 own = load(links, _WARP_LINKS * earlier + 8 * chain)
                 incoming[chain] = own + scaled(incoming[chain], both.imag if chain else both.real)
         for chain in range(chains):
             outgoing = carries[chain] + scaled(incoming[chain], gains[chain])
-            if simt.thread() >= simt.threads() - 8:
+            if simt.thread() >= simt.threads() - 8:  # the tile's last segment
                 store(saved, 8 * chain + column, outgoing)
             received = _shuffled(outgoing, (lane - 8) & 31)
             carries[chain] = received if lane >= 8 else incoming[chain]
@@ -121,10 +132,15 @@ def _exchange(chains: int) -> Callable[..., None]:
 
 
 def _sweep(gap: int) -> Callable[..., None]:
+    """A sweep that carries to the degree `gap` further on, and so is `gap` independent chains."""
     exchange = _exchange_two if gap == 2 else _exchange(1)
 
     @inline
     def sweep(values: Complexes, cos: Doubles, sin: Doubles, active: bool, relay: Relay, number: int) -> None:
+        """A dry run with no incoming carry gives the segment's map, whose gain is the product of its S.
+
+        Columns that are not `active` still take part in the exchange, which has a barrier.
+        """
         carries, gains = local_complexes(2), local_doubles(2)
         for chain in range(2):
             carries[chain], gains[chain] = scaled(values[chain], cos[chain]), sin[chain]
@@ -153,7 +169,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
         for count in range(spins.largest):
             s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
             sweep = spins.largest - 1 - count if adjoint else count
-            degree = simt.opaque(l)
+            degree = simt.opaque(l)  # or all 8 degrees would be kept in registers between sweeps
             for e in range(SEGMENT):
                 cos[e], unsigned = _cos_sin(spin_rotation(degree + travel * e, m, s, sweep))
                 sin[e] = sign * unsigned
@@ -169,8 +185,9 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             sweep = count if adjoint else last_slot - 1 - count
             own = _cos_sin(order_rotation(l + travel * (lane & 7), base + 2 * sweep))
             for e in range(SEGMENT):
-                cos[e], sin[e] = simt.shuffle(own[0], (lane & 24) + e), simt.shuffle(own[1], (lane & 24) + e)
-            active = sweep < (lane & last_slot)
+                holder = (lane & _OWN_SEGMENT) + e
+                cos[e], sin[e] = simt.shuffle(own[0], holder), simt.shuffle(own[1], holder)
+            active = sweep < (lane & last_slot)  # slot j lies j sweeps above the base order
             _sweep_alternate(
                 values, cos, sin, active, relay, count + (1 if adjoint else args.groups.spins.largest)
             )
@@ -179,7 +196,10 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     def change_basis(
         args: Sweeps, values: Complexes, factors: Complexes, row: int, rows: int, relay: Relay
     ) -> None:
-        """Between λ_lm and the recurrence's p[k]: an even degree also draws on the next but one."""
+        """Between λ_lm and the recurrence's p[k]: an even degree also draws on the next but one.
+
+        That is a sweep with no gain: a segment hands on its last two values, whatever it receives.
+        """
         carries, gains = local_complexes(2), local_doubles(2)
         for chain in range(2):
             given = load(factors, _clamped(row + travel * (6 + chain), rows)).imag if adjoint else 1.0
@@ -198,7 +218,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
         lowest = 0 if adjoint else lowest_degree(args, column.channel, column.order) - base
         for e in range(SEGMENT):
             values[e] = 0j
-        for _ in range(args.slabs if adjoint else 1):
+        for _ in range(args.slabs if adjoint else 1):  # analysis leaves a partial sum for each slab
             for e in range(SEGMENT):
                 value = load(source, _clamped(row + travel * e, rows) << groups.size_log2)
                 values[e] += value if lowest <= row + travel * e < args.L - base else 0j
@@ -246,6 +266,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
             if exchanges(args) == 1:
                 simt.barrier()  # otherwise one lies between saving a carry and loading it
 
+        # The Legendre product runs into the padding, so clear it.
         target = advance(
             args.coefficients if adjoint else args.amplitudes, _own_column(args, group, channel).origin
         )

@@ -23,12 +23,14 @@ def by_m8n8k4(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
 
 @inline
 def by_shuffles(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
+    """For cards without FP64 tensor cores. Term k takes A from lane 4 g + k, and B from 4 column + k."""
     lane = simt.thread() & 31
     k = 0
     while simt.opaque(k) < 4:
         simt.keep_rolled()  # or the shuffles of many products would be held in registers at once
-        top, bottom = simt.shuffle(a_top, (lane & 28) + k), simt.shuffle(a_bottom, (lane & 28) + k)
-        left, right = simt.shuffle(b, 8 * (lane & 3) + k), simt.shuffle(b, 8 * (lane & 3) + 4 + k)
+        row_lanes, column_lanes = lane & 0b11100, 8 * (lane & 3)  # 4 g, and 4 (2 t)
+        top, bottom = simt.shuffle(a_top, row_lanes + k), simt.shuffle(a_bottom, row_lanes + k)
+        left, right = simt.shuffle(b, column_lanes + k), simt.shuffle(b, column_lanes + 4 + k)
         c[0] += top * left
         c[1] += top * right
         c[2] += bottom * left
