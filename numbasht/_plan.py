@@ -29,9 +29,9 @@ class Solution(NamedTuple):
     Attributes
     ----------
     flm : array
-        The coefficients, as the input's kind of array.
+        The coefficients, as the input's kind of array. If several fit equally well, those of least norm.
     residual : numpy array of the batch's shape
-        ``norm(f - inverse(flm)) / norm(f)``.
+        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in double precision.
     iterations : int
         The most that any map of the batch took.
     converged : numpy array of the batch's shape
@@ -105,7 +105,8 @@ class Plan:
         ``(ntheta, nphi)`` of a "gl", "cc" or "f1" grid, which is then free of `L`.
     layout : {"2d", "packed"}
         "2d" is ``flm[l, L - 1 + m]``. "packed" is healpy's order for real maps; with spin it takes
-        (E, B) and gives (Q, U), along the axis before the coefficients' or the map's own.
+        (E, B) and gives (Q, U), along the axis before the coefficients' or the map's own. It needs
+        ``spin >= 0``.
     mmax : int, optional
         Orders above this count as zero. The default is ``L - 1``.
     dtype : {float32, float64}, optional
@@ -184,7 +185,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """Where the plan runs: "cuda" or "cpu"."""
+        """Where the plan runs, which is "cuda" or "cpu"."""
         return self._tables.backend.name
 
     @property

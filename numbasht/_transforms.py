@@ -27,6 +27,8 @@ def forward(
 ) -> Any:
     """Analyse maps into spherical harmonic coefficients ``flm[..., l, L - 1 + m]``.
 
+    Plans are kept in a cache, so only the first call at a size builds tables.
+
     Parameters
     ----------
     f : array
@@ -36,11 +38,14 @@ def forward(
     spin : int
         Of either sign, with ``abs(spin) < L``.
     nside : int, optional
-        The HEALPix resolution, which need not be a power of 2.
+        The HEALPix resolution, which need not be a power of 2. Other samplings ignore it.
     sampling : {"mw", "mwss", "dh", "gl", "healpix"}
+        In any letter case.
     method : {"auto", "cuda", "cpu"}
         "auto" runs a device array on its own GPU, and a host array on a GPU where one is usable and
-        pays. s2fft's names are accepted too.
+        pays. Of s2fft's names, "numpy" is "cpu"; "jax", "torch", "jax_ssht" and "jax_healpy" are "auto";
+        and "jax_cuda" takes a usable GPU at any size, and otherwise the CPU. The environment variable
+        ``NUMBASHT_METHOD`` replaces any method but "cuda", "cpu" and "numpy".
     reality : bool
         Whether maps are real, which halves the work. It needs spin 0.
     precomps, spmd
@@ -48,7 +53,8 @@ def forward(
     L_lower : int
         Degrees below this count as zero.
     iter : int, optional
-        Refinements on HEALPix, as in healpy. The default is 0, or 3 with ``method="jax_healpy"``.
+        Refinements on HEALPix, as in healpy, with no effect elsewhere. The default is 0, or 3 with
+        ``method="jax_healpy"``.
     nest : bool
         Whether HEALPix maps are in NESTED order.
     dtype : {float32, float64}, optional
@@ -59,6 +65,13 @@ def forward(
     -------
     array
         The input's kind of array, on the input's device, of shape ``(..., L, 2 L - 1)``.
+
+    Raises
+    ------
+    ValueError, TypeError
+        For a bad argument, which the message names, before any kernel runs.
+    MemoryError
+        If the transform is too large for its device. The message gives the bytes needed and free.
 
     Examples
     --------
