@@ -3,7 +3,7 @@
 PYTHON ?= python3
 # More requirements for the tests' environment, as in `make test PINS=torch==2.13.0`.
 PINS ?=
-# More arguments for `numbasht check`, pytest or `asv run`, as in `make demo ARGS=map.fits`.
+# More arguments for `numbasht check`, pytest, Sphinx or `asv run`, as in `make demo ARGS=map.fits`.
 ARGS ?=
 
 DEMO := .venv-demo
@@ -15,13 +15,19 @@ EXTRA_FOR_DRIVER := -c 'from numbasht._backends.cuda import devices; print(devic
 # The tests compile the CUDA kernels even where there is no GPU, and then use cu13.
 TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),[$(or $(shell $(DEV)/bin/python $(EXTRA_FOR_DRIVER)),cu13)])
 
-.PHONY: demo test lint bench bench-check
+.PHONY: demo test docs lint bench bench-check
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/numbasht check $(ARGS)
 
 test: $(DEV)/.installed-for-tests
 	$(DEV)/bin/python -m pytest -n 2 --doctest-modules numbasht tests $(ARGS)
+
+# The pages link to files all over the repository, so its root is the source folder. Every page is read
+# afresh, or a second build would miss the first one's warnings.
+docs: $(DEV)/.installed-for-docs
+	NUMBASHT_METHOD=cpu JAX_PLATFORMS=cpu $(DEV)/bin/python -m sphinx --fail-on-warning --fresh-env \
+		--conf-dir docs --doctree-dir build/doctrees $(ARGS) . build/html
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
@@ -55,6 +61,10 @@ $(DEMO)/.installed: pyproject.toml $(DEMO)/.created
 
 $(DEV)/.installed: pyproject.toml $(DEV)/.created
 	$(DEV)/bin/python -m pip install --quiet --editable . --group dev
+	@touch $@
+
+$(DEV)/.installed-for-docs: $(DEV)/.installed
+	$(DEV)/bin/python -m pip install --quiet --group docs
 	@touch $@
 
 $(DEV)/.installed-for-tests: $(DEV)/.installed

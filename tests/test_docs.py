@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the README and of docs/, in order, with one namespace for each page.
+"""Runs the Python blocks of the top-level pages and of docs/, in order, with one namespace for each page.
 
 A line `<!-- needs: gpu, torch -->` before a block names what it needs: "gpu", or modules to import.
 Such a block is left out where one is missing, so only blocks with the same needs may rely on it.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:^<!-- needs: ([^\n]*?) *-->\s*)?^```python *\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
