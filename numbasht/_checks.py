@@ -62,6 +62,8 @@ def has_complex_dtype(value: Any) -> bool:
 
 def angle(name: str, value: Any) -> float:
     """A finite real number, which may come as an array of no axes."""
+    if type(value) is float and math.isfinite(value):
+        return value
     try:
         if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):
             raise TypeError

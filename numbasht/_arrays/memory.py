@@ -195,11 +195,13 @@ def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any
 
 
 def is_instance(array: object, package: str, name: str) -> bool:
-    return isinstance(array, getattr(sys.modules.get(package), name, ()))
+    return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get(package), name, ()))
 
 
 def is_tensor(array: object) -> bool:
-    return is_instance(array, "torch", "Tensor")
+    return type(array) is not np.ndarray and isinstance(
+        array, getattr(sys.modules.get("torch"), "Tensor", ())
+    )
 
 
 def torch_dtype(tensor: Any) -> np.dtype[Any]:

@@ -21,7 +21,7 @@ _LIBRARIES = (("cupy", "ndarray", "cupy"), ("torch", "Tensor", "torch"), ("jax",
 
 def namespace(array: object) -> Any:
     """The module whose functions act on `array`: cupy, torch, jax.numpy, or numpy for anything else."""
-    for package, array_class, functions in _LIBRARIES:
+    for package, array_class, functions in () if type(array) is np.ndarray else _LIBRARIES:
         if isinstance(array, getattr(sys.modules.get(package), array_class, ())):
             return sys.modules[functions]
     return np

@@ -53,11 +53,13 @@ class Rotation(Operator):
     def arguments(self) -> dict[str, Any]:
         return {"L": self.problem.L, "layout": self.problem.arguments["layout"], "backwards": self.backwards}
 
-    @property
+    @cached_property
     def source(self) -> Space:
         return self.problem.coefficients
 
-    target = source
+    @cached_property
+    def target(self) -> Space:
+        return self.source
 
     @property
     def transposed(self) -> Rotation:

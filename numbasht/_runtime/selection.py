@@ -34,15 +34,15 @@ _METHODS = {
     "jax_healpy": "auto",
     "torch": "auto",
 }
-_NAMES, PLACEMENTS = tuple(_METHODS), ("auto", "cpu", "cuda", "gpu")
+METHODS, PLACEMENTS = tuple(_METHODS), ("auto", "cpu", "cuda", "gpu")
 _named_configs: dict[str | None, Config] = {}
 
 
 def placement_of(method: Any) -> str:
     """One of `PLACEMENTS`."""
-    placement = _METHODS[choice("method", method, _NAMES)]
+    placement = _METHODS[choice("method", method, METHODS)]
     if placement in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
-        replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, _NAMES)]
+        replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, METHODS)]
         return placement if replaced == "auto" else replaced
     return placement
 

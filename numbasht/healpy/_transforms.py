@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays.namespace import Array, join, zeros
-from numbasht._checks import MAX_NSIDE, flag, warn
+from numbasht._checks import MAX_NSIDE, choice, flag, warn
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
@@ -41,7 +41,7 @@ def make_setting(
             f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
             "use iter=0, a lower lmax, or map2alm_lsq"
         )
-    selection.placement_of(method)
+    method = choice("method", method, selection.METHODS)
     return Setting(nside, triangle, bool(nest), method, iterations, bool(use_weights))
 
 

@@ -19,22 +19,25 @@ __all__ = ["generate_rotate_dls", "rotate_flms"]
 
 
 @constant_when_compiled
-def _parts(angle: Any, split: bool) -> tuple[float, float]:
-    """Two numbers whose sum is a concrete angle. With `split`, single precision can hold the first."""
-    radians = checked_angle("each angle of rotation", angle)
-    low = math.remainder(radians, math.ulp(radians) * 2**29) if split else 0.0
-    return radians - low, low
+def _parts(split: bool, *angles: Any) -> tuple[float, ...]:
+    """Two numbers whose sum is each concrete angle. With `split`, single precision can hold the first."""
+    parts: tuple[float, ...] = ()
+    for angle in angles:
+        radians = checked_angle("each angle of rotation", angle)
+        low = math.remainder(radians, math.ulp(radians) * 2**29) if split else 0.0
+        parts += radians - low, low
+    return parts
 
 
 def _operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
     xp, is_jax = namespace(flm), is_instance(flm, "jax", "Array")
-    own = [(is_jax or is_tensor(flm)) and namespace(angle) is xp for angle in angles]
+    own = [namespace(angle) is xp for angle in angles] if is_jax or is_tensor(flm) else []
     if not any(own):
-        return np.array([_parts(angle, is_jax) for angle in angles])
+        return np.array(_parts(is_jax, *angles)).reshape(3, 2)
     rows = []
     for angle, is_own in zip(angles, own, strict=True):
         if not is_own:
-            rows.append(constant(_parts(angle, is_jax), flm))
+            rows.append(constant(_parts(is_jax, angle), flm))
         elif angle.ndim or has_complex_dtype(angle):
             raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
         else:
