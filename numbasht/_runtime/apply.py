@@ -36,7 +36,8 @@ def run(
     library = memory.device_library(array)
     if library is None and not memory.is_tensor(array):
         arrays = (array := memory.host_array(operator.source.name, array), *arrays[1:])
-    count = _size(array, library) // operator.source.size
+    shape = tuple(array.shape) if library is None or hasattr(array, "shape") else library.view(array).shape
+    count = math.prod(operator.source.batch_of(shape))
     if library is not None:
         ordinal = library.ordinal(array) if ordinal is None and placement != "cpu" else ordinal
     elif placement != "auto" or selection.gpu_pays(operator.problem, count * operator.transforms):
@@ -52,12 +53,6 @@ def run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | None
         replay(call.operator, tables, batch, reserve(call.operator, tables, batch.maps, False, batch.stream))
 
     plans.with_tables(call, ordinal if call.ordinal is None else call.ordinal, batch.maps, work, tables)
-
-
-def _size(array: Any, library: Library | None) -> int:
-    if type(size := getattr(array, "size", None)) is int:
-        return size
-    return math.prod(array.shape if library is None else library.view(array).shape)
 
 
 def _check_out(

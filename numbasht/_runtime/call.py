@@ -51,9 +51,6 @@ class Call:
     def __hash__(self) -> int:
         return hash(self.token)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_token, (self.token,)
-
 
 def checked_call(
     operator: str, placement: str, dtype: Any = None, device: Any = None, config: Any = None, **arguments: Any

@@ -45,13 +45,14 @@ class Program(NamedTuple):
     ends: list[_End]  # the source, the operands and the target
 
 
-def _staging_bytes(operator: Operator) -> int:
-    return 8 * sum(space.parts for space in (operator.source, *operator.operands, operator.target))
+def _staging_bytes(operator: Operator, backend: Backend) -> int:
+    inputs = sum(space.parts for space in (operator.source, *operator.operands))
+    return 8 * (inputs if backend.ordinal is None else inputs + operator.target.parts)
 
 
 def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -> int:
     own = operator.missing_table_bytes(tables) + operator.workspace_bytes(tables, maps)
-    return own + maps * staged * _staging_bytes(operator)
+    return own + maps * staged * _staging_bytes(operator, tables.backend)
 
 
 def _too_large(backend: Backend, needed: int, free: int) -> MemoryError:
@@ -77,10 +78,9 @@ def reserve(
     if not other_bytes and (chunk := backend.programs.get(key)):
         return chunk
     # Chunks set the order of a GPU's sums, so they must not depend on where the input lies.
-    map_bytes = operator.workspace_bytes(tables, 1) + _staging_bytes(operator) * (
-        staged or backend.ordinal is not None
-    )
-    most = min(_MOST_MAPS, max(1, backend.batch_bytes // map_bytes))
+    staging = _staging_bytes(operator, backend) if staged or backend.ordinal is not None else 0
+    map_bytes = operator.workspace_bytes(tables, 1) + staging
+    most = min(_MOST_MAPS, max(1, backend.batch_bytes // (map_bytes or 1)))
     chunk = whole = -(-count // -(-count // most))
     with backend.exclusive(stream):
         free = backend.workspace_bytes

@@ -1,8 +1,6 @@
 """Run a notebook's code without Jupyter, and save each figure that it shows.
 
-python -m tests.helpers.run_notebook NOTEBOOK FOLDER [STATEMENT ...]
-
-The statements run last, among the notebook's own variables.
+python -m tests.helpers.run_notebook NOTEBOOK FOLDER
 """
 
 import json
@@ -17,7 +15,7 @@ def code_cells(notebook):
     return [cell for cell in cells if cell["cell_type"] == "code"]
 
 
-def main(notebook, folder, *statements):
+def main(notebook, folder):
     name, shown = Path(notebook).stem, []
 
     def show():
@@ -27,9 +25,7 @@ def main(notebook, folder, *statements):
 
     plt.switch_backend("agg")
     plt.show, variables = show, {"__name__": "__main__"}
-    for number, source in enumerate(
-        [*("".join(cell["source"]) for cell in code_cells(notebook)), *statements], 1
-    ):
+    for number, source in enumerate(("".join(cell["source"]) for cell in code_cells(notebook)), 1):
         exec(compile(source, f"{name}, cell {number}", "exec"), variables)
 
 

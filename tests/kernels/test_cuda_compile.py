@@ -46,6 +46,7 @@ def launches(card):
                     dataclasses.replace(config, fft_points=8, fft_shared_points=8),
                 ),
                 (make_problem(8, sampling="mwss"), config),
+                (make_problem(8, sampling="mwss"), dataclasses.replace(config, dense_rings=0)),
                 (make_problem(4, rings=[(0, 1, 5, 0.3, 1)]), config),
             ]
             for problem, own in cases:
@@ -82,7 +83,7 @@ def test_kernels_compile_without_spills(card):
 
 def launched_names(node):
     """What `backend.each(body, ...)` and `Kernel(factory, ...)` name."""
-    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith((".each", "Kernel")):
+    if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("each", "Kernel"):
         yield from re.findall(r"\w+\.(\w+)", ast.unparse(node.args[0]))
 
 
