@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,9 +17,29 @@ import numpy as np
 
 from numbasht.kernels import disk_cache
 from numbasht.kernels.binding import Kernel
-from numbasht.kernels.language import numba_type
+from numbasht.kernels.language import Doubles, numba_type
 
 _compiling = threading.RLock()
+_TOOLCHAIN = (
+    *("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
+    *("nvidia-nvvm", "nvidia-cuda-nvrtc", "nvidia-nvjitlink"),
+    *("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvrtc-cu12", "nvidia-nvjitlink-cu12"),
+)
+
+
+class CompileError(RuntimeError):
+    """From NVVM or the linker, with its log."""
+
+
+class LinkError(CompileError):
+    pass
+
+
+def linker_major() -> int:
+    """Of the linker that is loaded: PyTorch's if that came first, or else the newest that is installed."""
+    from cuda.bindings import nvjitlink
+
+    return int(nvjitlink.version()[0])
 
 
 class Bounds(NamedTuple):
@@ -57,42 +79,111 @@ def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
                 delattr(np, name)
 
 
-def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Compiled:
-    """Machine code for `kernel`, given an example of its arguments."""
+def _log(linker: int, size_of: Callable[[int], int], read: Callable[[int, bytearray], None]) -> str:
+    text = bytearray(size_of(linker) + 1)
+    read(linker, text)
+    return text.decode(errors="replace").strip("\0 \n")
+
+
+def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
     from cuda.bindings import nvjitlink
 
-    with _numba_cuda(capability) as cuda:
-        ptx, _ = cuda.compile(
-            kernel.build(),
-            (numba_type(args),),
-            device=False,
-            abi="numba",
-            cc=capability,
-            launch_bounds=tuple(bounds),
-        )
-    entry = re.search(r"\.entry\s+([\w$]+)", ptx)
-    assert entry is not None
-    source = re.sub(rf"(?<![\w$]){re.escape(entry[1])}", kernel.name, ptx).encode()
-    options = ["-arch=sm_{}{}".format(*capability), "-verbose", "-Xptxas=-v", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
+    arch, source, linker = "sm_{}{}".format(*capability), ptx.encode(), None
+    options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"]  # with -verbose, version 12.8 prints
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), kernel.name)
+        linker = nvjitlink.create(len(options), options)
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), name)
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
-        report = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, report)
+        return Compiled(bytes(cubin), _log(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log))
+    except nvjitlink.nvJitLinkError as error:
+        log = _log(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log) if linker else "no log"
+        major, minor = nvjitlink.version()
+        raise LinkError(
+            f"nvJitLink {major}.{minor} failed on {name} for {arch} with {error}: {log}"
+        ) from None
     finally:
-        nvjitlink.destroy(linker)
-    return Compiled(bytes(cubin), report.decode().rstrip("\0"))
+        if linker:
+            nvjitlink.destroy(linker)
+
+
+def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
+    """NVVM marks its PTX with its own version, and PyTorch may have pinned an older linker.
+
+    That refuses the mark alone, so it gets the newest that it knows. It still checks every instruction.
+    """
+    try:
+        return _link(ptx, name, capability)
+    except LinkError as error:
+        if not (newest := re.search(r"Unsupported \.version.*current version is '([\d.]+)'", str(error))):
+            raise
+    return _link(re.sub(r"(?m)^\.version .*", f".version {newest[1]}", ptx), name, capability)
+
+
+def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Compiled:
+    """Machine code for `kernel`, given an example of its arguments."""
+    from cuda.bindings import nvvm
+
+    with _numba_cuda(capability) as cuda:
+        try:
+            ptx, _ = cuda.compile(
+                kernel.build(),
+                (numba_type(args),),
+                device=False,
+                abi="numba",
+                cc=capability,
+                launch_bounds=tuple(bounds),
+            )
+        except nvvm.nvvmError as error:
+            # numba-cuda does not read the log, which the object that failed still has.
+            owners = (frame.f_locals.get("self", ()) for frame, _ in traceback.walk_tb(error.__traceback__))
+            log = next((owner.get_log() for owner in owners if hasattr(owner, "get_log")), "no log")
+            raise CompileError(f"NVVM failed on {kernel.name} with {error}: {log.strip()}") from error
+    entry = re.search(r"\.entry\s+([\w$]+)", ptx)
+    assert entry is not None
+    return assemble(re.sub(rf"(?<![\w$]){re.escape(entry[1])}", kernel.name, ptx), kernel.name, capability)
+
+
+@cache
+def _toolchain() -> dict[str, str]:
+    """Environments share the disk cache. Their libraries would take far longer to ask than their metadata."""
+    versions = {}
+    for package in _TOOLCHAIN:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _cached(key: tuple[object, ...], make: Callable[[], bytes]) -> bytes:
+    key = *key, _toolchain()
+    if (content := disk_cache.read("cuda", key)) is None:
+        disk_cache.write("cuda", key, content := make())
+    return content
 
 
 def cubin(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> bytes:
-    """`compile_kernel` through the disk cache. Machine code runs on any driver of its major CUDA version."""
-    toolkit = metadata.version("numba-cuda"), metadata.version("cuda-bindings").split(".")[0]
-    key = (kernel.identity, tuple(bounds), capability, toolkit)
-    code = disk_cache.read("cuda", key)
-    if code is None:
-        code = compile_kernel(kernel, args, bounds, capability).cubin
-        disk_cache.write("cuda", key, code)
-    return code
+    """`compile_kernel` through the disk cache."""
+    key = kernel.identity, tuple(bounds), capability
+    return _cached(key, lambda: compile_kernel(kernel, args, bounds, capability).cubin)
+
+
+class _Trial(NamedTuple):
+    values: Doubles
+
+
+def trial() -> Callable[[_Trial], None]:
+    def kernel(args: _Trial) -> None:
+        args.values[0] += 1.0
+
+    return kernel
+
+
+def driver_needed(capability: tuple[int, int]) -> int:
+    """The major CUDA version of the machine code that this environment makes. It raises if it makes none."""
+
+    def build() -> bytes:
+        compile_kernel(Kernel(trial), _Trial(None), Bounds(32, 1), capability)
+        return b"%d" % linker_major()
+
+    return int(_cached(("driver needed", capability), build))
