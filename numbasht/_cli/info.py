@@ -38,10 +38,11 @@ def _gpu_lines() -> list[tuple[str, str]]:
 
     lines = [("CUDA driver", "{}.{}".format(*driver.driver_version()))]
     for ordinal in range(driver.device_count()):
-        capability = driver.capability_of(ordinal)
-        verdict = "usable" if capability >= devices.LOWEST_CAPABILITY else "too old to use"
-        text = f"{driver.name_of(ordinal)}, compute capability {capability[0]}.{capability[1]}, {verdict}"
-        lines.append((f"GPU {ordinal}", text))
+        text = "{}, compute capability {}.{}".format(driver.name_of(ordinal), *driver.capability_of(ordinal))
+        if (slowdown := driver.float64_slowdown_of(ordinal)) > 1:
+            text += f", float64 at 1/{2 * slowdown} of the rate of float32"
+        reason = devices.why_not(ordinal)
+        lines.append((f"GPU {ordinal}", f"{text}, not in use: {reason}" if reason else f"{text}, usable"))
     return lines
 
 

@@ -48,8 +48,12 @@ def placement_of(method: Any) -> str:
 
 
 def gpu_pays(problem: Problem, maps: int) -> bool:
-    """For host arrays. With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256."""
-    return problem.L * problem.maps.parts * maps >= 1 << 26
+    """For host arrays. With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256.
+
+    That a card with slower float64 needs as many times more work is an estimate.
+    """
+    multiples = problem.L * problem.maps.parts * maps >> 26
+    return multiples > 0 and multiples >= devices.float64_slowdown()
 
 
 def choose_ordinal(placement: str, device: int | None) -> int | None:
@@ -109,6 +113,7 @@ def make_backend(ordinal: int | None, config: Any) -> Backend:
             f"config must come from a plan on the {'CPU' if ordinal is None else 'GPU'}; got {config}"
         )
     if isinstance(config, CpuConfig):
+        cpu.check_config(config)
         return cpu.CpuBackend(config)
     device = devices.open_device(ordinal)
     check_config(config, limits_of(device))

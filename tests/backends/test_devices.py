@@ -1,5 +1,6 @@
 """Whether a GPU is used, and what is said when it is not."""
 
+import re
 import sys
 import warnings
 from importlib import metadata
@@ -10,16 +11,24 @@ import pytest
 
 import numbasht
 from numbasht._backends.cuda import devices
+from numbasht._geometry.problem import make_problem
+from numbasht._runtime import plans, selection
 from numbasht.kernels import cuda as cuda_kernels
-from tests.helpers.emulator import emulated
+from numbasht.kernels.cuda import compiler
+from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.scripts import run_script
+
+HOPPER = {"capabilities": [(9, 0)]}
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Makes numbasht find this driver version, these packages, and these GPUs or this failure."""
+    """Makes numbasht find this driver version, these packages, and these GPUs or this failure.
 
-    def set_up(driver=13, toolkit=13, capabilities=(), failure=None):
+    `build` is the error that building a kernel gives, and `linker` the major version that does the linking.
+    """
+
+    def set_up(driver=13, toolkit=13, capabilities=(), failure=None, build=None, linker=12, slowdown=1):
         def version(package):
             if toolkit is None:
                 raise metadata.PackageNotFoundError(package)
@@ -30,26 +39,35 @@ def machine(monkeypatch):
                 raise RuntimeError(f"the CUDA driver reported CUDA_ERROR_{failure}")
             return len(capabilities)
 
+        def driver_needed(capability):
+            if build:
+                raise build
+            return linker
+
         stand_in = SimpleNamespace(
             device_count=device_count,
             current_ordinal=lambda: 0,
             capability_of=capabilities.__getitem__,
+            float64_slowdown_of=lambda ordinal: slowdown,
             name_of=lambda ordinal: "A card",
             driver_version=lambda: (driver, 0),
         )
         monkeypatch.setattr(devices, "_load_driver", lambda: driver)
         monkeypatch.setattr(devices, "_driver_major", int)
         monkeypatch.setattr(devices, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
+        monkeypatch.setattr(compiler, "driver_needed", driver_needed)
+        monkeypatch.setattr(compiler, "linker_major", lambda: linker)
         monkeypatch.setattr(cuda_kernels, "driver", stand_in, raising=False)
 
     monkeypatch.delenv("NUMBASHT_METHOD", raising=False)
     for name, value in {"_devices": {}, "_started": False, "_forked": False, "_lock": devices._lock}.items():
         monkeypatch.setattr(devices, name, value)
-    devices._obstacle.cache_clear()
-    devices._warn_once.cache_clear()
+    remembered = devices._obstacle, devices._fault, devices._warn_once
+    for function in remembered:
+        function.cache_clear()
     yield set_up
-    devices._obstacle.cache_clear()
-    devices._warn_once.cache_clear()
+    for function in remembered:
+        function.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -65,6 +83,14 @@ def machine(monkeypatch):
         ({"failure": "NOT_INITIALIZED"}, "forked after CUDA started", False),
         ({"failure": "SYSTEM_DRIVER_MISMATCH"}, "SYSTEM_DRIVER_MISMATCH", False),
         ({"capabilities": [(7, 0)]}, r"compute capability 7\.0", True),
+        (HOPPER | {"build": ImportError("old bindings")}, r"install '\.\[cu13\]'.*old bindings", True),
+        (
+            HOPPER | {"build": compiler.LinkError("its log")},
+            r"--upgrade nvidia-nvjitlink-cu12`.*its log",
+            True,
+        ),
+        (HOPPER | {"build": compiler.LinkError(""), "linker": 13}, "--upgrade nvidia-nvjitlink`", True),
+        (HOPPER | {"driver": 12, "toolkit": 12, "linker": 13}, "too new.*uninstall nvidia-nvjitlink`", True),
     ],
     ids=str,
 )
@@ -80,7 +106,74 @@ def test_auto_falls_back_and_cuda_says_why(machine, capsys, found, reason, warns
     told = str(refusal.value).removeprefix("numbasht cannot use a GPU: ")
     assert all(told in str(warning.message) for warning in caught)
     numbasht.show_config()
-    assert ("too old to use" if "capabilities" in found else told) in capsys.readouterr().out
+    assert told in capsys.readouterr().out
+    for on_device in (
+        lambda: devices.ordinal_of(1 << 40),  # as for JAX's arrays
+        lambda: selection.default_config(make_problem(4), 0, 1),  # as for those that know their device
+    ):
+        with pytest.raises(RuntimeError, match=re.escape(told)):
+            on_device()
+
+
+def test_one_unusable_gpu_of_two(machine, capsys):
+    machine(capabilities=[(7, 0), (8, 9)], slowdown=32)
+    assert devices.why_not() is None is devices.why_not(1)
+    with pytest.warns(RuntimeWarning, match=r"using the CPU: GPU 0 has compute capability 7\.0"):
+        assert numbasht.Plan(4).backend == "cpu"
+    numbasht.show_config()
+    first, second = re.findall(r"(?m)^GPU \d.*", capsys.readouterr().out)
+    assert first.endswith(f"not in use: {devices.why_not(0)}")
+    assert second.endswith("float64 at 1/64 of the rate of float32, usable")
+
+
+@pytest.mark.parametrize(("slowdown", "nside", "maps"), [(1, 256, 11), (16, 512, 171), (32, 512, 342)])
+def test_slow_float64_needs_more_work_to_pay(machine, slowdown, nside, maps):
+    """The smallest map that pays, and the smallest batch at nside 64. The stand-in can make no context."""
+
+    def pays(nside, maps=1):
+        return selection.gpu_pays(make_problem(2 * nside, 0, nside, "healpix", reality=True), maps)
+
+    machine(capabilities=[(8, 0)], slowdown=slowdown)
+    assert not pays(128) and not devices._started
+    assert pays(nside) and not pays(nside // 2)
+    assert pays(64, maps) and not pays(64, maps - 1)
+
+
+@pytest.mark.parametrize(("card", "backend"), [("H100", "cuda"), ("RTX 4090", "cpu")])
+def test_auto_knows_the_card(monkeypatch, card, backend):
+    monkeypatch.delenv("NUMBASHT_METHOD", raising=False)
+    monkeypatch.setattr(plans, "run_cached", lambda key, make, work: make().backend.name)
+    with emulated(card, run=False):
+        assert numbasht.forward(np.zeros(12 * 256**2), 512, 0, 256, "healpix", reality=True) == backend
+
+
+@pytest.mark.gpu
+def test_a_real_card_is_judged_without_a_context(tmp_path):
+    script = """
+        import sys
+        import numbasht
+        from cuda.bindings import driver
+        from numbasht._backends.cuda import devices
+
+        numbasht.show_config()
+        print(devices.why_not(0), devices.float64_slowdown())
+        status, _, active = driver.cuDevicePrimaryCtxGetState(driver.cuDeviceGet(0)[1])
+        print(int(status), active, "numba.cuda" in sys.modules)
+    """
+    device = devices.open_device(0)
+    for compiles in True, False:
+        output = run_script(script, NUMBASHT_CACHE_DIR=str(tmp_path), NUMBASHT_METHOD=None)
+        assert ", usable" in output
+        assert output.split()[-5:] == ["None", str(device.float64_slowdown), "0", "0", str(compiles)]
+
+
+@pytest.mark.gpu
+def test_the_driver_gives_the_rate_that_the_card_is_known_to_have():
+    device = devices.open_device(None)
+    known = [limits for name, limits in CARDS.items() if name in re.findall(r"RTX \d+|\w+", device.name)]
+    if not known:
+        pytest.skip(f"the rate of {device.name} is not on record")
+    assert device.float64_slowdown == known[0].float64_slowdown
 
 
 def test_an_extra_that_does_not_load(machine, monkeypatch):

@@ -11,13 +11,22 @@ import numbasht
 from numbasht.__main__ import main
 from numbasht._backends.cpu.backend import CpuConfig
 from numbasht._backends.cuda import devices
-from numbasht._backends.cuda.config import Sizes, candidates, check_config, configure, fft_classes
+from numbasht._backends.cuda.config import (
+    Blocks,
+    CudaConfig,
+    Sizes,
+    candidates,
+    check_config,
+    configure,
+    fft_classes,
+)
 from numbasht._backends.cuda.fft_tables import PieceTable
 from numbasht._geometry.problem import make_problem
 from numbasht._runtime import selection, tuning
 from numbasht._tables.lines import ring_lines
 from numbasht._tables.pairs import PairTable
 from numbasht.kernels import disk_cache
+from tests.conftest import GPU
 from tests.helpers import references
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.references import error, random_flm
@@ -53,6 +62,12 @@ def test_each_card_gets_its_own_tile_product_and_the_right_map(card, product, rn
         assert error(plan.inverse(flm), references.inverse(flm, 0, "healpix", (108,))) < 1e-14
 
 
+def test_only_full_rate_float64_resamples_by_matrices():
+    sizes, hopper = Sizes(512, 512, 256, 1), CARDS["H100"]
+    assert [card for card in CARDS if configure(sizes, CARDS[card]).dense_rings] == ["A100", "H100"]
+    assert configure(sizes, hopper._replace(float64_slowdown=32)).dense_rings == 0
+
+
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
     one, many = (configure(Sizes(512, 512, 512, channels), CARDS["H100"]) for channels in (1, 64))
     assert one.slabs > many.slabs == 1
@@ -86,6 +101,71 @@ def test_a_config_moves_between_plans_but_not_between_backends_or_to_a_lesser_ca
         numbasht.Plan(8, method="cuda", config=config)
     with pytest.raises(TypeError, match="config must be another plan's config"):
         numbasht.Plan(8, method="cpu", config={"slabs": 2})
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(8, 24), (3, 16), (0, 0), (16, 32), (-4, -16), (4.0, 16), (4, "16"), (None, 16), ([4], 16)],
+    ids=str,
+)
+def test_a_cpu_config_that_the_kernels_cannot_run_is_refused(shape):
+    with pytest.raises(ValueError, match="config must have 2, 4 or 8 lanes and 16 or 32 registers"):
+        numbasht.Plan(8, method="cpu", config=CpuConfig(*shape))
+
+
+UNFIT = {
+    "tile_product": ["wgmma", None, ["shuffle"]],
+    "group_size": [0, 3, 16, 8.0, True],
+    "synthesis": [
+        (32, 2, 6),
+        *(Blocks(pairs, 2, 6) for pairs in (0, 8, 24, 1 << 20, 32.0)),
+        *(Blocks(32, warps, 1) for warps in (0, 33)),
+        *(Blocks(32, 2, resident) for resident in (0, 99)),
+    ],
+    "analysis": [
+        None,
+        Blocks(0, 4, 2),
+        Blocks(30, 4, 2),
+        Blocks(32, 2, 2),
+        Blocks(32, 6, 1),
+        Blocks(32, 4, -1),
+    ],
+    "slabs": [0, -1, 1.5],
+    "sweep_threads": [0, 16, 48, -32],
+    "fft_points": [0, None],
+    "fft_shared_points": [-8, "8"],
+    "fft_threads": [0, 64, 200, 2048],
+    "dense_rings": [-1, 10**6],
+}
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(CudaConfig)])
+def test_a_cuda_config_that_the_kernels_cannot_run_is_refused(name):
+    with emulated(run=False) as device:
+        config = numbasht.Plan(8, method="cuda").config
+        for value in UNFIT[name]:
+            with pytest.raises(ValueError, match=rf"config\.{name}\S* must be"):
+                numbasht.Plan(8, method="cuda", config=dataclasses.replace(config, **{name: value}))
+    assert device.bound == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"synthesis": Blocks(64, 3, 1), "analysis": Blocks(4, 8, 4), "sweep_threads": 96, "fft_threads": 128},
+        {"synthesis": Blocks(16, 1, 32), "analysis": Blocks(12, 4, 8), "fft_points": 1, "fft_threads": 1024},
+        {"slabs": 999, "fft_points": 999, "fft_shared_points": 5},
+    ],
+    ids=["odd", "tight", "unordered"],
+)
+@pytest.mark.parametrize("any_method", ["emulated", GPU], indirect=True)
+def test_configs_at_the_edge_of_what_is_allowed(any_method, rng, changes):
+    config = dataclasses.replace(numbasht.Plan(7, 0, 3, "healpix", any_method).config, **changes)
+    plan = numbasht.Plan(7, 0, 3, "healpix", any_method, reality=True, config=config)
+    flm = random_flm(rng, 7, real=True)
+    f = references.inverse(flm, 0, "healpix", (108,)).real
+    assert error(plan.inverse(flm), f) < 1e-13
+    assert error(plan.inverse_adjoint(f), references.adjoint(f, 7, 0, "healpix")) < 1e-13
 
 
 @pytest.fixture

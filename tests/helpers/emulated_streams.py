@@ -2,9 +2,12 @@
 
 Nothing runs until the host waits for it, and then only what that wait depends on. So work on the wrong
 stream, or without the event that should order it, reads stale data, and a hidden wait empties a queue.
+Queued work keeps no memory alive and freeing waits for nothing, so work on memory that was freed fails.
 """
 
 import ctypes
+import gc
+import weakref
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +17,7 @@ import numpy as np
 
 from numbasht._arrays import memory
 from numbasht._backends.cuda import devices
-from numbasht.kernels.binding import Parameter, leaves
+from numbasht.kernels.binding import Memory, Parameter, leaves
 from tests.helpers.emulator import EmulatedDevice, emulated
 
 
@@ -23,10 +26,22 @@ class _Queue:
         self.work, self.done = [], 0
 
     def run(self, end=None):
-        while self.done < (len(self.work) if end is None else end):
-            task, self.work[self.done] = self.work[self.done], None
-            self.done += 1
-            task()
+        collecting = gc.isenabled()
+        gc.disable()  # a finalizer that waits would start the next task in the middle of this one
+        try:
+            while self.done < (len(self.work) if end is None else end):
+                task, self.work[self.done] = self.work[self.done], None
+                self.done += 1
+                task()
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def _unowned(args):
+    if isinstance(args, tuple):
+        return getattr(type(args), "_make", tuple)(map(_unowned, args))
+    return Memory(args.address, args.nbytes) if isinstance(args, Memory) else args
 
 
 class _Event:
@@ -55,6 +70,24 @@ class QueuedDevice(EmulatedDevice):
     def wait(self, stream):
         self.queues[stream].run()
 
+    def wait_for_all_streams(self):
+        for queue in list(self.queues.values()):
+            queue.run()
+
+    def _blocks_at(self, addresses):
+        """Weak references to those that are on the device."""
+        blocks = list(self._blocks.items())
+        return [
+            weakref.ref(block) for start, block in blocks for at in addresses if 0 <= at - start < block.size
+        ]
+
+    def _enqueue(self, stream, blocks, task):
+        def checked():
+            assert all(block() is not None for block in blocks), "queued work uses memory that was freed"
+            task()
+
+        self.queues[stream].work.append(checked)
+
     def allocate(self, nbytes):
         if nbytes > self.free_bytes() - self.taken:
             raise MemoryError("the CUDA driver reported CUDA_ERROR_OUT_OF_MEMORY")
@@ -64,11 +97,12 @@ class QueuedDevice(EmulatedDevice):
         self.copy_out(target, ctypes.string_at(source, nbytes), nbytes, stream)
 
     def copy_out(self, target, source, nbytes, stream):
-        self.queues[stream].work.append(partial(ctypes.memmove, target, source, nbytes))
+        blocks = self._blocks_at([end for end in (target, source) if isinstance(end, int)])
+        self._enqueue(stream, blocks, partial(ctypes.memmove, target, source, nbytes))
 
     def bind(self, kernel, args, *shape):
-        launch = super().bind(kernel, args, *shape)
-        self.bound.clear()  # it would keep the memory alive
+        launch = super().bind(kernel, _unowned(args), *shape)
+        blocks = self._blocks_at([leaf.address for leaf in leaves(args) if isinstance(leaf, Memory)])
         parameters = [leaf for leaf in leaves(args) if isinstance(leaf, Parameter)]
 
         def run(values):
@@ -80,9 +114,9 @@ class QueuedDevice(EmulatedDevice):
                 parameter.value = value
 
         def enqueue(stream):
-            self.queues[stream].work.append(partial(run, [parameter.value for parameter in parameters]))
+            self._enqueue(stream, blocks, partial(run, [parameter.value for parameter in parameters]))
 
-        enqueue.name = launch.name
+        enqueue.name, enqueue.args = launch.name, args  # a launch keeps its memory alive
         return enqueue
 
 
@@ -120,4 +154,8 @@ def queued():
         mock.patch.object(devices, "open_device", lambda ordinal: device),
         mock.patch.object(memory, "_OTHER", _EmulatedLibrary()),
     ):
-        yield device
+        try:
+            yield device
+        finally:
+            for queue in device.queues.values():  # or a plan that is freed in a later test would run it
+                queue.done = len(queue.work)

@@ -23,10 +23,10 @@ from numbasht.kernels.cuda import simt
 from numbasht.kernels.language import field_types
 
 CARDS = {
-    "T4": Limits((7, 5), 40, 64 * 1024),
-    "A100": Limits((8, 0), 108, 163 * 1024),
-    "RTX 4090": Limits((8, 9), 128, 99 * 1024),
-    "H100": Limits((9, 0), 132, 227 * 1024),
+    "T4": Limits((7, 5), 40, 64 * 1024, 16),
+    "A100": Limits((8, 0), 108, 163 * 1024, 1),
+    "RTX 4090": Limits((8, 9), 128, 99 * 1024, 32),
+    "H100": Limits((9, 0), 132, 227 * 1024, 1),
 }
 
 
@@ -133,13 +133,16 @@ class EmulatedDevice(nullcontext):
     def __init__(self, card="H100", run=True):
         super().__init__()
         self.name, self.ordinal, self.run = f"emulated {card}", next(self._ordinals), run
-        self.capability, self.multiprocessors, self.shared_bytes = CARDS[card]
+        self.capability, self.multiprocessors, self.shared_bytes, self.float64_slowdown = CARDS[card]
         self._blocks, self.bound = weakref.WeakValueDictionary(), []
 
     def new_event(self, timing=False):
         return Event()
 
     def wait(self, stream):
+        pass
+
+    def wait_for_all_streams(self):
         pass
 
     def free_bytes(self):
@@ -194,5 +197,10 @@ class EmulatedDevice(nullcontext):
 def emulated(card="H100", run=True):
     """Make `method="cuda"` use an emulated card. With `run=False` launches are prepared and then skipped."""
     device = EmulatedDevice(card, run)
-    with mock.patch.multiple(devices, _obstacle=lambda: (None, False), open_device=lambda ordinal: device):
+    with mock.patch.multiple(
+        devices,
+        _obstacle=lambda: (None, False),
+        open_device=lambda ordinal: device,
+        float64_slowdown=lambda: device.float64_slowdown,
+    ):
         yield device

@@ -46,6 +46,13 @@ def default_config() -> CpuConfig:
     return CpuConfig(*host_registers())
 
 
+def check_config(config: CpuConfig) -> None:
+    """Other shapes do not divide the Legendre product's tiles."""
+    lanes, registers = config.vector_lanes, config.vector_registers
+    if not (type(lanes) is type(registers) is int and lanes in (2, 4, 8) and registers in (16, 32)):
+        raise ValueError(f"config must have 2, 4 or 8 lanes and 16 or 32 registers; got {config}")
+
+
 def _most_threads() -> int:
     """That a job bound now may ever use."""
     return max(os.cpu_count() or 1, _threads.num_threads())

@@ -14,6 +14,7 @@ from numbasht._backends.cuda import transfers
 from numbasht._backends.cuda.config import CudaConfig, Limits, fft_classes, most_sweep_threads, slabs_to_fill
 from numbasht._backends.cuda.devices import check_not_forked
 from numbasht._backends.cuda.fft_tables import PieceTable, split
+from numbasht._backends.cuda.queued_work import QueuedWork
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht.kernels.binding import Kernel, Memory
@@ -34,7 +35,7 @@ _NO_MODES, _NO_PIXELS = ModeRows(None, 0, 0), Pixels(Numbers(None, None, None, 0
 
 
 def limits_of(device: Device) -> Limits:
-    return Limits(device.capability, device.multiprocessors, device.shared_bytes)
+    return Limits(device.capability, device.multiprocessors, device.shared_bytes, device.float64_slowdown)
 
 
 class _Exclusive:
@@ -52,7 +53,7 @@ class _Exclusive:
             backend.device.__exit__()
             raise
         try:
-            backend.finished.hold_back(self._stream)
+            backend.queued.begin_turn(self._stream)
         except BaseException:
             self.__exit__()
             raise
@@ -60,7 +61,7 @@ class _Exclusive:
     def __exit__(self, *exception: object) -> None:
         backend = self._backend
         try:
-            backend.finished.record(self._stream)
+            backend.queued.end_turn(self._stream)
         finally:
             backend._lock.release()
             backend.device.__exit__()
@@ -76,7 +77,7 @@ class CudaBackend(Backend):
         self.ordinal, self.group_size = device.ordinal, config.group_size
         self.batch_bytes, self.host_stream = min(4 << 30, device.memory_bytes // 16), device.host_stream
         with device:
-            self.finished = device.new_event()
+            self.queued = QueuedWork(device)
 
     def exclusive(self, stream: int) -> _Exclusive:
         check_not_forked()
@@ -86,7 +87,7 @@ class CudaBackend(Backend):
         return self.device.free_bytes()
 
     def allocate(self, nbytes: int) -> Memory:
-        return self.device.allocate(nbytes)
+        return self.queued.allocate(nbytes)
 
     def upload(self, array: NDArray[Any]) -> Memory:
         array = np.ascontiguousarray(array)

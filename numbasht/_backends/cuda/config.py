@@ -13,13 +13,27 @@ from numbasht.kernels.cuda.legendre import analysis_shared_bytes
 
 _DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
 _MOST_SLABS = 4  # the sweeps add them up one after another
-_FULL_RATE_FP64 = ((8, 0), (9, 0), (10, 0))  # A100, H100 and B200; the others have a 32nd of the rate or less
+_TILE_PRODUCTS = {
+    "m16n8k4": (9, 0),
+    "m8n8k4": (8, 0),
+    "shuffle": (0, 0),
+}  # and the capability that each needs
+_ALLOWED: dict[str, range | tuple[int, ...]] = {
+    "group_size": (1, 2, 4, 8),
+    "slabs": range(1, 1 << 16),
+    "sweep_threads": range(32, 1025, 32),
+    "fft_points": range(1, 1 << 20),
+    "fft_shared_points": range(1, 1 << 20),
+    "fft_threads": range(128, 1025, 32),  # see `fft_classes`
+    "dense_rings": range(_DENSE_RINGS + 1),
+}
 
 
 class Limits(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # that one block may ask for
+    float64_slowdown: int  # 1 at the full rate, which is half of float32's
 
 
 class Sizes(NamedTuple):
@@ -59,8 +73,7 @@ class CudaConfig:
 
 def tile_products(capability: tuple[int, int]) -> list[str]:
     """Those that a card can run, fastest first."""
-    needs = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}
-    return [name for name, lowest in needs.items() if capability >= lowest]
+    return [name for name, lowest in _TILE_PRODUCTS.items() if capability >= lowest]
 
 
 def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
@@ -118,7 +131,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         ),
         fft_shared_points=shared_points,
         fft_threads=640 if limits.capability >= (9, 0) else 512,  # as many as leave enough registers
-        dense_rings=_DENSE_RINGS if limits.capability in _FULL_RATE_FP64 else 0,
+        dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 else 0,
     )
 
 
@@ -142,8 +155,40 @@ def candidates(limits: Limits) -> dict[str, list[Any]]:
     }
 
 
+def _check_field(name: str, value: Any, allowed: range | tuple[int, ...]) -> None:
+    if type(value) is not int or value not in allowed:
+        if isinstance(allowed, tuple):
+            wanted = f"one of {allowed}"
+        else:
+            kind = "an int" if allowed.step == 1 else f"a multiple of {allowed.step}"
+            wanted = f"{kind} from {allowed[0]} to {allowed[-1]}"
+        raise ValueError(f"config.{name} must be {wanted}; got {value!r}")
+
+
+def _check_blocks(name: str, blocks: Any, pairs_at_once: int, warps: range | tuple[int, ...]) -> None:
+    """The upper bounds leave a thread 64 registers at least, and the compiler a loop that it can unroll."""
+    if not isinstance(blocks, Blocks):
+        raise ValueError(f"config.{name} must be a Blocks; got {blocks!r}")
+    _check_field(f"{name}.warp_pairs", blocks.warp_pairs, range(pairs_at_once, 65, pairs_at_once))
+    _check_field(f"{name}.warps", blocks.warps, warps)
+    _check_field(f"{name}.resident", blocks.resident, range(1, 32 // blocks.warps + 1))
+
+
+def _check_fields(config: CudaConfig) -> None:
+    """What the kernels assume on any card."""
+    if not isinstance(config.tile_product, str) or config.tile_product not in _TILE_PRODUCTS:
+        raise ValueError(
+            f"config.tile_product must be one of {tuple(_TILE_PRODUCTS)}; got {config.tile_product!r}"
+        )
+    _check_blocks("synthesis", config.synthesis, 16, range(1, 17))
+    _check_blocks("analysis", config.analysis, 4, (4, 8))
+    for name, allowed in _ALLOWED.items():
+        _check_field(name, getattr(config, name), allowed)
+
+
 def check_config(config: CudaConfig, limits: Limits) -> None:
-    """A configuration made for one card may ask too much of another."""
+    """A configuration may have been edited, and one made for one card may ask too much of another."""
+    _check_fields(config)
     if config.tile_product not in tile_products(limits.capability):
         raise ValueError(
             f"config uses the tile product {config.tile_product}, which compute capability "

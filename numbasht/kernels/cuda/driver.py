@@ -57,6 +57,11 @@ def capability_of(ordinal: int) -> tuple[int, int]:
     return _attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), _attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
+def float64_slowdown_of(ordinal: int) -> int:
+    """1 where float64 has half the rate of float32, as on an A100 or H100; 16 on a T4, 32 on an RTX 4090."""
+    return max(1, _attribute(ordinal, "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") // 2)
+
+
 def name_of(ordinal: int) -> str:
     return str(
         check(driver.cuDeviceGetName(256, check(driver.cuDeviceGet(ordinal)))).split(b"\0")[0].decode()
@@ -80,6 +85,12 @@ class _Handle:
         if os.getpid() == process:
             with device:
                 release(value)
+
+
+def _free_pinned(address: int) -> None:
+    """Pinned buffers are kept, unless a copy is interrupted, so this can afford to wait for everything."""
+    driver.cuCtxSynchronize()
+    driver.cuMemFreeHost(address)
 
 
 class Event:
@@ -126,6 +137,7 @@ class Device:
         self._device = check(driver.cuDeviceGet(ordinal))
         self.name = name_of(ordinal)
         self.capability = capability_of(ordinal)
+        self.float64_slowdown = float64_slowdown_of(ordinal)
         self.multiprocessors = _attribute(ordinal, "MULTIPROCESSOR_COUNT")
         self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
@@ -152,12 +164,13 @@ class Device:
         return int(check(driver.cuMemGetInfo())[0])
 
     def allocate(self, nbytes: int) -> Memory:
+        """Keep its `owner` until the work that uses it is done: the driver does not promise to wait."""
         address = int(check(driver.cuMemAlloc(max(nbytes, 16))))
         return Memory(address, nbytes, _Handle(self, address, driver.cuMemFree))
 
     def allocate_pinned(self, nbytes: int) -> Memory:
         address = int(check(driver.cuMemHostAlloc(nbytes, 0)))
-        return Memory(address, nbytes, _Handle(self, address, driver.cuMemFreeHost))
+        return Memory(address, nbytes, _Handle(self, address, _free_pinned))
 
     def copy_in(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyHtoDAsync(address, host_address, nbytes, stream))
@@ -167,6 +180,9 @@ class Device:
 
     def wait(self, stream: int) -> None:
         check(driver.cuStreamSynchronize(stream))
+
+    def wait_for_all_streams(self) -> None:
+        check(driver.cuCtxSynchronize())
 
     def bind(
         self, kernel: Kernel, args: Any, bounds: Bounds, blocks: int, threads: int, shared: int
