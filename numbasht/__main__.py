@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from numbasht._backends.cuda import devices
 from numbasht._checks import integer
-from numbasht._cli import skies
+from numbasht._cli import map_files, skies
 from numbasht._cli.check import run as run_check
 from numbasht._cli.info import show_config
 from numbasht._geometry.problem import make_problem
@@ -20,7 +21,7 @@ __all__ = ["main"]
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    sky = skies.built_in() if arguments.map is None else skies.read(arguments.map)
+    sky = skies.built_in() if arguments.map is None else map_files.read(arguments.map)
     return 0 if run_check(sky) else 1
 
 
@@ -73,18 +74,26 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 0, 1 if a check failed, or 2 if it could not run.
 
+    If the reader of its output leaves, as `head` does, it stops with 141, a shell's status for SIGPIPE.
+
     Examples
     --------
     >>> main(["info"])  # doctest: +ELLIPSIS
     numbasht ...
     0
     """
-    arguments = _parser().parse_args(argv)
     try:
-        return int(arguments.run(arguments))
-    except (ValueError, RuntimeError, MemoryError) as error:  # each has a message meant for users
-        print("numbasht:", *str(error).split(), file=sys.stderr)
-        return 2
+        try:
+            arguments = _parser().parse_args(argv)
+            return int(arguments.run(arguments))
+        except (ValueError, RuntimeError, MemoryError) as error:  # each has a message meant for users
+            print("numbasht:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
+            return 2
+        finally:
+            print(end="", flush=True)  # at exit, a closed pipe could no longer be caught
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for what is still buffered
+        return 141
 
 
 if __name__ == "__main__":

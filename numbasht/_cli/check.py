@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from scipy.linalg import norm
 
 from numbasht import _threads
 from numbasht._backends.cuda import devices
@@ -24,7 +25,8 @@ def _row(label: str, *cells: str) -> None:
 
 
 def _relative_error(result: Any, reference: Any) -> float:
-    difference, size = np.linalg.norm(result - reference), np.linalg.norm(reference)
+    # Unlike NumPy's, SciPy's norm of a vector does not overflow, whatever the map's units.
+    difference, size = (norm(each.ravel(), check_finite=False) for each in (result - reference, reference))
     return float(difference / size if size else difference)
 
 
@@ -51,7 +53,8 @@ class _Field:
     """I, or Q and U together."""
 
     def __init__(self, sky: Sky, spin: int) -> None:
-        self.name, self.rows = ("Q, U", slice(1, 3)) if spin else ("I", slice(0, 1))
+        self.name = "Q, U" if spin else "I"
+        self.rows: slice = slice(-2, None) if spin else slice(1)
         self.plan = Plan(sky.L, spin, sky.nside, "healpix", nest=sky.nest, layout="packed")
         self.maps = sky.maps[self.rows]
         self.alm: Any = None
@@ -67,8 +70,10 @@ def _differences_from_healpy(sky: Sky, fields: list[_Field]) -> list[float]:
     import healpy
 
     ring_order = healpy.ring2nest(sky.nside, np.arange(sky.maps.shape[1])) if sky.nest else slice(None)
-    alm = np.concatenate([field.alm for field in fields])
-    their_alm = np.atleast_2d(healpy.map2alm(sky.maps[:, ring_order], sky.L - 1, iter=_ITERATIONS))
+    maps, alm = sky.maps[:, ring_order], np.concatenate([field.alm for field in fields])
+    if 0 not in sky.spins:  # healpy iterates on Q and U only together with an I
+        maps, alm = (np.pad(each, [(1, 0), (0, 0)]) for each in (maps, alm))
+    their_alm = np.atleast_2d(healpy.map2alm(maps, sky.L - 1, iter=_ITERATIONS))
     their_maps = np.atleast_2d(healpy.alm2map(alm.squeeze(), sky.nside, sky.L - 1))
     forward = [_relative_error(field.alm, their_alm[field.rows]) for field in fields]
     inverse = [_relative_error(field.synthesised[:, ring_order], their_maps[field.rows]) for field in fields]
@@ -79,7 +84,7 @@ def _differences_from_healpy(sky: Sky, fields: list[_Field]) -> list[float]:
 
 def run(sky: Sky) -> bool:
     """Print the report, and return whether the results are right."""
-    fields = [_Field(sky, spin) for spin in ((0, 2) if len(sky.maps) == 3 else (0,))]
+    fields = [_Field(sky, spin) for spin in sky.spins]
     print(f"Map      {sky.description}\nDegrees  0 to {sky.L - 1}\nDevice   {_device(fields[0].plan)}\n")
     _row("Time", *(field.name for field in fields))
     _row("  first round trip, with set-up", *(_duration(field.round_trip, 0) for field in fields))
