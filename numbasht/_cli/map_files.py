@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from numbasht._backends.cpu.memory import free_host_bytes
 from numbasht._cli import columns
 from numbasht._cli.skies import Sky
 from numbasht._geometry.grids import Floats
@@ -136,11 +137,10 @@ def _nside(table: Any, primary: Any, count: int, indexed: bool) -> int:
 def _require_memory(fields: int, nside: int) -> None:
     """A partial map is a small file, but takes as much memory as a full sky."""
     needed = _BYTES_A_VALUE * fields * 12 * nside**2
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    if needed > present:
+    if needed > (free := free_host_bytes()):
         raise MemoryError(
             f"checking the full sky at nside {nside} needs about {needed / 2**30:.0f} GiB of memory, and "
-            f"this machine has {present / 2**30:.0f} GiB"
+            f"{free / 2**30:.0f} GiB are free"
         )
 
 

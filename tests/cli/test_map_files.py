@@ -398,8 +398,8 @@ def test_a_refusal_names_the_cause(path, capfd, hdu, cause):
 
 def test_a_small_file_of_a_sky_too_large_for_the_memory(path, capfd, monkeypatch):
     table(("PIXEL", "K", RAMP), SIGNAL, NSIDE=16384, INDXSCHM="EXPLICIT").writeto(path)
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**25, "SC_PAGE_SIZE": 4096}.get)
-    assert re.search(r"nside 16384 needs about \d+ GiB .* has 128 GiB", refusal(capfd, path))
+    monkeypatch.setattr("numbasht._cli.map_files.free_host_bytes", lambda: 2**37)
+    assert re.search(r"nside 16384 needs about \d+ GiB .* 128 GiB are free", refusal(capfd, path))
 
 
 def test_a_pipe(capfd):

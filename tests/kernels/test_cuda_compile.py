@@ -28,8 +28,8 @@ try:
 except importlib.metadata.PackageNotFoundError:
     pytest.skip("needs the cu12 or cu13 extra", allow_module_level=True)
 
-# The kernels are fitted to CUDA 13's assembler. On the H100, CUDA 12's spills one value from a few.
-SPILLED_BYTES = 8 if importlib.metadata.version("cuda-bindings").startswith("12.") else 0
+# The kernels are fitted to recent assemblers. On the H100, those up to CUDA 13.0 spill one value from a few.
+SPILLED_BYTES = 8 if pytest.importorskip("cuda.bindings.nvjitlink").version() <= (13, 0) else 0
 INSTRUCTIONS = {"T4": set(), "A100": {"m8n8k4"}, "H100": {"m16n8k4"}}
 
 

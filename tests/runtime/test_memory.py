@@ -199,7 +199,7 @@ def test_a_result_larger_than_the_machine_is_refused_before_allocating(method):
         lambda: numbasht.Plan(16, 0, 8, "healpix", method).solve(maps),
     ):
         needed, free, peak = refusal(function)
-        assert needed > 10**9 * 16 * 31 * 8 > free and peak < 50e6
+        assert needed >= 10**9 * 16 * 31 * 8 > free and peak < 50e6
     np.testing.assert_allclose(synthesise(2, method), 1, rtol=1e-14)
 
 

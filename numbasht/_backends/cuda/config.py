@@ -13,11 +13,7 @@ from numbasht.kernels.cuda.legendre import analysis_shared_bytes
 
 _DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
 _MOST_SLABS = 4  # the sweeps add them up one after another
-_TILE_PRODUCTS = {
-    "m16n8k4": (9, 0),
-    "m8n8k4": (8, 0),
-    "shuffle": (0, 0),
-}  # and the capability that each needs
+_TILE_PRODUCTS = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}  # the capability that each needs
 _ALLOWED: dict[str, range | tuple[int, ...]] = {
     "group_size": (1, 2, 4, 8),
     "slabs": range(1, 1 << 16),
