@@ -163,15 +163,17 @@ class Plan:
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
-        self._arguments = (L, spin, nside, sampling, method, reality)
-        precision = DTYPES[self._single]
-        options |= {
-            "shape": None if shape is None else problem.grid.shape,
-            "dtype": precision,
-            "device": device,
-            "batch": batch,
-        }
-        self._options: dict[str, Any] = options | {"config": config, "tune": tune}
+        # For its pickle: what the arguments held when they were passed.
+        held: dict[str, Any] = (
+            {"nside": None, "shape": None, "sampling": problem.grid}
+            | problem.arguments
+            | {"method": method.lower()}
+        )
+        self._arguments = tuple(
+            held[name] for name in ("L", "spin", "nside", "sampling", "method", "reality")
+        )
+        self._options = {name: held[name] for name in options}
+        self._options |= {"dtype": DTYPES[self._single], "device": device, "batch": batch, "tune": tune}
         ordinal = selection.choose_ordinal(placement, device)
         if config is None:
             config = (selection.tuned_config if tune else selection.default_config)(problem, ordinal, batch)
@@ -209,8 +211,7 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only public arguments, so that any later release can load it. A config belongs to one release.
-        options = {name: value for name, value in self._options.items() if name != "config"}
-        return partial(Plan, **options), self._arguments
+        return partial(Plan, **self._options), self._arguments
 
     def _apply(self, direction: Direction, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
         return dispatch(

@@ -111,7 +111,10 @@ class _CuPy(Library):
         self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
     ) -> Any:
         cupy = sys.modules["cupy"]
-        if cupy.cuda.runtime.getDevice() == like.data.device_id and stream == self.stream(like):
+        if (
+            cupy.cuda.runtime.getDevice() == like.data.device_id
+            and stream == cupy.cuda.get_current_stream().ptr
+        ):
             return cupy.empty(shape, dtype)
         # Its pool keeps memory by stream, so the result must be allocated on the one that writes it.
         with like.device, self._borrowed(cupy.cuda, stream, like.data.device_id):
@@ -140,6 +143,7 @@ class _Torch(Library):
 
     def view(self, array: Any) -> View:
         dtype, shape = torch_dtype(array), tuple(array.shape)
+        check_memory(array)
         strides = None if array.is_contiguous() else tuple(dtype.itemsize * step for step in array.stride())
         writable = not array.requires_grad
         return View(array.data_ptr(), shape, dtype, strides, writable, array.is_neg(), array.is_conj())
@@ -198,6 +202,10 @@ def is_instance(array: object, package: str, name: str) -> bool:
     return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get(package), name, ()))
 
 
+def is_cupy(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def is_tensor(array: object) -> bool:
     return type(array) is not np.ndarray and isinstance(
         array, getattr(sys.modules.get("torch"), "Tensor", ())
@@ -210,11 +218,33 @@ def torch_dtype(tensor: Any) -> np.dtype[Any]:
     return _from_torch(tensor.dtype)
 
 
+def has_memory(tensor: Any) -> bool:
+    """Whether a dense tensor's entries lie at its address. A wrapper's or a lazy zero's lie nowhere."""
+    try:
+        storage = tensor.untyped_storage()
+        held = storage.data_ptr() and storage.nbytes()
+    except RuntimeError:
+        held = 0
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(held >= (tensor.storage_offset() + span) * tensor.itemsize or not tensor.numel())
+
+
+def check_memory(tensor: Any) -> None:
+    if not has_memory(tensor):
+        raise TypeError(
+            f"tensors must hold their values in memory of their own; got a {type(tensor).__name__} whose "
+            "storage is missing or was freed"
+        )
+
+
 def device_library(array: Any) -> Library | None:
     """None for an array in host memory."""
     if isinstance(array, np.ndarray):
         return None
-    if is_instance(array, "cupy", "ndarray"):
+    if is_cupy(array):
         return _CUPY
     if is_tensor(array):
         if array.is_cuda:
@@ -225,31 +255,6 @@ def device_library(array: Any) -> Library | None:
     if type(array) is Borrowed:
         return _LENDER
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
-
-
-def _zero_where_masked(value: Any) -> Any:
-    if isinstance(value, np.ma.MaskedArray):
-        return value.filled(0)
-    if isinstance(value, list | tuple) and not all(isinstance(item, int | float | complex) for item in value):
-        return [_zero_where_masked(item) for item in value]
-    return value
-
-
-def host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
-    """`value` as a NumPy array of numbers, with masked entries zero. It may share `value`'s memory."""
-    if is_tensor(value):
-        tensor = value.double() if torch_dtype(value) == BFLOAT16 else value
-        value = tensor.detach().resolve_conj().resolve_neg().numpy()
-    elif type(value) is not np.ndarray:
-        try:
-            value = np.asarray(_zero_where_masked(value))
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"{name} must be an array or a regular nested list: {error}") from None
-    if value.dtype.kind not in "biufc":
-        if value.dtype.names or not np.can_cast(value.dtype, np.float64):
-            raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
-        return value.astype(np.float64)  # another package's short floats, as JAX's bfloat16
-    return value
 
 
 def host_view(array: Any) -> View:

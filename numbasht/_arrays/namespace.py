@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numbasht._arrays.door import admitted, host_array
+
 Array = Any
 
 # Package, its array class, and its module of NumPy-like functions.
@@ -43,13 +45,11 @@ def constant(values: ArrayLike, beside: Array) -> Array:
 
 def as_complex(name: str, value: Any) -> Array:
     """The argument `name` as a complex array of its own kind, in single precision only if it came so."""
-    xp = namespace(value)
+    xp = namespace(value := admitted(name, value))
     if xp is np:
         if hasattr(value, "__cuda_array_interface__"):
             raise TypeError(f"{name} must be a NumPy, CuPy, PyTorch or JAX array; got {type(value).__name__}")
-        value = np.asarray(value)
-        if value.dtype.kind not in "biufc":
-            raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
+        value = host_array(name, value)
     if _belongs_to("torch", value):
         return value.to(xp.complex64 if value.dtype in (xp.float32, xp.complex64) else xp.complex128)
     # Python's `complex` means double precision, or the best that JAX is configured for.

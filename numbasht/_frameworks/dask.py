@@ -14,6 +14,7 @@ import dask.array
 import numpy as np
 
 from numbasht import _threads
+from numbasht._arrays.door import admitted
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._operators.base import Tables
@@ -35,7 +36,8 @@ def _threads_of_process() -> int:
 
 def _transform(token: str, *chunks: Array) -> Array:
     with _running, _threads.limited_threads(_threads_of_process()):
-        return run(from_token(token), chunks)
+        call = from_token(token)
+        return run(call, [admitted(call.operator.source.name, chunk) for chunk in chunks])
 
 
 def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:

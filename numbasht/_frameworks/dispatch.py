@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any
 
-from numbasht._arrays.memory import is_instance, is_tensor
+import numpy as np
+
+from numbasht._arrays.door import admitted
+from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._frameworks.tracking import is_tracked
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import apply, run
@@ -14,7 +18,9 @@ from numbasht._runtime.call import Call
 
 def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
     """The module for an array whose memory is not simply at hand, and what to call such arrays."""
-    if is_tensor(array := arrays[0]):
+    if type(array := arrays[0]) is np.ndarray or is_cupy(array):
+        return None
+    if is_tensor(array):
         if not is_tracked(arrays):
             return None
         from numbasht._frameworks import torch
@@ -31,11 +37,19 @@ def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
     return None
 
 
+def _under_autocast(tensor: Any) -> Any:
+    """There half precision stands for single, and the next layer would refuse a result in double."""
+    torch = sys.modules["torch"]
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16) and tensor.device.type in ("cpu", "cuda")
+    return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
+
+
 def dispatch(
     call: Call, array: Any, *operands: Any, out: Any = None, stream: Any = None, tables: Tables | None = None
 ) -> Any:
     """The result is `array`'s kind of array, on its device. Operands are of that kind too, or NumPy's."""
-    arrays = array, *operands
+    array = admitted(call.operator.source.name, array, stream)
+    arrays = _under_autocast(array) if is_tensor(array) else array, *operands
     if (framework := _framework(arrays)) is None:
         return run(call, arrays, out, stream, tables)
     module, kind_of_array = framework
@@ -46,7 +60,7 @@ def dispatch(
 
 def dispatch_now(operator: Operator, tables: Tables, array: Any, single: bool | None) -> Any:
     """For an operator that is not linear and waits for its device, so that no framework can trace it."""
-    work = partial(apply, operator, stream=None, tables=tables)
+    work, array = partial(apply, operator, stream=None, tables=tables), admitted(operator.source.name, array)
     if (framework := _framework((array,))) is None:
         return work((array,), single, None)
     module, kind_of_array = framework

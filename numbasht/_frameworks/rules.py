@@ -68,6 +68,8 @@ def where_seen(
     pixels: Array, change: Array, zero_where_small: Callable[..., Array] = _zero_where_small
 ) -> Array:
     """`change`, with zero for each real number of `pixels` that is UNSEEN."""
+    if pixels.dtype.itemsize < 4:  # too coarse to hold it
+        return change
     if has_complex_dtype(pixels):
         real = where_seen(pixels.real, change.real, zero_where_small)
         return real + 1j * where_seen(pixels.imag, change.imag, zero_where_small)

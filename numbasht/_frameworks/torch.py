@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from numbasht._arrays.memory import as_torch
+from numbasht._arrays.door import plain_tensor
+from numbasht._arrays.memory import as_torch, has_memory
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
@@ -78,6 +79,7 @@ def _run(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:
         and array.layout is torch.strided
         and not (array.is_nested or array.is_conj() or array.is_neg())
         and array.is_contiguous()
+        and has_memory(array)
         and (address := array.data_ptr()) % array.itemsize == 0
         and (prepared := _prepared(call.token, array.shape, array.dtype))
     ):
@@ -104,6 +106,7 @@ def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
     operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
     if cotangent is None:
         return (None,) * (2 + len(operands))
+    cotangent = plain_tensor("a gradient", cotangent)
     plain = not (torch.is_grad_enabled() or is_watched(cotangent))
     transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
     gradient = (_run if plain else apply)(transposed, (cotangent, *operands), ctx.tables)
@@ -160,7 +163,7 @@ class _Derivatives(torch.autograd.Function):
             tangent = operator.source_change(array, tuple(operands), tuple(given)) + (
                 0 if tangent is None else tangent
             )
-        return apply(ctx.call, (tangent, *operands))
+        return apply(ctx.call, (plain_tensor("a tangent", tangent), *operands))
 
 
 class _Eager(torch.autograd.Function):

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from numbasht._arrays import memory
+from numbasht._arrays.door import host_array, is_masked
 from numbasht._arrays.memory import Library
+from numbasht._backends.base import Backend
 from numbasht._backends.cpu.memory import free_host_bytes
+from numbasht._backends.cuda import devices
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import Call
-from numbasht._runtime.inputs import check_gpu, prepared
-from numbasht._runtime.program import Batch, Form, replay, reserve
+from numbasht._runtime.inputs import check_address, check_gpu, prepared
+from numbasht._runtime.program import FORMS, Batch, replay, reserve
 from numbasht._runtime.strided import may_overlap
 
 if TYPE_CHECKING:
@@ -29,17 +32,17 @@ _WORTH_CHECKING = 64 << 20  # bytes of new host arrays; asking the system takes 
 def run(
     call: Call, arrays: Sequence[Any], out: Any = None, stream: Any = None, tables: Tables | None = None
 ) -> Any:
-    """Apply a call to a source and operands whose memory is at hand. A plan brings its own `tables`."""
+    """For a source and operands that have come through the door. A plan brings its own `tables`."""
     operator, placement, ordinal, array = call.operator, call.placement, call.ordinal, arrays[0]
     if tables is not None:
         return apply(operator, arrays, call.single, out, stream, tables)
     library = memory.device_library(array)
-    if library is None and not memory.is_tensor(array):
-        arrays = (array := memory.host_array(operator.source.name, array), *arrays[1:])
-    shape = tuple(array.shape) if library is None or hasattr(array, "shape") else library.view(array).shape
+    shape = library.view(array).shape if library and not hasattr(array, "shape") else tuple(array.shape)
     count = math.prod(operator.source.batch_of(shape))
     if library is not None:
-        ordinal = library.ordinal(array) if ordinal is None and placement != "cpu" else ordinal
+        if ordinal is None and placement != "cpu":
+            devices.require_gpu()
+            ordinal = library.ordinal(array)
     elif placement != "auto" or selection.gpu_pays(operator.problem, count * operator.transforms):
         ordinal = selection.choose_ordinal(placement, ordinal)
     return plans.with_tables(call, ordinal, count, partial(apply, operator, arrays, call.single, out, stream))
@@ -65,11 +68,12 @@ def _check_out(
     elif memory.is_tensor(array):
         alike = memory.is_tensor(out) and out.device == array.device
     else:
-        alike = isinstance(out, np.ndarray) and not isinstance(out, np.ma.MaskedArray)
+        alike = isinstance(out, np.ndarray) and not is_masked(out)
     if not alike:
         kinds = (f"{type(each).__module__}.{type(each).__name__}" for each in (array, out))
         raise TypeError("out must be the input's kind of array, on its device: a {}; got a {}".format(*kinds))
     view, source = map(memory.host_view if library is None else library.view, (out, array))
+    check_address("out", view)
     if view.shape != shape or view.dtype != dtype:
         raise ValueError(f"out must have shape {shape} and dtype {dtype}; got {view.shape} and {view.dtype}")
     alignment = dtype.alignment if library is None else dtype.itemsize
@@ -79,6 +83,12 @@ def _check_out(
         raise ValueError("out must be writable; got an array that is read-only or needs a gradient")
     if may_overlap(view, source):
         raise ValueError("out must not overlap the input")
+
+
+def _join(backend: Backend, stream: int) -> None:
+    """Order `stream` after the backend's earlier work, and its later work after what `stream` has queued."""
+    with backend.exclusive(stream):
+        pass
 
 
 def apply(
@@ -102,8 +112,7 @@ def apply(
             raise ValueError(f"{space.name} must have no batch axes, or those of the input, {source.batch}")
     shape, dtype = source.batch + operator.target.shape, operator.target.dtype(single)
     if out is not None:
-        has_view = memory.is_tensor(array) or isinstance(array, np.ndarray)
-        _check_out(out, array if has_view else source.owner, library, shape, dtype)
+        _check_out(out, array, library, shape, dtype)
 
     new_bytes = count * operator.target.size * dtype.itemsize * (out is None and library is None)
     new_bytes = new_bytes if new_bytes > _WORTH_CHECKING else 0
@@ -113,14 +122,19 @@ def apply(
         operator, tables, count, callable(source.place), handle, 0 if on_gpu else new_bytes
     )
     if library is None:
-        result = np.empty(shape, dtype) if out is None else memory.host_array("out", out)
-        target = result.ctypes.data, Form(single, on_gpu)
+        result = np.empty(shape, dtype) if out is None else host_array("out", out)
+        target = result.ctypes.data, FORMS[single, on_gpu, False]
     else:
         result = library.empty(array, shape, dtype, handle, stream) if out is None else out
-        target = library.address(result), Form(single)
+        target = library.address(result), FORMS[single, False, False]
     if count:
         places, forms = zip(*inputs, target, strict=False)
+        outs = library.stream(out) if library and out is not None and stream is None else handle
+        if outs != handle:
+            _join(backend, outs)
         replay(operator, tables, Batch(places, forms, count, handle), chunk)
+        if outs != handle:
+            _join(backend, outs)
     if out is not None:
         memory.note_written(out)
         return out

@@ -12,11 +12,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from types import NoneType
 from typing import Any, TypeVar
 
-from numbasht._arrays.memory import is_single
+import numpy as np
+
+from numbasht._arrays.memory import is_instance, is_single
 from numbasht._checks import choice, integer, warn
-from numbasht._operators.base import Operator
+from numbasht._operators.base import Direction, Operator
 from numbasht._operators.rotation import Rotation
 from numbasht._operators.spherical import Harmonic
 from numbasht._operators.wigner import Wigner
@@ -25,6 +28,7 @@ from numbasht._runtime.selection import PLACEMENTS, placement_of
 Result = TypeVar("Result")
 
 FORMAT = 2
+_UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction
 DTYPES = {True: "float32", False: "float64", None: None}
 OPERATORS: dict[str, Any] = {each.name: each for each in (Harmonic, Wigner, Rotation)}
 
@@ -62,7 +66,13 @@ def checked_call(
     return Call(described, placement, is_single(dtype), ordinal, config and str(config))
 
 
-_kept_call = lru_cache(256, typed=True)(checked_call)
+@lru_cache(256, typed=True)
+def _kept_call(operator: str, placement: str, **arguments: Any) -> Call:
+    if not all(
+        isinstance(value, _UNCHANGING) or is_instance(value, "torch", "dtype") for value in arguments.values()
+    ):
+        raise TypeError  # a tensor is hashed by its identity, and may hold another number next time
+    return checked_call(operator, placement, **arguments)
 
 
 @lru_cache(1024)
@@ -107,7 +117,7 @@ def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any
     placement = placement_of(method)
     try:
         call = _kept_call(operator, placement, **arguments)
-    except TypeError:  # perhaps only unhashable; if not, the second try gives the message
+    except TypeError:  # perhaps only not fit to keep; if not, the second try gives the message
         call = None
     call = call or checked_call(operator, placement, **arguments)
     if warns and arguments.get("iter"):

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._arrays.memory import Library, host_array
+from numbasht._arrays.door import filled, host_values
+from numbasht._arrays.memory import Library, View, torch_dtype
 from numbasht._backends.base import Backend
 from numbasht._checks import warn
 from numbasht._geometry.problem import Space
-from numbasht._runtime.program import Form, Place
+from numbasht._runtime.program import FORMS, Form, Place
 from numbasht._runtime.strided import gatherer
 
 
@@ -38,19 +39,10 @@ def _warn_if_imaginary(name: str, values: np.ndarray[Any, Any]) -> None:
         warn(f"{name} is complex, but this transform is of real maps: its imaginary part is ignored")
 
 
-def _on_host(backend: Backend, space: Space, values: np.ndarray[Any, Any]) -> Input:
-    batch, single, on_gpu = (
-        space.batch_of(values.shape),
-        values.dtype.char in "fF",
-        backend.ordinal is not None,
-    )
-    dtype, held = space.dtype(single), [values]
-    if not on_gpu and values.dtype == dtype and values.flags.c_contiguous and values.flags.aligned:
-        return Input(values.ctypes.data, Form(single, False, not batch), batch, single, values)
-    if values.dtype.kind == "c" and not space.is_complex and values.size:
-        _warn_if_imaginary(space.name, values)
-        values = values.real
-    rows = values.reshape(-1, *space.shape) if len(batch) < 2 or values.flags.c_contiguous else None
+def _converter(backend: Backend, space: Space, values: Any, batch: tuple[int, ...], single: bool) -> Place:
+    is_flat = len(batch) < 2 or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
+    rows = values.reshape(-1, *space.shape) if is_flat else None
+    held: list[Any] = []  # until the next chunk
 
     def fill(end: Any, first: int, maps: int, stream: int) -> None:
         held.clear()
@@ -59,21 +51,61 @@ def _on_host(backend: Backend, space: Space, values: np.ndarray[Any, Any]) -> In
             if rows is None
             else rows[first : first + maps]
         )
-        held.append(part := np.require(part, dtype, ("C", "A")))
-        if on_gpu:
-            backend.copy_in(end, part.ctypes.data, part.nbytes, stream)
-        else:
+        held.append(part := np.require(filled(part), space.dtype(single), ("C", "A")))
+        if backend.ordinal is None:
             end.value = part.ctypes.data
+        else:
+            backend.copy_in(end, part.ctypes.data, part.nbytes, stream)
 
-    return Input(fill, Form(single, on_gpu, not batch), batch, single, values)
+    return fill
+
+
+def _on_host(backend: Backend, space: Space, values: Any) -> Input:
+    dtype = values.dtype if isinstance(values, np.ndarray) else torch_dtype(values)
+    batch, single, on_gpu = (
+        space.batch_of(tuple(values.shape)),
+        dtype.char in "fF",
+        backend.ordinal is not None,
+    )
+    if (
+        type(values) is np.ndarray
+        and dtype == space.dtype(single)
+        and (flags := values.flags).c_contiguous
+        and flags.aligned
+    ):
+        address, nbytes = values.ctypes.data, space.size * dtype.itemsize
+
+        def copy(end: Any, first: int, maps: int, stream: int) -> None:
+            backend.copy_in(end, address + first * nbytes, maps * nbytes, stream)
+
+        return Input(copy if on_gpu else address, FORMS[single, on_gpu, not batch], batch, single, values)
+    if dtype.kind == "c" and not space.is_complex and 0 not in batch:
+        _warn_if_imaginary(space.name, values := filled(values))
+        values = values.real
+    return Input(
+        _converter(backend, space, values, batch, single),
+        FORMS[single, on_gpu, not batch],
+        batch,
+        single,
+        values,
+    )
+
+
+def check_address(name: str, view: View) -> None:
+    if not view.address and 0 not in view.shape:
+        raise TypeError(f"{name} must have memory of its own; got an array at address 0")
 
 
 def prepared(backend: Backend, space: Space, array: Any, library: Library | None) -> Input:
+    """For an array that has come through the door."""
     if library is None:
-        return _on_host(backend, space, host_array(space.name, array))
+        return _on_host(backend, space, host_values(space.name, array))
     view = address, shape, dtype, strides, _, negated, conjugated = library.view(array)
     batch, single = space.batch_of(shape), dtype.char in "fF"
-    check_gpu(space, backend, backend.ordinal if 0 in shape else library.ordinal(array))
+    if not address:
+        check_address(space.name, view)
+    if backend.ordinal is None or (0 not in shape and library.ordinal(array) != backend.ordinal):
+        check_gpu(space, backend, None if 0 in shape else library.ordinal(array))
     if dtype != space.dtype(single) or strides or negated or conjugated or address % dtype.itemsize:
-        return Input(gatherer(backend, space, view), Form(False, True, not batch), batch, single, array)
-    return Input(address, Form(single, False, not batch), batch, single, array)
+        return Input(gatherer(backend, space, view), FORMS[False, True, not batch], batch, single, array)
+    return Input(address, FORMS[single, False, not batch], batch, single, array)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 from numbasht._backends.base import Backend, Launch
@@ -22,6 +23,8 @@ class Form(NamedTuple):
     staged: bool = False  # through the workspace
     shared: bool = False  # one array for the whole batch
 
+
+FORMS = {flags: Form(*flags) for flags in product((False, True), repeat=3)}  # quicker than making one
 
 # An address, or for an input `fill(end, first, maps, stream)`, which provides part of the batch.
 Place = Any

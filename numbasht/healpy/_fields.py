@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.memory import host_array, is_tensor
+from numbasht._arrays.door import admitted, host_array
+from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
 from numbasht._checks import flag
 
@@ -22,6 +23,7 @@ def first_foreign(value: Any) -> Array | None:
 
 def as_array(name: str, value: Any) -> Array:
     """A list of arrays is stacked, and masked entries become zero. The result may be `value` itself."""
+    value = value if isinstance(value, list | tuple) else admitted(name, value)
     if (foreign := first_foreign(value)) is None:
         if hasattr(value, "__cuda_array_interface__"):
             raise TypeError(f"{name} must be a NumPy, CuPy, PyTorch or JAX array; got {type(value).__name__}")

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.memory import host_array, is_instance, is_tensor
+from numbasht._arrays.door import host_array
+from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._checks import angle, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.door import plain_tensor
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, as_double, constant, namespace
 from numbasht._checks import angle as checked_angle
@@ -41,7 +42,7 @@ def _operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
         elif angle.ndim or has_complex_dtype(angle):
             raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
         else:
-            angle = as_double(angle if is_jax else angle.to(flm.device))
+            angle = as_double(angle if is_jax else plain_tensor("rotation", angle).to(flm.device))
             rows.append(xp.stack([angle, xp.zeros_like(angle)]))
     return xp.stack(rows)
 

@@ -141,6 +141,21 @@ def test_a_side_stream_is_followed_and_never_waited_for(library, plan, rng, give
     assert error(library.get(flm, stream), analysed(f)) < 1e-14
 
 
+def test_the_stream_that_out_names_is_ordered_before_and_after(library, plan, rng):
+    f, spoilt = noise(rng, PIXELS, real=True), np.full((L, 2 * L - 1), np.nan, complex)
+    array, earlier, out, stream = (
+        library.put(f),
+        library.put(spoilt),
+        library.put(spoilt),
+        library.new_stream(),
+    )
+    plan.forward(array)
+    with library.on(stream, out) as named, library.held_up(stream):
+        library.copy_later(out, earlier, stream)
+        plan.forward(array, out=named)
+    assert error(library.get(named, stream), analysed(f)) < 1e-14
+
+
 def test_queued_rotations_keep_their_own_angles(library, rng):
     flm, angles, stream = random_flm(rng, L), rng.normal(size=(2, 3)), library.new_stream()
     with library.on(stream, library.put(flm)) as array:

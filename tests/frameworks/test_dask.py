@@ -1,6 +1,7 @@
 import os
 import pickle
 import time
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -13,6 +14,7 @@ from numbasht._runtime import plans
 from tests.helpers import references
 from tests.helpers.jacobians import HEALPIX, METHODS, PLANS, bound, random_input
 from tests.helpers.references import error, noise
+from tests.helpers.scripts import run_script
 
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
@@ -104,19 +106,25 @@ def _cached_plans():
     return len(plans._entries)
 
 
-def test_a_cluster_gives_the_serial_result_even_if_a_worker_dies(rng, tmp_path):
-    f = noise(rng, (16, 48), real=True)
-    expected, lazy = forward(f, iter=2), da.from_array(f, (2, 48))
+@contextmanager
+def local_client(folder, workers):
     loopback = {
         "host": "127.0.0.1",
         "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     }
     with (
         distributed.LocalCluster(
-            n_workers=2, threads_per_worker=2, local_directory=str(tmp_path), **loopback
+            n_workers=workers, threads_per_worker=2, local_directory=str(folder), **loopback
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
+        yield client
+
+
+def test_a_cluster_gives_the_serial_result_even_if_a_worker_dies(rng, tmp_path):
+    f = noise(rng, (16, 48), real=True)
+    expected, lazy = forward(f, iter=2), da.from_array(f, (2, 48))
+    with local_client(tmp_path, 2) as client:
         for iterations, worker in enumerate(client.nthreads()):  # equal work would be done only once
             result = client.compute(forward(lazy, iter=iterations), workers=[worker]).result(120)
             assert error(result, forward(f, iter=iterations)) < 1e-14
@@ -125,3 +133,46 @@ def test_a_cluster_gives_the_serial_result_even_if_a_worker_dies(rng, tmp_path):
         fragile = lazy.map_blocks(_die_once, tmp_path, meta=lazy._meta)
         assert error(client.compute(forward(fragile, iter=2)).result(120), expected) < 1e-14
         assert (tmp_path / "died").exists() and not before <= set(client.run(os.getpid).values())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_child_works_though_another_thread_was_in_a_task():
+    script = """
+        import os, signal, threading, dask.array as da, numbasht
+        from numbasht._frameworks import dask
+
+        def transform():
+            return numbasht.forward(da.ones(12), 1, 0, 1, "healpix", "cpu").compute(scheduler="sync")
+
+        def stall(*arguments):
+            inside.set()
+            threading.Event().wait()
+
+        transform()
+        run, dask.run, inside = dask.run, stall, threading.Event()
+        threading.Thread(target=transform, daemon=True).start()
+        inside.wait()
+        dask.run = run
+        if os.fork() == 0:
+            signal.alarm(60)
+            print(transform()[0, 0].real.round(6), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(script).split() == ["3.544908"]
+
+
+def _backends():
+    return [entry.backend.name for entry in plans._entries.values()]
+
+
+@pytest.mark.gpu
+def test_a_worker_with_a_gpu_takes_numpy_and_cupy_chunks(rng, tmp_path):
+    cupy, f = pytest.importorskip("cupy"), noise(rng, (6, 48), real=True)
+    on_host, expected = da.from_array(f, (2, 24)), forward(f, iter=2)
+    with local_client(tmp_path, 1) as client:
+        assert error(client.compute(forward(on_host, iter=2, method="cuda")).result(120), expected) < 1e-14
+        on_gpu = forward(on_host.map_blocks(cupy.asarray), iter=2, method="auto")
+        for result in client.compute(on_gpu).result(120), on_gpu.compute(scheduler="threads"):
+            assert isinstance(result, cupy.ndarray) and error(result.get(), expected) < 1e-14
+        assert [set(names) for names in client.run(_backends).values()] == [{"cuda"}]

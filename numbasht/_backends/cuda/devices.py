@@ -160,9 +160,14 @@ def _refuse(reason: str | None) -> None:
         raise RuntimeError(_REFUSAL + reason)
 
 
+def require_gpu() -> None:
+    if reason := _obstacle()[0]:
+        _refuse(reason)
+
+
 def open_device(ordinal: int | None) -> Device:
     """That GPU, or the thread's current one; or a RuntimeError that says why not."""
-    _refuse(why_not())
+    require_gpu()
     if ordinal in _devices:
         return _devices[ordinal]
     from numbasht.kernels.cuda import driver
@@ -192,7 +197,7 @@ def usable_device() -> Device | None:
 
 
 def ordinal_of(address: int) -> int:
-    _refuse(why_not())
+    require_gpu()
     from numbasht.kernels.cuda import driver
 
     return driver.ordinal_of(address)

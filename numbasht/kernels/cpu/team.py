@@ -9,16 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 
-from numbasht.kernels.language import I64, Longs, advance, compiles, inline
+from numbasht.kernels.language import I32, I64, Longs, advance, compiles, inline
 
 # A stage is a row of words. Its counters have cache lines of their own.
 FUNCTION, ARGUMENTS, TASKS, MOST_THREADS, BUDGET, CLAIMED, DONE, STAGE_WORDS = 0, 1, 2, 3, 4, 8, 16, 24
 # The team's board says what the job is. The addresses of the helpers' locks follow it.
 JOB, STAGES, THREADS, STOPPED, AWAKE, LOCKS = 0, 1, 2, 3, 8, 16
 SERVE, START, RESUME, STOP = range(4)
+_IS_X86, _IS_ARM = (
+    binding.get_process_triple().startswith(names) for names in ("x86_64", ("aarch64", "arm64"))
+)
+_IEEE_MODE = 0x1F80 if _IS_X86 else 0  # rounding to nearest, with no flush to zero, which XLA turns on
 
 
 class Team(NamedTuple):
@@ -71,6 +76,31 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
 
+def _swap_mode(mode: int) -> int:
+    """Set this thread's floating-point mode, which it inherited from its maker. Returns the one before."""
+    return _native()
+
+
+@compiles(_swap_mode, lambda mode: types.int64(types.int64))
+def _swap_control_register(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def call(name: str, result: Any, *operands: Any) -> Any:
+        kind = ir.FunctionType(result, [each.type for each in operands])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    if _IS_X86:
+        word = cgutils.alloca_once(builder, I32)
+        call("llvm.x86.sse.stmxcsr", ir.VoidType(), word)
+        before = builder.zext(builder.load(word), I64)
+        builder.store(builder.trunc(args[0], I32), word)
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), word)
+    elif _IS_ARM:
+        before = call("llvm.aarch64.get.fpcr", I64)
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), args[0])
+    else:
+        before = args[0]
+    return before
+
+
 @inline
 def _wake_next(team: Team, member: int) -> None:
     """Each member wakes two more, as a wake-up is a system call."""
@@ -101,7 +131,7 @@ def _work(team: Team, member: int) -> bool:
 def take_part() -> Callable[[Team, int, int], None]:
     def kernel(team: Team, role: int, member: int) -> None:
         """A job is over when the board's THREADS is 0. Until then the leader must RESUME or STOP it."""
-        board = team.board
+        board, callers_mode = team.board, _swap_mode(_IEEE_MODE)
         while role == SERVE:  # if Ctrl-C led to two helpers for one lock, each wake-up still goes to just one
             _call(team.acquire, board[LOCKS + member], 1)
             _wake_next(team, member)
@@ -119,5 +149,6 @@ def take_part() -> Callable[[Team, int, int], None]:
             while _read(advance(board, AWAKE)) > 0:
                 _call(team.give_way)
             board[THREADS] = 0
+        _swap_mode(callers_mode)
 
     return kernel
