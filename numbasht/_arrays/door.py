@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from numbasht._arrays.memory import (
     BFLOAT16,
+    Own,
     check_memory,
     is_cupy,
     is_instance,
@@ -26,7 +27,7 @@ _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
 def admitted(name: str, value: Any, stream: Any = None) -> Any:
-    if type(value) is np.ndarray or is_cupy(value):
+    if type(value) is np.ndarray or is_cupy(value) or isinstance(value, Own):
         return value
     if is_tensor(value):
         return plain_tensor(name, value)

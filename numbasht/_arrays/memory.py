@@ -73,12 +73,14 @@ class Library:
                 raise MemoryError(f"the result needs {nbytes} bytes of GPU memory; {free} are free") from None
 
 
-class Borrowed(NamedTuple):
-    """GPU memory that a framework lends for one call, which needs no looking into."""
+class Own:
+    """GPU memory that numbasht knows all about."""
 
-    view: View
-    ordinal: int
-    size: int
+    library: Library
+    shape: tuple[int, ...]
+
+    def note_written(self) -> None:
+        pass
 
 
 class _Lender(Library):
@@ -90,6 +92,15 @@ class _Lender(Library):
 
     def stream(self, array: Borrowed) -> int:
         return 0
+
+
+class Borrowed(Own):
+    """A framework lends it for one call."""
+
+    library = _Lender()
+
+    def __init__(self, view: View, ordinal: int) -> None:
+        self.view, self.ordinal, self.shape = view, ordinal, view.shape
 
 
 class _CuPy(Library):
@@ -170,7 +181,7 @@ class _Torch(Library):
             raise MemoryError(str(error)) from None
 
 
-_OTHER, _LENDER, _CUPY, _TORCH = Library(), _Lender(), _CuPy(), _Torch()
+_OTHER, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
 
 
 def _is_numba(array: object) -> bool:
@@ -252,8 +263,8 @@ def device_library(array: Any) -> Library | None:
         if array.device.type != "cpu":
             raise ValueError(f"tensors must be on the CPU or a CUDA device; got one on {array.device}")
         return None
-    if type(array) is Borrowed:
-        return _LENDER
+    if isinstance(array, Own):
+        return array.library
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
 
 
@@ -267,7 +278,9 @@ def host_view(array: Any) -> View:
 
 def note_written(array: Any) -> None:
     """So that PyTorch refuses a gradient that needs what the array held before."""
-    if is_tensor(array) and not array.is_inference():
+    if isinstance(array, Own):
+        array.note_written()
+    elif is_tensor(array) and not array.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(array)
 
 

@@ -40,6 +40,7 @@ class Backend(ABC):
     config: Hashable
     batch_bytes: int  # of workspace, beyond which a batch goes in chunks
     host_stream: int  # for work on host arrays
+    pin: Callable[[Memory], object] | None = None  # makes host memory quicker to copy, while its result lives
 
     def __init__(self) -> None:
         self.table_bytes = self.workspace_bytes = 0
@@ -97,8 +98,12 @@ class Backend(ABC):
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None: ...
 
     @abstractmethod
+    def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> Any:
+        """An event that follows the copy, or None if it is complete."""
+
     def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
-        """Returns when the copy is complete."""
+        if under_way := self.start_copy_out(host_address, memory, nbytes, stream):
+            under_way.wait()
 
     @abstractmethod
     def fill_tables(self, launches: list[Launch]) -> None:

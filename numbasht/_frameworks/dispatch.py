@@ -14,6 +14,7 @@ from numbasht._frameworks.tracking import is_tracked
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import apply, run
 from numbasht._runtime.call import Call
+from numbasht._runtime.results import Fields
 
 
 def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
@@ -45,9 +46,19 @@ def _under_autocast(tensor: Any) -> Any:
 
 
 def dispatch(
-    call: Call, array: Any, *operands: Any, out: Any = None, stream: Any = None, tables: Tables | None = None
+    call: Call,
+    array: Any,
+    *operands: Any,
+    out: Any = None,
+    into: Any = None,
+    stream: Any = None,
+    tables: Tables | None = None,
 ) -> Any:
-    """The result is `array`'s kind of array, on its device. Operands are of that kind too, or NumPy's."""
+    """The result is `array`'s kind of array, on its device. Operands are of that kind too, or NumPy's.
+
+    `into` is an `out` of numbasht's own, which may be some of the fields of each item of a batch.
+    """
+    out = out if into is None else Fields(into)
     array = admitted(call.operator.source.name, array, stream)
     arrays = _under_autocast(array) if is_tensor(array) else array, *operands
     if (framework := _framework(arrays)) is None:

@@ -116,7 +116,7 @@ def _on_host(address: int, like: Any) -> Any:
 
 def _on_gpu(address: int, like: Any) -> memory.Borrowed:
     view = memory.View(address, like.shape, like.dtype, None)
-    return memory.Borrowed(view, devices.ordinal_of(address), like.size)
+    return memory.Borrowed(view, devices.ordinal_of(address))
 
 
 def _check_platform(call: Call, platform: str) -> None:

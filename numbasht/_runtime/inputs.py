@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays.door import filled, host_values
-from numbasht._arrays.memory import Library, View, torch_dtype
+from numbasht._arrays.memory import Library, View, device_library, torch_dtype
 from numbasht._backends.base import Backend
 from numbasht._checks import warn
 from numbasht._geometry.problem import Space
 from numbasht._runtime.program import FORMS, Form, Place
 from numbasht._runtime.strided import gatherer
+
+_SMALL_BYTES = 1 << 18
 
 
 class Input(NamedTuple):
@@ -89,6 +91,17 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
         single,
         values,
     )
+
+
+def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
+    """Its place and form, and what keeps its memory. It may lie on the host even if the source does not."""
+    is_small = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES
+    if is_small and array.shape == space.shape and array.dtype == space.dtype(False):
+        return array.tobytes(), FORMS[False, True, True]
+    own = prepared(backend, space, array, device_library(array))
+    if own.batch not in ((), batch):
+        raise ValueError(f"{space.name} must have no batch axes, or those of the input, {batch}")
+    return own
 
 
 def check_address(name: str, view: View) -> None:

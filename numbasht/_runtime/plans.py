@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from numbasht._backends import recycling
 from numbasht._backends.base import Backend
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
@@ -23,13 +23,6 @@ _of_plans: dict[str, list[weakref.ref[Tables]]] = {}
 _lock = new_lock()
 
 
-def _chosen_limit() -> int | None:
-    setting = os.environ.get("NUMBASHT_CACHE_BYTES", "")
-    if setting and not setting.isdecimal():
-        raise ValueError(f"NUMBASHT_CACHE_BYTES must be a whole number of bytes; got {setting!r}")
-    return int(setting) if setting else None
-
-
 def _default_limit(backends: list[Backend]) -> int:
     """The two newest always fit, or a loop over scalar and polarised maps would plan twice in each round."""
     device = getattr(backends[0], "device", None)
@@ -39,7 +32,7 @@ def _default_limit(backends: list[Backend]) -> int:
 
 def _trim(newest: Tables) -> None:
     """Keep the entries on `newest`'s device that fit, the most recently used first."""
-    limit, ordinal = _chosen_limit(), newest.backend.ordinal
+    limit, ordinal = recycling.chosen_limit(), newest.backend.ordinal
     with _lock:
         here = [(key, entry.backend) for key, entry in _entries.items() if entry.backend.ordinal == ordinal]
         here.reverse()
@@ -80,7 +73,7 @@ def with_tables(
         return work(tables)
     with _lock:
         if (tables := _entries.pop(key, None)) is None:
-            _chosen_limit()  # a bad setting is refused before any work
+            recycling.chosen_limit()  # a bad setting is refused before any work
             tables = call.operator.make_tables(selection.make_backend(ordinal, config))
         _entries[key] = tables
     before = tables.backend.nbytes
@@ -88,8 +81,9 @@ def with_tables(
         try:
             return work(tables)
         except MemoryError:
-            if len(_entries) == 1:
+            if len(_entries) == 1 and not recycling.idle_bytes():
                 raise
+        recycling.clear()
         with _lock:
             _entries.clear()
             _entries[key] = tables
@@ -105,7 +99,7 @@ def cached_bytes() -> int:
 
 
 def clear_cache() -> None:
-    """Drop the plans that the one-call functions keep, and free their memory.
+    """Drop the plans that the one-call functions keep, and the blocks kept for results.
 
     A `Plan` that you made holds its own memory until it is deleted.
 
@@ -116,6 +110,7 @@ def clear_cache() -> None:
     """
     with _lock:
         _entries.clear()
+    recycling.clear()
 
 
 clear_cache.__module__ = "numbasht"  # for its pickles

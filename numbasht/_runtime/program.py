@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numbasht._backends.base import Backend, Launch
 from numbasht._operators.base import Ends, Operator, Tables
 from numbasht.kernels.binding import Parameter
@@ -26,7 +28,8 @@ class Form(NamedTuple):
 
 FORMS = {flags: Form(*flags) for flags in product((False, True), repeat=3)}  # quicker than making one
 
-# An address, or for an input `fill(end, first, maps, stream)`, which provides part of the batch.
+# An address; a small operand's bytes; or `move(end, first, maps, stream)`, which provides part of an input,
+# or takes part of the result away and may give an event for that.
 Place = Any
 
 
@@ -45,7 +48,8 @@ class _End(NamedTuple):
 
 class Program(NamedTuple):
     launches: list[Launch]
-    ends: list[_End]  # the source, the operands and the target
+    inlets: list[_End]  # the source and the operands
+    outlet: _End
 
 
 def _staging_bytes(operator: Operator, backend: Backend) -> int:
@@ -103,13 +107,17 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
     spaces = operator.source, *operator.operands, operator.target
     for number, (space, (single, staged, shared)) in enumerate(zip(spaces, forms, strict=True)):
         nbytes = 8 * space.parts * (1 if shared else maps)
-        memory = backend.workspace(f"end {number}", nbytes) if staged else Parameter()
+        memory = (
+            backend.workspace("target" if number == len(forms) - 1 else f"input {number}", nbytes)
+            if staged
+            else Parameter()
+        )
         ends.append(_End(memory, space.parts * (4 if single else 8), shared))
         operands.append(Operand(numbers(memory, single), 0 if shared else space.parts))
     source, *others, target = operands
     launches = operator.launches(tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
     touch = backend.first_touch(memory, ends[-1].map_bytes * maps)
-    program = Program(backend.fused(touch + launches), ends)
+    program = Program(backend.fused(touch + launches), ends[:-1], ends[-1])
     _remember(backend, (operator.key, maps, forms), program)
     return program
 
@@ -131,23 +139,39 @@ def _bind_to_fit(
 
 
 def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None:
-    """Enqueue a batch on its stream. A staged target is waited for."""
-    backend, first, (places, forms, count, stream) = tables.backend, 0, batch
+    """Enqueue a batch. A result for the host leaves while the next chunk comes in, and is waited for."""
+    backend, first, (places, forms, count, stream), leaving = tables.backend, 0, batch, None
     with backend.exclusive(stream):
         if backend.running.locked():
             raise RuntimeError("this thread is already in a call on this plan, as a signal handler would be")
         with backend.running:
-            while first < count:
-                maps = min(chunk, count - first)
-                if (program := backend.programs.get((operator.key, maps, forms))) is None:
-                    chunk, program = maps, _ = _bind_to_fit(operator, tables, maps, forms)
-                for place, (memory, map_bytes, shared) in zip(places, program.ends, strict=True):
+            try:
+                while first < count:
+                    maps = chunk if first + chunk <= count else count - first
+                    if (program := backend.programs.get((operator.key, maps, forms))) is None:
+                        if leaving:  # its buffer may be about to go
+                            leaving.wait()
+                        chunk, program = maps, _ = _bind_to_fit(operator, tables, maps, forms)
+                    launches, inlets, (outlet, map_bytes, _) = program
+                    for place, (memory, nbytes, shared) in zip(places, inlets, strict=False):
+                        if type(place) is int:
+                            memory.value = place if shared else place + first * nbytes
+                        elif type(place) is not bytes:
+                            memory.contents = None
+                            place(memory, *((0, 1) if shared else (first, maps)), stream)
+                        elif place != memory.contents:
+                            memory.contents = None  # in case the copy is interrupted
+                            backend.copy_in(memory, np.frombuffer(place, "B").ctypes.data, nbytes, stream)
+                            memory.contents = place
+                    if type(place := places[-1]) is int:
+                        outlet.value = place + first * map_bytes
+                    if leaving:
+                        leaving.hold_back(stream)
+                    for launch in launches:
+                        launch(stream)
                     if type(place) is not int:
-                        place(memory, *((0, 1) if shared else (first, maps)), stream)
-                    elif type(memory) is Parameter:
-                        memory.value = place if shared else place + first * map_bytes
-                for launch in program.launches:
-                    launch(stream)
-                if forms[-1].staged:
-                    backend.copy_out(place + first * map_bytes, memory, maps * map_bytes, stream)
-                first += maps
+                        leaving = place(outlet, first, maps, stream)
+                    first += maps
+            finally:
+                if leaving:
+                    leaving.wait()

@@ -40,7 +40,7 @@ _named_configs: dict[str | None, Config] = {}
 
 def placement_of(method: Any) -> str:
     """One of `PLACEMENTS`."""
-    placement = _METHODS[choice("method", method, METHODS)]
+    placement = (type(method) is str and _METHODS.get(method)) or _METHODS[choice("method", method, METHODS)]
     if placement in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
         replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, METHODS)]
         return placement if replaced == "auto" else replaced

@@ -10,8 +10,9 @@ import numpy as np
 from numbasht._arrays.memory import BFLOAT16, View
 from numbasht._backends.base import Backend
 from numbasht._geometry.problem import Space
-from numbasht.kernels import gathering
+from numbasht.kernels import gathering, vectors
 from numbasht.kernels.binding import Memory
+from numbasht.kernels.records import numbers
 
 _KINDS = {
     **dict.fromkeys(map(np.dtype, "?BHILQ"), gathering.UNSIGNED),
@@ -81,3 +82,22 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
         backend.each(gathering.gather, args, (space.size, 1, maps))(stream)
 
     return gather
+
+
+def map_stride(space: Space, view: View) -> int:
+    """Of a slice of a batch, whose maps are whole and evenly spaced."""
+    *own, (_, stride) = _axes(view)
+    assert own == [(space.size, view.dtype.itemsize)] * (space.size > 1)
+    return stride
+
+
+def scatterer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
+    """What takes staged results to such a slice."""
+    stride, single = map_stride(space, view), view.dtype.char in "fF"
+
+    def scatter(source: Memory, first: int, maps: int, stream: int) -> None:
+        ends = numbers(Memory(view.address + first * stride, 0), single), numbers(source, single)
+        args = vectors.Copy(*ends, space.parts, False, stride // (4 if single else 8) - space.parts)
+        backend.each(vectors.copy, args, (space.parts, 1, maps))(stream)
+
+    return scatter

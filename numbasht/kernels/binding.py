@@ -33,6 +33,8 @@ class Kernel:
 class Memory:
     """Memory at a fixed address. `owner` keeps it alive."""
 
+    contents: bytes | None = None  # if they are known, which saves copying the same again
+
     def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
         self.address, self.nbytes, self.owner = address, nbytes, owner
 

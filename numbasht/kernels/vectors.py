@@ -22,6 +22,7 @@ class Copy(NamedTuple):
     source: Numbers
     size: int
     skip_unseen: int
+    gap: int = 0  # between the maps of `out`
 
 
 class Update(NamedTuple):
@@ -55,7 +56,9 @@ def refine(args: Refinement, index: int, _row: int, channel: int) -> None:
 @inline
 def copy(args: Copy, index: int, _row: int, map_index: int) -> None:
     value = read_real(args.source, map_index * args.size + index)
-    write_real(args.out, map_index * args.size + index, seen_part(value) if args.skip_unseen else value)
+    write_real(
+        args.out, map_index * (args.size + args.gap) + index, seen_part(value) if args.skip_unseen else value
+    )
 
 
 @inline

@@ -149,7 +149,7 @@ def test_the_stream_that_out_names_is_ordered_before_and_after(library, plan, rn
         library.put(spoilt),
         library.new_stream(),
     )
-    plan.forward(array)
+    library.get(plan.forward(array))
     with library.on(stream, out) as named, library.held_up(stream):
         library.copy_later(out, earlier, stream)
         plan.forward(array, out=named)

@@ -45,7 +45,7 @@ def test_freeing_waits_for_the_plans_work_and_no_other(library, rng, how):
 
 @pytest.mark.parametrize("by", ["the same thread", "another thread", "an interrupted table"])
 def test_freeing_in_the_middle_of_a_turn(library, by):
-    backend, device = numbasht.Plan(L, method="cuda", **GRID)._sphere.backend, library.device
+    backend, device = numbasht.Plan(L, method="cuda", **GRID)._tables.backend, library.device
     sent, received = np.arange(4.0), np.zeros(4)
     stream = device.table_stream if by == "an interrupted table" else 0x30000
     with backend.exclusive(0x30000):
@@ -89,7 +89,7 @@ def test_a_real_stream_is_idle_before_the_driver_is_asked_to_free(monkeypatch, r
         plan = numbasht.Plan(L, method="cuda", **GRID)
         library.get(flm := plan.forward(array, stream=stream), stream)
     statuses.clear()
-    backend = plan._sphere.backend
+    backend = plan._tables.backend
     with backend.exclusive(handle):
         launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc  # keeps the stream busy for 0.2 s
         assert launch(ctypes.c_void_p(handle), ctypes.CDLL(None).usleep, ctypes.c_void_p(200_000)) == 0

@@ -59,6 +59,7 @@ class QueuedDevice(EmulatedDevice):
     """Allocations fail beyond `memory_bytes - taken`, as if another process took that much just then."""
 
     table_stream, host_stream, taken = 0x10000, 0x20000, 0
+    upload_stream, download_stream = 0x30000, 0x40000
 
     def __init__(self):
         super().__init__()

@@ -126,7 +126,7 @@ class Event:
 class EmulatedDevice(nullcontext):
     """What `kernels.cuda.driver.Device` offers. `bound` lists every launch that was prepared."""
 
-    table_stream = host_stream = 0
+    table_stream = host_stream = upload_stream = download_stream = 0
     memory_bytes = 16 << 30
     _ordinals = iter(range(1000, 1 << 30))
 
@@ -154,6 +154,9 @@ class EmulatedDevice(nullcontext):
         return Memory(block.ctypes.data, nbytes, block)
 
     allocate_pinned = allocate
+
+    def pin(self, memory):
+        return memory
 
     def copy_in(self, target, source, nbytes, stream):
         ctypes.memmove(target, source, nbytes)

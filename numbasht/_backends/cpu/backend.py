@@ -85,7 +85,7 @@ class CpuBackend(Backend):
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(memory.address, host_address, nbytes)
 
-    def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
+    def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
         ctypes.memmove(host_address, memory.address, nbytes)
 
     def fill_tables(self, launches: list[Launch]) -> None:

@@ -76,6 +76,7 @@ class CudaBackend(Backend):
         self.device, self.config, self.limits = device, config, limits_of(device)
         self.ordinal, self.group_size = device.ordinal, config.group_size
         self.batch_bytes, self.host_stream = min(4 << 30, device.memory_bytes // 16), device.host_stream
+        self.pin = device.pin
         with device:
             self.queued = QueuedWork(device)
 
@@ -99,8 +100,8 @@ class CudaBackend(Backend):
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
         transfers.to_device(self.device, memory.address, host_address, nbytes, stream)
 
-    def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
-        transfers.to_host(self.device, host_address, memory.address, nbytes, stream)
+    def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> Any:
+        return transfers.to_host(self.device, host_address, memory.address, nbytes, stream)
 
     def fill_tables(self, launches: list[Launch]) -> None:
         for launch in launches:

@@ -20,15 +20,21 @@ class QueuedWork:
     def __init__(self, device: Device) -> None:
         self._device, self._finished, self._process = device, device.new_event(), os.getpid()
         self._turns: list[tuple[int, int]] = []  # thread and stream; several only if they nest
+        self._last: int | None = None
+        self._lasting = 0, device.host_stream
 
     def begin_turn(self, stream: int) -> None:
         """Call `end_turn` even if this fails."""
         self._turns.append((get_ident(), stream))
-        self._finished.hold_back(stream)
+        # Work on one stream is in order anyway. But a caller's handle may by now be a new stream's.
+        if stream != self._last or stream not in self._lasting:
+            self._finished.hold_back(stream)
 
     def end_turn(self, stream: int) -> None:
         try:
+            self._last = None
             self._finished.record(stream)
+            self._last = stream
         finally:
             del self._turns[-1:]
 

@@ -1,19 +1,23 @@
 """Copies between host arrays and a GPU.
 
 The driver copies pageable memory on one thread, and a fresh array's page faults are slower still. So
-large copies go in slices through pinned buffers, each with a thread of its own.
+large copies go in slices through pinned buffers, each with a thread of its own, unless the array is pinned.
 """
 
 from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from numbasht import _threads
 from numbasht._backends.cuda.pool import share
+from numbasht._backends.recycling import is_pinned
 from numbasht.kernels.binding import Memory
 
 if TYPE_CHECKING:
@@ -30,7 +34,8 @@ class _Stagers:
         self._device, self._lock = device, threading.Lock()
         self._idle: list[tuple[Memory, Event]] = []
 
-    def copy(self, address: int, host_address: int, nbytes: int, stream: int, to_device: bool) -> None:
+    def in_slices(self, nbytes: int, move: Callable[[int, Event, int, int], None]) -> None:
+        """`move(buffer, event, offset, size)`, where the event follows the buffer's last use."""
         device = self._device
 
         def work(offsets: Iterator[int]) -> None:
@@ -41,18 +46,7 @@ class _Stagers:
                     stager = pinned, done = device.allocate_pinned(_SLICE_BYTES), device.new_event()
                 try:
                     for offset in offsets:
-                        size = min(_SLICE_BYTES, nbytes - offset)
-                        if to_device:
-                            done.wait()
-                            ctypes.memmove(pinned.address, host_address + offset, size)
-                            device.copy_in(address + offset, pinned.address, size, stream)
-                            done.record(stream)
-                        else:
-                            done.hold_back(stream)
-                            device.copy_out(pinned.address, address + offset, size, stream)
-                            done.record(stream)
-                            done.wait()
-                            ctypes.memmove(host_address + offset, pinned.address, size)
+                        move(pinned.address, done, offset, min(_SLICE_BYTES, nbytes - offset))
                 finally:
                     self._idle.append(stager)
 
@@ -63,18 +57,69 @@ class _Stagers:
 _stagers = cache(_Stagers)
 
 
+def _staged_in(
+    device: Device, address: int, nbytes: int, stream: int, fill: Callable[[int, int, int], Any]
+) -> None:
+    def move(buffer: int, done: Event, offset: int, size: int) -> None:
+        done.wait()
+        fill(buffer, offset, size)
+        device.copy_in(address + offset, buffer, size, stream)
+        done.record(stream)
+
+    _stagers(device).in_slices(nbytes, move)
+
+
 def to_device(device: Device, address: int, host_address: int, nbytes: int, stream: int) -> None:
-    if nbytes <= _SLICE_BYTES:
+    """The host's memory has been read on return."""
+    if (pinned := is_pinned(host_address, nbytes)) or nbytes <= _SLICE_BYTES:
         device.copy_in(address, host_address, nbytes, stream)
+        if pinned:
+            device.wait(stream)
     else:
-        _stagers(device).copy(address, host_address, nbytes, stream, True)
+        _staged_in(
+            device,
+            address,
+            nbytes,
+            stream,
+            lambda buffer, at, size: ctypes.memmove(buffer, host_address + at, size),
+        )
 
 
-def to_host(device: Device, host_address: int, address: int, nbytes: int, stream: int) -> None:
-    """Returns when the copy is complete."""
+def converted_to_device(
+    device: Device, address: int, values: NDArray[Any], dtype: np.dtype[Any], stream: int
+) -> None:
+    """For `values` of one axis, with any stride and type of number."""
+
+    def fill(buffer: int, offset: int, size: int) -> None:
+        part = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(buffer)).view(dtype)
+        part[:] = values[offset // dtype.itemsize :][: part.size]
+
+    if values.dtype == dtype and values.flags.c_contiguous:
+        to_device(device, address, values.ctypes.data, values.nbytes, stream)
+    else:
+        _staged_in(device, address, values.size * dtype.itemsize, stream, fill)
+
+
+def to_host(device: Device, host_address: int, address: int, nbytes: int, stream: int) -> Event | None:
+    """Copy what `stream` has written. With an event, the copy is still under way until that."""
     if nbytes <= _SLICE_BYTES:
         device.copy_out(host_address, address, nbytes, stream)
         device.wait(stream)
-    else:
-        device.wait(stream)
-        _stagers(device).copy(address, host_address, nbytes, stream, False)
+        return None
+    if is_pinned(host_address, nbytes):
+        (done := device.new_event()).record(stream)
+        done.hold_back(device.download_stream)
+        device.copy_out(host_address, address, nbytes, device.download_stream)
+        done.record(device.download_stream)
+        return done
+
+    def move(buffer: int, done: Event, offset: int, size: int) -> None:
+        done.hold_back(stream)
+        device.copy_out(buffer, address + offset, size, stream)
+        done.record(stream)
+        done.wait()
+        ctypes.memmove(host_address + offset, buffer, size)
+
+    device.wait(stream)
+    _stagers(device).in_slices(nbytes, move)
+    return None

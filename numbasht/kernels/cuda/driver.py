@@ -18,7 +18,8 @@ from cuda.bindings import driver
 from numbasht.kernels.binding import Arguments, Kernel, Memory
 from numbasht.kernels.cuda.compiler import Bounds, cubin
 
-_NON_BLOCKING, _NO_TIMING = 1, 2
+_NON_BLOCKING, _NO_TIMING, _PORTABLE = 1, 2, 1
+_launch = driver.cuLaunchKernel
 
 
 class CudaError(RuntimeError):
@@ -126,7 +127,8 @@ class KernelLaunch:
 
     def __call__(self, stream: int) -> None:
         self._arguments.read_parameters()
-        check(driver.cuLaunchKernel(*self._shape, stream, self._address, 0))
+        if (result := _launch(*self._shape, stream, self._address, 0))[0]:
+            check(result)
 
 
 class Device:
@@ -146,6 +148,7 @@ class Device:
         self._loading = threading.Lock()
         with self:
             self.table_stream, self.host_stream = self.new_stream(), self.new_stream()
+            self.upload_stream, self.download_stream = self.new_stream(), self.new_stream()
 
     def __enter__(self) -> None:
         check(driver.cuCtxPushCurrent(self._context))
@@ -171,6 +174,16 @@ class Device:
     def allocate_pinned(self, nbytes: int) -> Memory:
         address = int(check(driver.cuMemHostAlloc(nbytes, 0)))
         return Memory(address, nbytes, _Handle(self, address, _free_pinned))
+
+    def pin(self, memory: Memory) -> object:
+        """Let every GPU copy straight to and from this host memory, for as long as the result lives."""
+
+        def release(address: int) -> None:  # it keeps `memory` until then
+            driver.cuMemHostUnregister(memory.address)
+
+        with self:
+            check(driver.cuMemHostRegister(memory.address, memory.nbytes, _PORTABLE))
+        return _Handle(self, memory.address, release)
 
     def copy_in(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyHtoDAsync(address, host_address, nbytes, stream))
