@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import admitted
+from numbasht._arrays.door import admitted, plain_tensor
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._frameworks.tracking import is_tracked
 from numbasht._operators.base import Operator, Tables
@@ -19,9 +19,7 @@ from numbasht._runtime.results import Fields
 
 def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
     """The module for an array whose memory is not simply at hand, and what to call such arrays."""
-    if type(array := arrays[0]) is np.ndarray or is_cupy(array):
-        return None
-    if is_tensor(array):
+    if is_tensor(array := arrays[0]):
         if not is_tracked(arrays):
             return None
         from numbasht._frameworks import torch
@@ -40,8 +38,10 @@ def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
 
 def _under_autocast(tensor: Any) -> Any:
     """There half precision stands for single, and the next layer would refuse a result in double."""
+    if tensor.dtype.itemsize != 2:
+        return tensor
     torch = sys.modules["torch"]
-    is_half = tensor.dtype in (torch.float16, torch.bfloat16) and tensor.device.type in ("cpu", "cuda")
+    is_half = tensor.dtype.is_floating_point and tensor.device.type in ("cpu", "cuda")
     return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
 
 
@@ -59,8 +59,13 @@ def dispatch(
     `into` is an `out` of numbasht's own, which may be some of the fields of each item of a batch.
     """
     out = out if into is None else Fields(into)
-    array = admitted(call.operator.source.name, array, stream)
-    arrays = _under_autocast(array) if is_tensor(array) else array, *operands
+    if type(array) is np.ndarray or is_cupy(array):
+        return run(call, (array, *operands), out, stream, tables)
+    name = call.operator.source.name
+    arrays = (
+        _under_autocast(plain_tensor(name, array)) if is_tensor(array) else admitted(name, array, stream),
+        *operands,
+    )
     if (framework := _framework(arrays)) is None:
         return run(call, arrays, out, stream, tables)
     module, kind_of_array = framework

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from numbasht._arrays.door import plain_tensor
-from numbasht._arrays.memory import as_torch, has_memory
+from numbasht._arrays.memory import as_torch
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
@@ -79,8 +79,8 @@ def _run(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:
         and array.layout is torch.strided
         and not (array.is_nested or array.is_conj() or array.is_neg())
         and array.is_contiguous()
-        and has_memory(array)
-        and (address := array.data_ptr()) % array.itemsize == 0
+        and (address := array.data_ptr()) % (itemsize := array.itemsize) == 0
+        and address != array.storage_offset() * itemsize  # as it is with no memory
         and (prepared := _prepared(call.token, array.shape, array.dtype))
     ):
         (forms, count, shape, dtype), ordinal = prepared, array.get_device()

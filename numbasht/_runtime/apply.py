@@ -46,11 +46,13 @@ def run(
 def run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | None = None) -> None:
     """For a framework's own GPU buffers, which it has checked and allocated."""
 
-    def work(tables: Tables) -> None:
+    if tables is None:
+        own = ordinal if call.ordinal is None else call.ordinal
+        plans.with_tables(call, own, batch.maps, partial(run_on_buffers, call, ordinal, batch))
+        return
+    if ordinal != tables.backend.ordinal:
         check_gpu(call.operator.source, tables.backend, ordinal)
-        replay(call.operator, tables, batch, reserve(call.operator, tables, batch.maps, False, batch.stream))
-
-    plans.with_tables(call, ordinal if call.ordinal is None else call.ordinal, batch.maps, work, tables)
+    replay(call.operator, tables, batch, reserve(call.operator, tables, batch.maps, False, batch.stream))
 
 
 def _join(backend: Backend, stream: int) -> None:

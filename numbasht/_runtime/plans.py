@@ -61,16 +61,12 @@ def offer(call: Call, tables: Tables) -> None:
     references.append(weakref.ref(tables, references.remove))
 
 
-def with_tables(
-    call: Call, ordinal: int | None, count: int, work: Callable[[Tables], Any], tables: Tables | None = None
-) -> Any:
+def with_tables(call: Call, ordinal: int | None, count: int, work: Callable[[Tables], Any]) -> Any:
     """`work` on the tables for `count` arrays. If memory runs out, the cache makes room for a second try."""
-    if tables is None:
-        key, config = _key(call, ordinal, count)
-        if call.config:
-            tables = next(filter(None, (reference() for reference in _of_plans.get(key, ())[:])), None)
-    if tables is not None:
-        return work(tables)
+    key, config = _key(call, ordinal, count)
+    for reference in _of_plans.get(key, ())[:] if call.config else ():
+        if tables := reference():
+            return work(tables)
     with _lock:
         if (tables := _entries.pop(key, None)) is None:
             recycling.chosen_limit()  # a bad setting is refused before any work

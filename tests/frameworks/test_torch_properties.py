@@ -94,7 +94,9 @@ def test_values_and_two_derivatives(method, dtype, links, functional_style, seed
     def loss(forward, inverse, start):
         x = start
         for before, between, after in links:
-            x = OPERATIONS[after](inverse(ON_COEFFICIENTS[between](forward(OPERATIONS[before](x))))).to(dtype)
+            flm = ON_COEFFICIENTS[between](forward(OPERATIONS[before](x)))
+            # Symmetry can make a pixel exactly zero, and its sign would be that of a rounding error.
+            x = OPERATIONS[after](inverse(flm) + weights / 4).to(dtype)
         return (x * weights).sum() + (start * start).sum() / 2  # so that no derivative is zero or absent
 
     x, direction, weights = torch.tensor(

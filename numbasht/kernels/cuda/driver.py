@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -19,7 +20,7 @@ from numbasht.kernels.binding import Arguments, Kernel, Memory
 from numbasht.kernels.cuda.compiler import Bounds, cubin
 
 _NON_BLOCKING, _NO_TIMING, _PORTABLE = 1, 2, 1
-_launch = driver.cuLaunchKernel
+_ABI_VERSION, _LEGACY_STREAM = 12000, 1
 
 
 class CudaError(RuntimeError):
@@ -94,6 +95,19 @@ def _free_pinned(address: int) -> None:
     driver.cuMemFreeHost(address)
 
 
+@cache
+def _direct(name: str) -> Any:
+    """A function of the driver that takes only ctypes objects. The bindings' conversions double its cost."""
+    address = check(driver.cuGetProcAddress(name.encode(), _ABI_VERSION, _LEGACY_STREAM))[0]
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+class _LaunchShape(ctypes.Structure):
+    """CUlaunchConfig, with no attributes."""
+
+    _fields_ = ("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_void_p), ("attributes", ctypes.c_void_p * 2)
+
+
 class Event:
     def __init__(self, device: Device, timing: bool = False) -> None:
         event = check(driver.cuEventCreate(0 if timing else _NO_TIMING))
@@ -122,13 +136,15 @@ class KernelLaunch:
             self._arguments.address, self._arguments.address + ctypes.sizeof(self._arguments.words), 8
         )
         self._pointers = (ctypes.c_void_p * len(words))(*words)
-        self._shape = (function, blocks, 1, 1, threads, 1, 1, shared)
-        self._address = ctypes.addressof(self._pointers)
+        self._shape = _LaunchShape((blocks, 1, 1, threads, 1, 1, shared))
+        operands = ctypes.byref(self._shape), ctypes.c_void_p(int(function)), self._pointers, None
+        self._enqueue = partial(_direct("cuLaunchKernelEx"), *operands)
 
     def __call__(self, stream: int) -> None:
         self._arguments.read_parameters()
-        if (result := _launch(*self._shape, stream, self._address, 0))[0]:
-            check(result)
+        self._shape.stream = stream
+        if status := self._enqueue():
+            check((driver.CUresult(status),))
 
 
 class Device:
@@ -144,6 +160,8 @@ class Device:
         self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
         self._context = check(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._push = partial(_direct("cuCtxPushCurrent"), ctypes.c_void_p(int(self._context)))
+        self._pop = partial(_direct("cuCtxPopCurrent"), ctypes.byref(ctypes.c_void_p()))
         self._functions: dict[tuple[Kernel, Bounds], Any] = {}
         self._loading = threading.Lock()
         with self:
@@ -151,10 +169,11 @@ class Device:
             self.upload_stream, self.download_stream = self.new_stream(), self.new_stream()
 
     def __enter__(self) -> None:
-        check(driver.cuCtxPushCurrent(self._context))
+        if status := self._push():
+            check((driver.CUresult(status),))
 
     def __exit__(self, *exception: object) -> None:
-        driver.cuCtxPopCurrent()
+        self._pop()
 
     def new_stream(self) -> int:
         """A stream for the life of the process, which does not wait for the default one."""
