@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array
 from numbasht._backends.cuda import devices
 from numbasht._checks import has_complex_dtype
-from numbasht._frameworks import rules
+from numbasht._frameworks import jax_sharding, rules
 from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime import selection
@@ -43,8 +43,8 @@ def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -
             f"got JAX {jax.__version__}, where numbasht takes concrete arrays only"
         )
 
-    def work(values: Any, single: bool, out: Any) -> None:
-        run(_in_precision(call, single), values, out, tables=tables)
+    def work(values: Any, single: bool, out: Any) -> Any:
+        return run(_in_precision(call, single), values, out, tables=tables)
 
     return apply_now(work, call.operator, arrays, call.single)
 
@@ -68,12 +68,22 @@ def _conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, 
     return array.astype(space.dtype(single_in)), only_single or (single_in if single is None else single)
 
 
+def _reachable(space: Space, array: Array) -> Array:
+    """With each sphere whole, and in a device's own memory."""
+    if "host" in str(getattr(jax.typeof(array), "memory_space", "")).lower():
+        array = jax.device_put(array, jax.memory.Space.Device)
+    return jax_sharding.whole_spheres(array, len(space.batch_of(array.shape)))
+
+
 def _bind(call: Call, array: Array, *operands: Array) -> Array:
-    array, single = _conformed(call.operator.source, array, call.single)
-    pairs = zip(call.operator.operands, operands, strict=True)
-    return _primitive.bind(
-        array, *(_conformed(*pair, None)[0] for pair in pairs), call=_in_precision(call, single)
-    )
+    source, conformed = call.operator.source, []
+    array, single = _conformed(source, _reachable(source, array), call.single)
+    for space, operand in zip(call.operator.operands, operands, strict=True):
+        conformed.append(operand := _conformed(space, _reachable(space, operand), None)[0])
+        # The result takes its type from `array` alone. An older `ones_like` forgets what varies by device.
+        trues = (operand == 0).any(tuple(range(-len(space.shape), 0))) | True
+        array = jax_sharding.placed_like(array, jnp.expand_dims(trues, tuple(range(-len(source.shape), 0))))
+    return _primitive.bind(array, *conformed, call=_in_precision(call, single))
 
 
 _compiled = jax.jit(_bind, static_argnums=0, inline=True)
@@ -82,8 +92,7 @@ _compiled = jax.jit(_bind, static_argnums=0, inline=True)
 def _abstract_result(array: Any, *operands: Any, call: Call) -> Any:
     shape, dtype = rules.result_type(call, array)
     # The batch axes keep what JAX knows of them: how they are sharded, and whether they vary by device.
-    spec, batch = array.sharding.spec, len(shape) - len(call.operator.target.shape)
-    sharding = jax.sharding.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec(*spec[:batch]))
+    sharding = jax_sharding.of_batch(array.sharding, len(shape) - len(call.operator.target.shape))
     return array.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
@@ -108,17 +117,6 @@ def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[Array, int]:
     return _bind(call, *rules.batched(call, arrays, axes)), 0
 
 
-def _on_host(address: int, like: Any) -> Any:
-    """A writable view of memory that holds `like`'s shape and dtype, in C order."""
-    interface = {"data": (address, False), "shape": like.shape, "typestr": like.dtype.str, "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def _on_gpu(address: int, like: Any) -> memory.Borrowed:
-    view = memory.View(address, like.shape, like.dtype, None)
-    return memory.Borrowed(view, devices.ordinal_of(address))
-
-
 def _check_platform(call: Call, platform: str) -> None:
     """Errors are raised here, since one raised in the callback would come later and in XLA's words."""
     name = call.operator.source.name
@@ -130,10 +128,13 @@ def _check_platform(call: Call, platform: str) -> None:
         selection.choose_ordinal("cuda", None)
 
 
-def _launch(call: Call, platform: str, array: Array, *operands: Array) -> Array:
-    _check_platform(call, platform)
-    target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
-    count, pairs = array.size // call.operator.source.size, zip(call.operator.operands, operands, strict=True)
+def _launch(call: Call, platform: str, splits: bool, array: Array, *operands: Array) -> Array:
+    """If the compiler `splits` the batch, a callback gets any part of it, so each map needs its operands."""
+    operator, target = call.operator, jax.ShapeDtypeStruct(*rules.result_type(call, array))
+    if splits:
+        batch, pairs = operator.source.batch_of(array.shape), zip(operator.operands, operands, strict=True)
+        operands = tuple(jnp.broadcast_to(each, batch + space.shape) for space, each in pairs)
+    pairs = zip(operator.operands, operands, strict=True)
     own = [Form(rules.is_single(each), False, each.shape == space.shape) for space, each in pairs]
     forms = Form(rules.is_single(array)), *own, Form(rules.is_single(target))
 
@@ -141,7 +142,9 @@ def _launch(call: Call, platform: str, array: Array, *operands: Array) -> Array:
         run(call, [np.asarray(each) for each in inputs], np.asarray(out))
 
     def on_gpu(context: Any, out: Any, *inputs: Any) -> None:
-        addresses = [each.__cuda_array_interface__["data"][0] for each in (*inputs, out)]
+        buffers = [each.__cuda_array_interface__ for each in (*inputs, out)]
+        addresses = [each["data"][0] for each in buffers]
+        count = math.prod(buffers[0]["shape"]) // operator.source.size
         run_on_buffers(call, devices.ordinal_of(addresses[0]), Batch(addresses, forms, count, context.stream))
 
     if array.size == 0:
@@ -150,8 +153,15 @@ def _launch(call: Call, platform: str, array: Array, *operands: Array) -> Array:
 
 
 def _lower(context: Any, *arrays: Any, call: Call) -> Any:
-    launch = partial(_launch, call, context.module_context.platforms[0])
-    return mlir.lower_fun(launch, multiple_results=False)(context, *arrays)
+    platform, source = context.module_context.platforms[0], context.avals_in[0]
+    _check_platform(call, platform)
+    batch_axes = len(call.operator.source.batch_of(source.shape))
+    splits = bool(batch_axes and source.size) and jax_sharding.spans_devices(context)
+    launch = partial(_launch, call, platform, splits)
+    results = mlir.lower_fun(launch, multiple_results=False)(context, *arrays)
+    if splits:
+        jax_sharding.split_by_batch(results[0], batch_axes)
+    return results
 
 
 def _evaluate(*arrays: Array, call: Call) -> Array:
@@ -167,25 +177,26 @@ batching.primitive_batchers[_primitive] = _batched
 mlir.register_lowering(_primitive, _lower)
 
 
+def _lent(array: Array, shape: tuple[int, ...]) -> memory.Borrowed:
+    view = memory.View(address := array.block_until_ready().unsafe_buffer_pointer(), shape, array.dtype, None)
+    return memory.Borrowed(view, devices.ordinal_of(address), array.size)
+
+
 def apply_now(
     work: Callable[[Any, bool, Any], Any], operator: Operator, arrays: tuple[Array, ...], single: bool | None
 ) -> Array:
-    """`work(arrays, single, out)` on a concrete array's memory, outside XLA. It waits before and after."""
-    source, target, (array, *operands) = operator.source, operator.target, arrays
-    if len(placed := array.devices()) != 1:
-        raise ValueError(f"{source.name} must be on one device; got an array on {len(placed)}")
-    (device,), shape = placed, source.batch_of(array.shape) + target.shape
-    on_gpu = device.platform != "cpu"
+    """`work(arrays, single, out)` on a concrete array, outside XLA. It waits before and after."""
+    source, target, given, operands = operator.source, operator.target, arrays[0], arrays[1:]
+    batch, (device, *others), sharding = source.batch_of(given.shape), given.devices(), given.sharding
+    home = jax_sharding.of_batch(sharding, len(batch)) if hasattr(sharding, "spec") else device
     with jax.ensure_compile_time_eval():
-        array, single = _conformed(source, array, single)
-        result = jnp.zeros(shape, target.dtype(single), device=device)  # no one has seen it yet
-    if array.size:
-        values, out = (
-            (_on_gpu if on_gpu else _on_host)(each.block_until_ready().unsafe_buffer_pointer(), each)
-            for each in (array, result)
-        )
-        work((values, *map(np.asarray, operands)), single, out)
-        if on_gpu:
-            with (gpu := devices.open_device(out.ordinal)):
-                gpu.wait(0)
+        array, single = _conformed(source, given, single)
+        if others or device.platform == "cpu" or "host" in str(sharding.memory_kind) or not array.size:
+            return jax.device_put(work(tuple(map(np.asarray, (array, *operands))), single, None), home)
+        flat = array.reshape(-1)  # JAX may keep several axes in any order
+        result = jnp.zeros(batch + target.shape, target.dtype(single), device=home)  # no one has seen it yet
+    out = _lent(result, result.shape)
+    work((_lent(flat, array.shape), *map(np.asarray, operands)), single, out)
+    with (gpu := devices.open_device(out.ordinal)):
+        gpu.wait(0)
     return result
