@@ -57,7 +57,11 @@ def smoothing(
     alms = filtered(transform_fields(setting, FORWARD, fields, polarised), setting.triangle, window)
     maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
     missing, xp = unseen(fields), namespace(maps)
-    if xp is not np:
+    if xp.__name__ == "jax.numpy":
+        from numbasht._frameworks.jax_unseen import fill_unseen
+
+        maps = fill_unseen(maps, fields, unseen, UNSEEN)
+    elif xp is not np:
         with device_of(maps):
             maps = xp.where(missing, UNSEEN, maps)
     elif (mask := numpy_mask(map_in)) is None:

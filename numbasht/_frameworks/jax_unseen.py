@@ -1,0 +1,59 @@
+"""Marks missing pixels in a result, in a way that JAX can transpose.
+
+A `where` on the input's values is not linear to JAX, though it changes nothing if no pixel is missing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from numbasht._arrays.namespace import Array
+from numbasht._frameworks.jax_sharding import placed_like
+
+Finder = Callable[[Array], Array]
+
+_primitive = Primitive("numbasht_fill_unseen")
+
+
+@partial(jax.jit, static_argnums=(2, 3), inline=True)
+def fill_unseen(result: Array, source: Array, find: Finder, value: float) -> Array:
+    """``where(find(source), value, result)``, for arrays of one shape."""
+    result = placed_like(result, jnp.ones_like(source, bool))
+    return _primitive.bind(result, source, find=find, value=value)
+
+
+def _filled(result: Array, source: Array, *, find: Finder, value: float) -> Array:
+    return jnp.where(find(source), value, result)
+
+
+def _jvp(primals: Any, tangents: Any, *, find: Finder, value: float) -> tuple[Array, Array]:
+    change = _filled(ad.instantiate_zeros(tangents[0]), primals[1], find=find, value=0.0)
+    return fill_unseen(*primals, find, value), change
+
+
+def _transpose(cotangent: Any, result: Any, source: Any, *, find: Finder, value: float) -> list[Any]:
+    """A source that the function is linear in has no values, and so no missing ones."""
+    if not ad.is_undefined_primal(source):
+        cotangent = _filled(ad.instantiate_zeros(cotangent), source, find=find, value=0.0)
+    return [cotangent if ad.is_undefined_primal(result) else None, None]
+
+
+def _batched(arrays: Any, axes: Any, *, find: Finder, value: float) -> tuple[Array, int]:
+    pairs = zip(arrays, axes, strict=True)
+    result, source = (each[None] if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in pairs)
+    return fill_unseen(result, source, find, value), 0
+
+
+_primitive.def_impl(_filled)
+_primitive.def_abstract_eval(lambda result, source, **_: result)
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batched
+mlir.register_lowering(_primitive, mlir.lower_fun(_filled, multiple_results=False))
