@@ -1,8 +1,11 @@
 import gc
 import os
+import subprocess
+import sys
 import weakref
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -234,12 +237,37 @@ def test_the_traced_program_does_not_grow_with_the_size():
 
 
 @traces
-def test_shard_map(rng):
+def test_shard_map(rng, device):
     f, rows = noise(rng, (4, 48), real=True), jax.sharding.PartitionSpec("rows")
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
+    mesh = jax.sharding.Mesh([device], ("rows",))
     gradient = jax.grad(lambda f: power(forward(f)))
     result = jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows))(f)
     assert error(np.asarray(result), np.asarray(gradient(f))) < 1e-14
+
+
+@traces
+def test_four_devices():
+    tests = Path(__file__).with_name("jax_on_four_devices.py")
+    four = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
+    done = subprocess.run(command, env=os.environ | four, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@traces
+def test_one_device_pays_nothing_for_sharding(rng):
+    rotate = jax.jit(lambda flm, angles: numbasht.rotate_flms(flm, 3, angles))
+    program = rotate.lower(noise(rng, (8, 3, 5)), np.ones(3)).compile().as_text()
+    assert "select" not in program and "[8,3,2]" not in program and "num_batch_dims" not in program
+
+
+@traces
+def test_equal_plans_compile_once(method, device, caplog):
+    plans, f = [numbasht.Plan(5, nside=3, sampling="healpix", method=method) for _ in range(4)], jnp.ones(108)
+    with jax.log_compiles():
+        results = [plan.forward(f) for plan in plans]
+    assert caplog.text.count("Compiling") == 1
+    np.testing.assert_array_equal(results[0], results[3])
 
 
 @traces
