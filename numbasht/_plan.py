@@ -82,7 +82,8 @@ class Plan:
     """Transforms of one size on one device, with their tables and workspace kept between calls.
 
     Its methods take arrays with any leading batch axes, and return the same kind of array on the same
-    device. A plan may be shared by threads and streams, and pickles as its parameters.
+    device. Plans that compute the same thing in the same way are equal, so `jax.jit` compiles once for
+    all of them. A plan may be shared by threads and streams, and pickles as its parameters.
 
     Parameters
     ----------
@@ -208,6 +209,12 @@ class Plan:
             f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.grid.sampling} {grid} "
             f"on {place}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
         )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._token == other._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only public arguments, so that any later release can load it. A config belongs to one release.

@@ -103,9 +103,10 @@ def _as_numpy(name: str, value: Any) -> NDArray[Any]:
     if _has_only_dlpack(value):
         return np.from_dlpack(value)
     dtype: Any = getattr(value, "dtype", None)
-    if (
-        hasattr(dtype, "numpy_dtype") and hasattr(dtype, "na_value") and dtype.kind in "biuf"
-    ):  # pandas, with NA
+    if dtype is not None and not (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+        raise TypeError(f"NumPy cannot read a {type(value).__name__}")  # it would go entry by entry
+    is_nullable = hasattr(dtype, "numpy_dtype") and hasattr(dtype, "na_value")  # pandas' own mask
+    if is_nullable and dtype.kind in "biuf":
         data = value.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return np.ma.MaskedArray(data, np.asarray(value.isna()))
     array: Any = np.asanyarray(value)  # a container may give a masked array

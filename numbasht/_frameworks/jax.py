@@ -179,7 +179,7 @@ mlir.register_lowering(_primitive, _lower)
 
 def _lent(array: Array, shape: tuple[int, ...]) -> memory.Borrowed:
     view = memory.View(address := array.block_until_ready().unsafe_buffer_pointer(), shape, array.dtype, None)
-    return memory.Borrowed(view, devices.ordinal_of(address), array.size)
+    return memory.Borrowed(view, devices.ordinal_of(address))
 
 
 def apply_now(

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._arrays.door import plain_tensor
 from numbasht._arrays.memory import is_instance, is_tensor
-from numbasht._arrays.namespace import Array, as_double, constant, namespace
+from numbasht._arrays.namespace import Array, as_double, constant, indices, namespace
 from numbasht._checks import angle as checked_angle
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
@@ -35,16 +35,17 @@ def _operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
     own = [namespace(angle) is xp for angle in angles] if is_jax or is_tensor(flm) else []
     if not any(own):
         return np.array(_parts(is_jax, *angles)).reshape(3, 2)
-    rows = []
-    for angle, is_own in zip(angles, own, strict=True):
-        if not is_own:
-            rows.append(constant(_parts(is_jax, angle), flm))
-        elif angle.ndim or has_complex_dtype(angle):
+    concrete = (0.0 if is_own else angle for angle, is_own in zip(angles, own, strict=True))
+    operand, places = constant(_parts(is_jax, *concrete), flm), indices(0, 6, flm)
+    for which, angle in enumerate(angles):
+        if not own[which]:
+            continue
+        if angle.ndim or has_complex_dtype(angle):
             raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
-        else:
-            angle = as_double(angle if is_jax else plain_tensor("rotation", angle).to(flm.device))
-            rows.append(xp.stack([angle, xp.zeros_like(angle)]))
-    return xp.stack(rows)
+        angle = as_double(angle if is_jax else plain_tensor("rotation", angle).to(flm.device))
+        # JAX cannot stack a constant with angles that are mapped over an explicitly sharded axis.
+        operand = xp.where(places == 2 * which, angle, operand)
+    return operand.reshape(3, 2)
 
 
 def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method: str = "auto") -> Any:

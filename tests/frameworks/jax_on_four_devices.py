@@ -14,8 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 import numbasht
 import numbasht.healpy as hp
-from numbasht._frameworks.dispatch import dispatch
-from numbasht._runtime.call import cached_call
 from tests.frameworks.test_jax import REAL, double_precision_on_the_cpu, forward, inverse, power  # noqa: F401
 from tests.helpers import wigner_matrices
 from tests.helpers.jacobians import UNSEEN, dense_gradient
@@ -118,9 +116,6 @@ def test_one_rotation_of_a_sharded_batch(rng, mesh, runs):
 
 @pytest.mark.parametrize("flm_axis", [0, None])
 def test_sharded_rotations(rng, mesh, runs, flm_axis):
-    def rotate(flm, angles):
-        return dispatch(cached_call("rotation", "auto", L=3), flm, angles[:, None] * np.array([1, 0]))
-
     flm, angles = noise(rng, (3, 5) if flm_axis is None else (8, 3, 5)), rng.normal(size=(8, 3))
     given = jnp.asarray(flm) if flm_axis is None else put(mesh, flm, "x")
     result = without_gathers(jax.vmap(rotate, (flm_axis, 0)), given, put(mesh, angles, "x"))

@@ -268,6 +268,11 @@ def test_equal_plans_compile_once(method, device, caplog):
         results = [plan.forward(f) for plan in plans]
     assert caplog.text.count("Compiling") == 1
     np.testing.assert_array_equal(results[0], results[3])
+    traced = []
+    static = jax.jit(lambda plan, f: traced.append(plan) or plan.forward(f), static_argnums=0)
+    for plan in *plans, numbasht.Plan(5, nside=3, sampling="healpix", method=method, mmax=3):
+        static(plan, f)
+    assert len(traced) == 2
 
 
 @traces

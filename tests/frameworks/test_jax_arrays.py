@@ -95,7 +95,7 @@ def test_what_holds_no_plain_numbers(transform, runs, make):
 @pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="JAX is too old")
 def test_a_reference_must_be_read_first(transform, runs):
     reference = jax.new_ref(jnp.asarray(BITS, float))
-    with pytest.raises((TypeError, ValueError), match=r"^f must"):
+    with pytest.raises(TypeError, match=r"^f must"):
         transform(reference)
     assert not runs
     check(transform, reference[...])
