@@ -8,21 +8,14 @@ import numpy as np
 
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace, zeros
-from numbasht._checks import flag
 from numbasht._operators.base import FORWARD
 from numbasht._plan import Plan
 from numbasht._runtime.selection import placement_of
-from numbasht.healpy._fields import (
-    as_fields,
-    as_pair,
-    check_count,
-    is_polarised,
-    nside_of,
-    without_lone_field,
-)
+from numbasht.healpy._arguments import bound, real, truth
+from numbasht.healpy._fields import as_fields, as_list, is_polarised, nside_of, without_lone_field
 from numbasht.healpy._masks import cut_equator, unseen
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
-from numbasht.healpy._triangle import to_analyse
+from numbasht.healpy._triangle import requested, to_analyse
 
 
 def analysis_setting(
@@ -36,7 +29,7 @@ def analysis_setting(
     use_weights: Any = False,
     use_pixel_weights: Any = False,
 ) -> Setting:
-    if flag("use_pixel_weights", use_pixel_weights):
+    if truth("use_pixel_weights", use_pixel_weights):
         raise ValueError(
             "use_pixel_weights=True is not supported, as it needs downloaded files; for accurate "
             "coefficients, pass use_weights=True (ring weights), a higher iter, or both"
@@ -58,7 +51,7 @@ def map2alm(
     pol: bool = True,
     use_weights: bool = False,
     datapath: Any = None,
-    gal_cut: float = 0,
+    gal_cut: float | None = 0,
     use_pixel_weights: bool = False,
     verbose: bool = True,
     *,
@@ -120,8 +113,8 @@ def map2alm_spin(
 ) -> Any:
     """Analyse the real and imaginary parts of a spin field into gradient and curl coefficients.
 
-    `spin` runs from 0 to `lmax`; at 0 the results are minus those of `map2alm`. The other parameters
-    are as there, but by default nothing is refined.
+    `spin` runs from 0 to `lmax`; at 0 any number of fields give minus the results of `map2alm`. The other
+    parameters are as there, but by default nothing is refined.
 
     Returns
     -------
@@ -136,12 +129,11 @@ def map2alm_spin(
     (45,)
     """
     fields, _ = as_fields("maps", maps)
-    check_count("maps", fields, 2)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
-    spin = checked_spin(spin, setting.triangle)
+    spin = checked_spin("maps", fields, spin, setting.triangle)
     alms = transform(setting, FORWARD, fields, spin)
     with device_of(alms):
-        return as_pair(alms if spin else -alms)
+        return as_list(alms if spin else -alms)
 
 
 def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:
@@ -157,7 +149,7 @@ def map2alm_lsq(
     mmax: int | None,
     pol: bool = True,
     tol: float = 1e-10,
-    maxiter: int = 20,
+    maxiter: int | None = 20,
     *,
     nest: bool = False,
     method: str = "auto",
@@ -184,8 +176,10 @@ def map2alm_lsq(
     """
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
-    setting = analysis_setting("maps", fields, lmax, mmax, nest, method)
-    (lmax, mmax), library = setting.triangle, memory.device_library(fields)
+    setting = analysis_setting("maps", fields, lmax, None, nest, method)
+    lmax, mmax = requested(setting.triangle.lmax, mmax, 0)
+    tol, maxiter = real("tol", tol), fields.shape[-1] if maxiter is None else bound("maxiter", maxiter, 1)
+    nest, method, library = setting.nest, setting.method, memory.device_library(fields)
     device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
     parts: list[Array] = []

@@ -59,7 +59,7 @@ def _rows(cls: Any) -> tuple[list[Array | None], bool]:
 def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
     rows, lone = _rows(cls)
     fields = 3 if len(rows) == 4 else (math.isqrt(8 * len(rows) + 1) - 1) // 2
-    pairs = by_diagonals(fields)[: len(rows)]  # four spectra leave out EB and TB
+    pairs = by_diagonals(fields, len(rows))  # four spectra leave out EB and TB
     if len(pairs) != len(rows):
         raise ValueError(f"cls must hold 4 spectra, or n (n + 1) / 2 for n fields; got {len(rows)}")
     ordered = zip(pairs if by_diagonal else sorted(pairs), rows, strict=True)

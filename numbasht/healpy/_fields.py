@@ -10,7 +10,17 @@ import numpy as np
 from numbasht._arrays.door import admitted, host_array
 from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
-from numbasht._checks import flag
+from numbasht.healpy._arguments import has_unit, truth
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
+
+
+def is_nested(value: Any) -> bool:
+    """Whether it holds arrays or lists of its own, where a plain array holds numbers."""
+    is_sequence = isinstance(value, (list, tuple)) or _holds_objects(value)
+    return is_sequence and len(value) > 0 and not np.isscalar(value[0])
 
 
 def first_foreign(value: Any) -> Array | None:
@@ -22,7 +32,15 @@ def first_foreign(value: Any) -> Array | None:
 
 
 def as_array(name: str, value: Any) -> Array:
-    """A list of arrays is stacked, and masked entries become zero. The result may be `value` itself."""
+    """A list of arrays is stacked, units are dropped, and masked entries become zero.
+
+    The result may be `value` itself.
+    """
+    if type(value) is np.ndarray and value.dtype.kind in "fc":
+        return value
+    value = value.tolist() if _holds_objects(value) else value
+    if isinstance(value, (list, tuple)) and value and has_unit(value[0]):  # NumPy refuses a list of scalars
+        value = [item.value if has_unit(item) else item for item in value]
     value = value if isinstance(value, list | tuple) else admitted(name, value)
     if (foreign := first_foreign(value)) is None:
         if hasattr(value, "__cuda_array_interface__"):
@@ -61,12 +79,12 @@ def as_fields(name: str, value: Any) -> tuple[Array, int]:
 
 
 def is_polarised(name: str, fields: Array, pol: Any) -> bool:
-    if flag("pol", pol) and fields.shape[-2] not in (1, 3):
+    if (pol := truth("pol", pol)) and fields.shape[-2] not in (1, 3):
         raise ValueError(
             f"{name} must hold 1 field, or 3 for temperature and polarisation; got shape "
             f"{tuple(fields.shape)}. Pass pol=False for scalar fields, or a batch as (N, 1 or 3, ...)"
         )
-    return bool(pol) and fields.shape[-2] == 3
+    return pol and fields.shape[-2] == 3
 
 
 def check_count(name: str, fields: Array, count: int) -> None:
@@ -78,9 +96,9 @@ def without_lone_field(fields: Array) -> Array:
     return fields[0] if tuple(fields.shape[:-1]) == (1,) else fields
 
 
-def as_pair(fields: Array) -> Any:
-    """A list of the two fields, as healpy's spin functions return. A batch stays one array."""
-    return [fields[0], fields[1]] if fields.ndim == 2 else fields
+def as_list(fields: Array) -> Any:
+    """A list of the fields, as healpy's spin functions return. A batch stays one array."""
+    return [fields[row] for row in range(fields.shape[0])] if fields.ndim == 2 else fields
 
 
 def nside_of(name: str, maps: Array) -> int:

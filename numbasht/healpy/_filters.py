@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import Array, as_double, constant
-from numbasht._checks import flag
 from numbasht.healpy import _in_place
-from numbasht.healpy._fields import alike, as_fields, resized
-from numbasht.healpy._triangle import held_by
+from numbasht.healpy._arguments import truth
+from numbasht.healpy._coefficients import Form, as_given, read_alms
+from numbasht.healpy._fields import alike, resized
 from numbasht.healpy._windows import beam, filtered
 
 
-def _deliver(original: Any, fields: Array, axes: int, inplace: bool) -> Any:
-    result = fields[0] if axes == 1 else fields
+def _deliver(original: Any, fields: Array, form: Form, inplace: bool) -> Any:
+    result = as_given(fields, form)
     return original if inplace and _in_place.write_back(original, result) else result
 
 
@@ -43,8 +43,9 @@ def almxfl(alm: Any, fl: Any, mmax: int | None = None, inplace: bool = False) ->
     >>> hp.almxfl(np.ones(6, complex), [1, 2]).real
     array([1., 2., 0., 2., 0., 0.])
     """
-    inplace, (fields, axes) = _in_place.wanted("alm", alm, inplace), as_fields("alm", alm)
-    triangle, window = held_by("alm", fields, None, mmax), as_double(alike("fl", fl, fields))
+    inplace = _in_place.wanted("alm", alm, inplace)
+    fields, triangle, form = read_alms("alm", alm, None, mmax)
+    axes, window = 1 if form == 1 else fields.ndim, as_double(alike("fl", fl, fields))
     window, leading = window[None] if window.ndim == 0 else window, tuple(fields.shape[:-1])
     pairs = zip(tuple(window.shape[:-1])[::-1], leading[::-1], strict=False)
     if window.ndim > axes or any(own not in (1, other) for own, other in pairs):
@@ -52,7 +53,7 @@ def almxfl(alm: Any, fl: Any, mmax: int | None = None, inplace: bool = False) ->
             f"fl must be 1-D, or its leading axes must broadcast to those of alm, {leading[: axes - 1]}; "
             f"got shape {tuple(window.shape)}"
         )
-    return _deliver(alm, filtered(fields, triangle, resized(window, triangle.lmax + 1)), axes, inplace)
+    return _deliver(alm, filtered(fields, triangle, resized(window, triangle.lmax + 1)), form, inplace)
 
 
 def smoothalm(
@@ -70,7 +71,7 @@ def smoothalm(
     Parameters
     ----------
     alms : array or list of arrays
-        ``(nalm,)``, ``(fields, nalm)``, or a batch ``(..., fields, nalm)``.
+        ``(nalm,)``, ``(fields, nalm)``, or a batch ``(..., fields, nalm)``. In a list, lmax may differ.
     fwhm : float
         A Gaussian beam's full width at half maximum, in radians.
     sigma : float, optional
@@ -89,7 +90,7 @@ def smoothalm(
     Returns
     -------
     complex128 array
-        Or `alms` itself, if it holds the result.
+        Or `alms` itself, if it holds the result and has no unit. Sets of different sizes give a list.
 
     Examples
     --------
@@ -97,8 +98,8 @@ def smoothalm(
     >>> hp.smoothalm(np.ones(3, complex), sigma=1.0).real.round(4)
     array([1.    , 0.3679, 0.3679])
     """
-    inplace, (fields, axes) = _in_place.wanted("alms", alms, inplace), as_fields("alms", alms)
-    triangle = held_by("alms", fields, None, mmax)
-    window = beam(fields, triangle.lmax, flag("pol", pol), fwhm, sigma, beam_window)
+    inplace = _in_place.wanted("alms", alms, inplace)
+    fields, triangle, form = read_alms("alms", alms, None, mmax)
+    window = beam(fields, triangle.lmax, truth("pol", pol), fwhm, sigma, beam_window)
     window = constant(np.ones(triangle.lmax + 1), fields) if window is None else window  # still a new array
-    return _deliver(alms, filtered(fields, triangle, window), axes, inplace)
+    return _deliver(alms, filtered(fields, triangle, window), form, inplace)

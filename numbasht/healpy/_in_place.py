@@ -8,33 +8,45 @@ import numpy as np
 
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, device_of
-from numbasht._checks import flag, has_complex_dtype
-from numbasht.healpy._fields import alike
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and not np.isscalar(value[0])
+from numbasht._checks import has_complex_dtype
+from numbasht.healpy._arguments import has_unit, truth
+from numbasht.healpy._fields import alike, is_nested
+from numbasht.healpy._masks import own_mask
 
 
 def wanted(name: str, value: Any, inplace: Any) -> bool:
     """The flag, once it is clear that `value` may be written to."""
-    if not flag("inplace", inplace):
+    if not truth("inplace", inplace):
         return False
-    if _is_nested(value):
+    if is_nested(value):
         return all([wanted(name, item, True) for item in value])
     if is_instance(value, "jax", "Array"):
         raise TypeError(f"{name} is a JAX array, which cannot be changed in place; pass inplace=False")
-    if isinstance(value, np.ndarray) and not value.flags.writeable:
+    if isinstance(value, np.ndarray) and not value.flags.writeable and has_complex_dtype(value):
         raise ValueError(f"{name} is read-only, so it cannot be changed in place; pass inplace=False")
     return True
 
 
+def _write_beneath(target: Any, result: np.ndarray[Any, Any]) -> None:
+    """Past a subclass's unit and mask. Masked entries stand for zero, and stay as they are if that holds."""
+    if (mask := own_mask(target)) is None:
+        np.asarray(target)[...] = result
+        return
+    hidden = mask & (result == 0)
+    np.copyto(np.asarray(target), result, where=~hidden)
+    if (hidden != mask).any():
+        target.mask[...] = hidden
+
+
 def write_back(target: Any, result: Array) -> bool:
-    """Into the complex arrays of `target`. Returns whether it now holds all of `result` to the last bit."""
-    if _is_nested(target):
+    """Into the complex arrays of `target`. Returns whether it can now stand for `result`, to the last bit."""
+    if is_nested(target):
         return all([write_back(item, result[index]) for index, item in enumerate(target)])
     if not has_complex_dtype(target):
         return False
+    if type(target) is not np.ndarray and isinstance(target, np.ndarray):
+        _write_beneath(target, alike("the result", result, target))
+        return target.dtype.itemsize >= 16 and not has_unit(target)
     with device_of(target):
         target[...] = alike("the result", result, target)
     return bool(target.dtype.itemsize >= 16)

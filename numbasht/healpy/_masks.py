@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, constant, device_of, indices, namespace
-from numbasht._checks import angle
 from numbasht._geometry.grids import make_grid
+from numbasht.healpy._arguments import real
+from numbasht.healpy._fields import is_nested
 from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
 
 
@@ -19,13 +21,15 @@ def unseen(maps: Array) -> Array:
         return (values <= UNSEEN + UNSEEN_TOLERANCE) & (values >= UNSEEN - UNSEEN_TOLERANCE)
 
 
-def numpy_mask(value: Any) -> np.ndarray[Any, Any] | None:
-    """Of a masked array or of a list that holds one, and otherwise None."""
+def own_mask(value: Any) -> np.ndarray[Any, Any] | None:
+    """Of NumPy's or astropy's masked array, or of a list that holds one, and otherwise None."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.getmaskarray(value)
-    if not isinstance(value, list | tuple) or np.isscalar(value[0]):
+    if is_instance(value, "astropy.utils.masked", "Masked"):
+        return np.asarray(value.mask)
+    if not is_nested(value):
         return None
-    masks = [numpy_mask(item) for item in value]
+    masks = [own_mask(item) for item in value]
     known = next((mask for mask in masks if mask is not None), None)
     return None if known is None else np.stack([np.zeros_like(known) if m is None else m for m in masks])
 
@@ -41,7 +45,7 @@ def _nested_rings(nside: int, beside: Array) -> Array:
 
 def cut_equator(maps: Array, gal_cut: Any, nside: int, nest: bool) -> Array:
     """With zeros within `gal_cut` degrees of the equator."""
-    if (degrees := angle("gal_cut", gal_cut)) <= 0:
+    if gal_cut is None or (degrees := real("gal_cut", gal_cut, "deg")) <= 0:
         return maps
     grid, edge = make_grid("healpix", 1, nside), math.sin(math.radians(min(degrees, 90)))
     # Rings lie exactly at ±30°. healpy cuts the northern one and keeps the southern.

@@ -10,16 +10,55 @@ import numpy as np
 
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array
-from numbasht._checks import integer
+from numbasht._checks import integer, warn
+
+
+def _jax_repeats() -> bool:
+    """Under `jit`, `scan` or `vmap`. A plain `grad` runs the caller's code anew each time."""
+    core = sys.modules.get("jax._src.core")  # the public name of this function differs between versions
+    trace = core and core.find_top_trace(())
+    while trace and type(trace).__name__ not in ("DynamicJaxprTrace", "BatchTrace"):
+        trace = getattr(trace, "parent_trace", None)
+    return bool(trace)
+
+
+def _torch_repeats(torch: Any) -> bool:
+    """Under `export`, `make_fx`, `jit.trace` or `vmap`."""
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return bool(
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or any(transform.key().name == "Vmap" for transform in transforms)
+    )
+
+
+def _warn_if_frozen(rng: Any) -> None:
+    """A framework that records the caller's code keeps any numbers that it did not draw itself."""
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_dynamo_compiling():  # `torch.compile` draws anew at each call
+        return
+    if _jax_repeats():
+        framework, cure = "JAX", "a JAX key"
+    elif torch and _torch_repeats(torch) and not isinstance(rng, torch.Generator):
+        framework, cure = "PyTorch", "a torch.Generator"
+    else:
+        return
+    warn(
+        f"the random numbers are drawn once, while {framework} traces this call, so every run of it will use "
+        f"the same ones; pass {cure} as rng, or an integer seed if one realisation is what you want"
+    )
 
 
 def normal_source(rng: Any) -> Callable[[tuple[int, ...]], Array]:
     """A function from a shape to numbers. None stands for NumPy's global state, which healpy draws from."""
+    if is_instance(rng, "jax", "Array"):
+        return lambda shape: sys.modules["jax"].random.normal(rng, shape)
+    if not isinstance(rng, (int, np.integer, np.random.SeedSequence)):
+        _warn_if_frozen(rng)
     if is_instance(rng, "torch", "Generator"):
         torch = sys.modules["torch"]
         return lambda shape: torch.randn(shape, generator=rng, dtype=torch.float64, device=rng.device)
-    if is_instance(rng, "jax", "Array"):
-        return lambda shape: sys.modules["jax"].random.normal(rng, shape)
     if isinstance(rng, int | np.integer):
         rng = np.random.default_rng(integer("rng", rng, 0))
     elif isinstance(rng, np.random.SeedSequence | np.random.BitGenerator):

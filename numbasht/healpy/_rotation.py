@@ -9,18 +9,20 @@ import numpy as np
 
 from numbasht._arrays.door import host_array
 from numbasht._arrays.memory import is_instance, is_tensor
-from numbasht._checks import angle, has_complex_dtype
+from numbasht._checks import choice, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
-from numbasht.healpy._fields import as_fields
+from numbasht._runtime.selection import METHODS
+from numbasht.healpy._arguments import real
+from numbasht.healpy._coefficients import as_given, read_alms
+from numbasht.healpy._fields import as_array, is_nested
 from numbasht.healpy._in_place import write_back
-from numbasht.healpy._triangle import held_by
 
-_ORTHOGONAL = 1e-5  # wide enough for single precision, and for a matrix printed with six digits
+_ORTHOGONAL = 2e-3  # wide enough for a matrix printed with three decimals
 
 
 def _check_writable(alm: Any) -> None:
-    if isinstance(alm, list | tuple):
+    if is_nested(alm):
         for item in alm:
             _check_writable(item)
     elif not (isinstance(alm, np.ndarray) or is_tensor(alm) or is_instance(alm, "cupy", "ndarray")):
@@ -36,7 +38,7 @@ def _check_writable(alm: Any) -> None:
 
 def _euler_angles(matrix: Any) -> tuple[float, float, float]:
     """(phi, theta, psi). Near a pole only phi ± psi is well defined, so psi comes from that."""
-    r = host_array("matrix", matrix)
+    r = host_array("matrix", as_array("matrix", matrix))
     if r.shape != (3, 3) or r.dtype.kind == "c":
         raise ValueError(f"matrix must be real with shape (3, 3); got dtype {r.dtype} and shape {r.shape}")
     r = r.astype(float)
@@ -66,12 +68,12 @@ def rotate_alm(
     Parameters
     ----------
     alm : complex array or list of them
-        ``(..., nalm)``. T, E and B all rotate alike. The imaginary parts at m = 0 count as zero. A JAX
-        array cannot be changed, and is a TypeError.
+        ``(..., nalm)``. T, E and B all rotate alike, and those in a list may differ in lmax. The imaginary
+        parts at m = 0 count as zero. A JAX array cannot be changed, and is a TypeError.
     psi, theta, phi : float
         In radians, about fixed axes.
     matrix : array of shape (3, 3), optional
-        The rotation ``Rz(phi) Ry(theta) Rz(psi)``, which replaces the angles.
+        The rotation ``Rz(phi) Ry(theta) Rz(psi)``, which replaces the angles. It needs three decimals.
     lmax, mmax : int, optional
         They describe `alm`. A rotation mixes all orders, so `mmax` must equal `lmax`.
     method : {"auto", "cuda", "cpu"}
@@ -86,15 +88,14 @@ def rotate_alm(
     [ 0.  0. -1.]
     """
     angles = (
-        (angle("phi", phi), angle("theta", theta), angle("psi", psi))
+        (real("phi", phi, "rad"), real("theta", theta, "rad"), real("psi", psi, "rad"))
         if matrix is None
         else _euler_angles(matrix)
     )
     _check_writable(alm)
-    fields, axes = as_fields("alm", alm)
-    triangle = held_by("alm", fields, lmax, mmax)
+    method, (fields, triangle, form) = choice("method", method, METHODS), read_alms("alm", alm, lmax, mmax)
     if triangle.mmax != triangle.lmax:
         raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
     call = cached_call("rotation", method, dtype="float64", L=triangle.lmax + 1, layout="packed")
     rotated = dispatch(call, fields, np.array([(each, 0.0) for each in angles]))
-    write_back(alm, rotated[0] if axes == 1 else rotated)
+    write_back(alm, as_given(rotated, form))

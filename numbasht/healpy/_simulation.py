@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import Array, device_of, indices, namespace
-from numbasht._checks import flag
 from numbasht._operators.base import INVERSE
-from numbasht.healpy._arguments import whole
+from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._covariance import Covariance, read_covariance
 from numbasht.healpy._fields import alike
 from numbasht.healpy._random import normal_source
@@ -70,7 +69,8 @@ def synalm(
         Accepted for healpy's sake, with no effect.
     rng : optional
         A seed, a NumPy, CuPy or PyTorch generator, or a JAX key. The default is NumPy's global state, so
-        that after ``np.random.seed`` the realisation is healpy's.
+        that after ``np.random.seed`` the realisation is healpy's. Code that is traced, as by ``jax.jit``,
+        needs its own framework's key or generator to draw anew, and otherwise warns unless this is a seed.
     batch : int or tuple of ints, optional
         The shape of a batch of realisations.
 
@@ -86,7 +86,7 @@ def synalm(
     >>> hp.synalm(np.ones(9), rng=0).shape, hp.synalm(np.ones(9), rng=0, batch=5).shape
     ((45,), (5, 1, 45))
     """
-    covariance = read_covariance(cls, flag("new", new))
+    covariance = read_covariance(cls, truth("new", new))
     longest = max(spectrum.shape[-1] for spectrum in covariance.spectra.values())
     alms = _draw(covariance, requested(lmax, mmax, longest - 1), rng, batch)
     return alms[0] if covariance.lone and alms.ndim == 2 else alms
@@ -127,8 +127,8 @@ def synfast(
     >>> hp.synfast(np.ones((4, 17)), 8, new=True, rng=0, batch=10).shape
     (10, 3, 768)
     """
-    covariance, with_alms = read_covariance(cls, flag("new", new)), flag("alm", alm)
-    if flag("pol", pol) and covariance.fields not in (1, 3):
+    covariance, with_alms = read_covariance(cls, truth("new", new)), truth("alm", alm)
+    if (pol := truth("pol", pol)) and covariance.fields not in (1, 3):
         raise ValueError(f"cls must be of 1 field or of 3, unless pol=False; got {covariance.fields} fields")
     polarised, nside = pol and covariance.fields == 3, whole("nside", nside, 1)
     triangle = requested(lmax, mmax, min(covariance.first.shape[-1], 3 * nside) - 1)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import device_of, namespace
+from numbasht._arrays.namespace import constant, device_of, namespace
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
-from numbasht.healpy._masks import numpy_mask, unseen
+from numbasht.healpy._masks import own_mask, unseen
 from numbasht.healpy._transforms import transform_fields
 from numbasht.healpy._windows import beam, filtered
 from numbasht.kernels.pixels import UNSEEN
@@ -41,7 +41,7 @@ def smoothing(
     Returns
     -------
     float64 array
-        Of the shape of `map_in`, and a masked array if that is one.
+        Of the shape of `map_in`, and NumPy's masked array if that is masked, by NumPy or by astropy.
 
     Examples
     --------
@@ -57,17 +57,19 @@ def smoothing(
     alms = filtered(transform_fields(setting, FORWARD, fields, polarised), setting.triangle, window)
     maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
     missing, xp = unseen(fields), namespace(maps)
-    if xp.__name__ == "jax.numpy":
+    if (mask := own_mask(map_in)) is not None:
+        with device_of(maps):
+            missing = missing | constant(mask, maps)
+    if xp.__name__ == "jax.numpy" and mask is None:
         from numbasht._frameworks.jax_unseen import fill_unseen
 
         maps = fill_unseen(maps, fields, unseen, UNSEEN)
     elif xp is not np:
         with device_of(maps):
             maps = xp.where(missing, UNSEEN, maps)
-    elif (mask := numpy_mask(map_in)) is None:
+    elif mask is None:
         maps[missing] = UNSEEN
     else:
-        missing |= mask
         maps[missing] = UNSEEN
         maps = np.ma.MaskedArray(maps, missing, fill_value=UNSEEN)
     return maps[0] if axes == 1 else maps

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from numbasht._arrays.namespace import Array, as_double, device_of, indices, namespace, take, zeros
 from numbasht._backends.cpu import backend as cpu
-from numbasht._checks import flag
 from numbasht.healpy._analysis import analyse, analysis_setting
-from numbasht.healpy._arguments import whole
+from numbasht.healpy._arguments import bound, truth, whole
 from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field
 from numbasht.healpy._triangle import Triangle, held_by
 from numbasht.kernels.binding import Memory
@@ -20,9 +20,9 @@ from numbasht.kernels.spectra import CrossSpectra, cross_spectrum
 Pairs = list[tuple[int, int]]
 
 
-def by_diagonals(fields: int) -> Pairs:
-    """The order of spectra: for T, E, B it is TT, EE, BB, TE, EB, TB."""
-    return [(i, i + offset) for offset in range(fields) for i in range(fields - offset)]
+def by_diagonals(fields: int, count: int | None) -> Pairs:
+    """The first `count` spectra, or all. For T, E, B their order is TT, EE, BB, TE, EB, TB."""
+    return list(islice(((i, i + offset) for offset in range(fields) for i in range(fields - offset)), count))
 
 
 def _in_one_pass(first: Array, second: Array, triangle: Triangle, pairs: Pairs, degrees: int) -> Array:
@@ -54,7 +54,7 @@ def _in_array_code(first: Array, second: Array, triangle: Triangle, pairs: Pairs
 
 
 def _spectra(first: Array, second: Array, triangle: Triangle, lmax_out: int, nspec: int | None) -> Array:
-    pairs, degrees = by_diagonals(first.shape[-2])[:nspec], min(lmax_out, triangle.lmax) + 1
+    pairs, degrees = by_diagonals(first.shape[-2], nspec), min(lmax_out, triangle.lmax) + 1
     same, first = second is first, as_double(first, is_complex=True)
     second = first if same else as_double(second, is_complex=True)
     if not pairs or 0 in first.shape:
@@ -112,7 +112,7 @@ def alm2cl(
             f"alms2 must have the shape of alms1, {tuple(first.shape)}; got {tuple(second.shape)}"
         )
     triangle = held_by("alms1", first, lmax, mmax)
-    lmax_out = triangle.lmax if lmax_out is None else whole("lmax_out", lmax_out, 0)
+    lmax_out = triangle.lmax if lmax_out is None else bound("lmax_out", lmax_out, 0)
     spectra = _spectra(first, second, triangle, lmax_out, _spectrum_count(nspec, axes == 1))
     return spectra[0] if axes == 1 else spectra
 
@@ -128,7 +128,7 @@ def anafast(
     pol: bool = True,
     use_weights: bool = False,
     datapath: Any = None,
-    gal_cut: float = 0,
+    gal_cut: float | None = 0,
     use_pixel_weights: bool = False,
     *,
     nest: bool = False,
@@ -161,7 +161,7 @@ def anafast(
             raise ValueError(
                 f"map2 must have the shape of map1, {tuple(first.shape)}; got {tuple(second.shape)}"
             )
-    polarised, with_alms = is_polarised("map1", first, pol), flag("alm", alm)
+    polarised, with_alms = is_polarised("map1", first, pol), truth("alm", alm)
     lone = tuple(first.shape[:-1]) == (1,)
     count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights)
     settings = [analysis_setting(name, maps[name], lmax, mmax, nest, method, *options) for name in maps]

@@ -9,7 +9,9 @@ import numpy as np
 from numbasht._arrays.namespace import Array, constant, device_of, join, zeros
 from numbasht._operators.base import INVERSE
 from numbasht.healpy import _in_place
-from numbasht.healpy._fields import as_fields, as_pair, check_count, is_polarised
+from numbasht.healpy._arguments import truth
+from numbasht.healpy._coefficients import as_given, read_alms
+from numbasht.healpy._fields import as_fields, as_list, check_count, is_polarised
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
 from numbasht.healpy._triangle import held_by
 from numbasht.healpy._windows import filtered, gaussian, pixel_window
@@ -42,7 +44,7 @@ def alm2map(
     Parameters
     ----------
     alms : array or list of arrays
-        ``(nalm,)``, ``(fields, nalm)``, or a batch ``(..., fields, nalm)``.
+        ``(nalm,)``, ``(fields, nalm)``, or a batch ``(..., fields, nalm)``. In a list, lmax may differ.
     nside : int
     lmax, mmax : int, optional
         The limits of `alms`, which they cannot truncate. `mmax` is needed if it is less than `lmax`.
@@ -71,14 +73,15 @@ def alm2map(
     >>> hp.alm2map([np.sqrt(4 * np.pi), 0, 0], 1).round(12)
     array([1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1.])
     """
-    inplace, (fields, axes) = _in_place.wanted("alms", alms, inplace), as_fields("alms", alms)
+    inplace, (fields, triangle, form) = truth("inplace", inplace), read_alms("alms", alms, lmax, mmax)
     polarised = is_polarised("alms", fields, pol)
-    setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
+    setting = make_setting(nside, triangle, nest, method)
     observed = as_observed(setting, fields, polarised, pixwin, fwhm, sigma)
+    inplace = inplace and observed is not fields and _in_place.wanted("alms", alms, True)
     maps = transform_fields(setting, INVERSE, observed, polarised)
-    if inplace and observed is not fields:
-        _in_place.write_back(alms, observed[0] if axes == 1 else observed)
-    return maps[0] if axes == 1 else maps
+    if inplace:
+        _in_place.write_back(alms, as_given(observed, form))
+    return maps[0] if form == 1 else maps
 
 
 def alm2map_spin(
@@ -93,8 +96,8 @@ def alm2map_spin(
 ) -> Any:
     """Synthesise the real and imaginary parts of a spin field from gradient and curl coefficients.
 
-    `spin` runs from 0 to `lmax`; at 0 the results are minus those of `alm2map`. The other parameters are
-    as there.
+    `spin` runs from 0 to `lmax`; at 0 any number of fields give minus the results of `alm2map`. The other
+    parameters are as there.
 
     Returns
     -------
@@ -109,12 +112,11 @@ def alm2map_spin(
     (192,)
     """
     fields, _ = as_fields("alms", alms)
-    check_count("alms", fields, 2)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
-    spin = checked_spin(spin, setting.triangle)
+    spin = checked_spin("alms", fields, spin, setting.triangle)
     maps = transform(setting, INVERSE, fields, spin)
     with device_of(maps):
-        return as_pair(maps if spin else -maps)
+        return as_list(maps if spin else -maps)
 
 
 def alm2map_der1(

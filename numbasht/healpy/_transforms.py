@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays.namespace import Array, join, zeros
-from numbasht._checks import MAX_NSIDE, choice, flag, warn
+from numbasht._checks import MAX_NSIDE, choice, warn
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
 from numbasht._runtime.call import Call, cached_call
-from numbasht.healpy._arguments import whole
+from numbasht.healpy._arguments import truth, whole
+from numbasht.healpy._fields import check_count
 from numbasht.healpy._triangle import Triangle
 
 
@@ -32,9 +33,10 @@ def make_setting(
     nside: Any, triangle: Triangle, nest: Any, method: Any, iterations: Any = 0, use_weights: Any = False
 ) -> Setting:
     nside, iterations = whole("nside", nside, 1, MAX_NSIDE), whole("iter", iterations, 0)
-    if flag("nest", nest) and nside & (nside - 1):
+    nest, use_weights = truth("nest", nest), truth("use_weights", use_weights)
+    if nest and nside & (nside - 1):
         raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
-    if flag("use_weights", use_weights) and nside not in EXACT_DEGREES:
+    if use_weights and nside not in EXACT_DEGREES:
         raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     if iterations and triangle.lmax >= 3 * nside:
         warn(
@@ -42,7 +44,7 @@ def make_setting(
             "use iter=0, a lower lmax, or map2alm_lsq"
         )
     method = choice("method", method, selection.METHODS)
-    return Setting(nside, triangle, bool(nest), method, iterations, bool(use_weights))
+    return Setting(nside, triangle, nest, method, iterations, use_weights)
 
 
 def _call(setting: Setting, direction: Direction, spin: int) -> Call:
@@ -79,8 +81,9 @@ def transform_fields(setting: Setting, direction: Direction, fields: Array, pola
     return result
 
 
-def checked_spin(spin: Any, triangle: Triangle) -> int:
-    checked = whole("spin", spin, 0)
+def checked_spin(name: str, fields: Array, spin: Any, triangle: Triangle) -> int:
+    if checked := whole("spin", spin, 0):
+        check_count(name, fields, 2)
     if checked > triangle.lmax:
         raise ValueError(f"spin must be at most lmax={triangle.lmax}; got {checked}")
     return checked

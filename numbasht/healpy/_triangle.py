@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._arrays.namespace import Array, device_of, indices, namespace, take
 from numbasht._checks import MAX_L
-from numbasht.healpy._arguments import limit, whole
+from numbasht.healpy._arguments import bound, limit
 
 
 class Triangle(NamedTuple):
@@ -38,13 +38,13 @@ class Triangle(NamedTuple):
 def requested(lmax: Any, mmax: Any, default_lmax: int) -> Triangle:
     """Of coefficients to be drawn. As in healpy, an `mmax` above `lmax` means all orders."""
     lmax, mmax = limit("lmax", lmax), limit("mmax", mmax)
-    lmax = whole("lmax", default_lmax if lmax is None else lmax, 0, MAX_L - 1)
+    lmax = bound("lmax", default_lmax if lmax is None else lmax, 0, MAX_L - 1)
     return Triangle(lmax, lmax if mmax is None else min(mmax, lmax))
 
 
 def to_analyse(nside: int, lmax: Any, mmax: Any) -> Triangle:
-    lmax = 3 * nside - 1 if lmax is None else whole("lmax", lmax, 0, MAX_L - 1)
-    return Triangle(lmax, lmax if mmax is None else whole("mmax", mmax, 0, lmax))
+    lmax = 3 * nside - 1 if lmax is None else bound("lmax", lmax, 0, MAX_L - 1)
+    return Triangle(lmax, lmax if mmax is None else bound("mmax", mmax, 0, lmax))
 
 
 def held_by(name: str, alms: Array, lmax: Any, mmax: Any) -> Triangle:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import Array, as_double, constant, device_of
-from numbasht._checks import angle
+from numbasht.healpy._arguments import real, truth
 from numbasht.healpy._fields import alike, resized
 from numbasht.healpy._original import from_healpy
 from numbasht.healpy._triangle import Triangle
@@ -22,7 +22,7 @@ def _spins(fields: int, polarised: bool) -> list[int]:
 
 def gaussian(alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any) -> Array | None:
     """The beam in the library of `alms`, or None if it has no width."""
-    width = angle("fwhm", fwhm) / _FWHM_PER_SIGMA if sigma is None else angle("sigma", sigma)
+    width = real("fwhm", fwhm, "rad") / _FWHM_PER_SIGMA if sigma is None else real("sigma", sigma, "rad")
     if width == 0:
         return None
     l, spin = np.arange(lmax + 1), np.array(_spins(alms.shape[-2], polarised))[:, None]
@@ -45,8 +45,8 @@ def beam(alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any, beam_wi
 
 def pixel_window(alms: Array, lmax: int, polarised: bool, pixwin: Any, nside: int) -> Array | None:
     """`pixwin` is a flag, one window, or a pair for temperature and polarisation."""
-    if pixwin is None or isinstance(pixwin, int | np.bool_ | np.integer):
-        if not pixwin:
+    if pixwin is None or isinstance(pixwin, (int, float)) or getattr(pixwin, "ndim", None) == 0:
+        if not truth("pixwin", pixwin):
             return None
         pixwin = from_healpy("pixwin", "pixwin=True", ImportError)(nside, pol=True)
     window = as_double(alike("pixwin", pixwin, alms))

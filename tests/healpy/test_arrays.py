@@ -134,12 +134,50 @@ def test_in_place(library, rng):
         lambda: ours.smoothalm(array, 0.3),
         lambda: ours.smoothalm([array], 0.3),
         lambda: ours.almxfl(array, [1], inplace=True),
-        lambda: ours.alm2map(array, NSIDE, inplace=True),
+        lambda: ours.alm2map(array, NSIDE, fwhm=0.3, inplace=True),
     ):
         with pytest.raises(TypeError, match=r"JAX array.*inplace=False"):
             call()
 
 
+def test_sets_of_different_sizes(library, rng):
+    sets = [random_alms(rng, lmax=lmax) for lmax in (3, 5)]
+    arrays = [library.put(alm) for alm in sets]
+    smoothed = whole(library, lambda arrays: ours.smoothalm(arrays, 0.3, inplace=False))(arrays)
+    library.check(smoothed, healpy.smoothalm([alm.copy() for alm in sets], 0.3))
+    if library.name != "jax":
+        ours.rotate_alm(arrays, 1, 2, 3)
+        for alm, lmax in zip(sets, (3, 5), strict=True):
+            alm[: lmax + 1].imag = 0
+            healpy.rotate_alm(alm, 1, 2, 3)
+        library.check(arrays, sets)
+
+
+def test_scalars_as_arrays_of_one_entry(library, rng):
+    maps = rng.normal(size=(3, NPIX))
+    fwhm, lmax, pol = (library.put([value]) for value in (0.2, 9, False))
+    found = ours.smoothing(maps, fwhm, lmax=lmax, pol=pol)
+    assert_same(found, healpy.smoothing(maps, 0.2, lmax=9, pol=False))
+
+
+def test_a_masked_array_in_a_list_of_device_arrays(library, rng):
+    maps, mask = rng.normal(size=(2, NPIX)), rng.random(NPIX) < 0.3
+    smooth = whole(library, lambda first: ours.smoothing([first, np.ma.array(maps[1], mask=mask)], pol=False))
+    expected = healpy.smoothing([maps[0], np.where(mask, ours.UNSEEN, maps[1])], pol=False)
+    library.check(smooth(library.put(maps[0])), expected)
+
+
+@pytest.mark.filterwarnings("error:overflow")
+def test_half_precision(library, rng):
+    maps = rng.normal(size=NPIX).astype(np.float16)
+    expected = healpy.smoothing(maps.astype(float), 0.2)
+    assert_same(ours.smoothing(maps, 0.2), expected)
+    library.check(whole(library, lambda maps: ours.smoothing(maps, 0.2))(library.put(maps)), expected)
+    residual = healpy.map2alm_lsq(maps.astype(float), 4, 4)[1]
+    assert ours.map2alm_lsq(library.put(maps), 4, 4)[1] == pytest.approx(residual, rel=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:the random numbers are drawn once")
 def test_spectra_on_a_device_keep_healpys_realisation(library):
     def draw(cls):
         return ours.synalm([*cls[:3], None], new=True, rng=np.random.RandomState(5))

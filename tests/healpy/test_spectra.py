@@ -1,5 +1,7 @@
 """`numbasht.healpy`'s spectra, filters and simulations, against healpy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,17 @@ def test_nspec_counts_spectra_and_never_degrees(rng):
         assert_same(ours.anafast(maps, nspec=nspec), healpy.anafast(maps, nspec=nspec))
     assert_same(ours.alm2cl(alms[0], nspec=1), healpy.alm2cl(alms[0]))
     assert_same(ours.anafast(maps[0], nspec=1), healpy.anafast(maps[0]))
+
+
+def test_a_few_spectra_of_many_fields_need_no_table_of_all_pairs(rng):
+    alms = random_alms(rng, 3000, lmax=2)
+    assert_same(ours.alm2cl(alms, nspec=2), healpy.alm2cl(alms[:2], nspec=2))
+    tracemalloc.start()
+    try:
+        ours.alm2cl(alms, nspec=2)
+        assert tracemalloc.get_traced_memory()[1] < alms.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (3,)])

@@ -190,6 +190,24 @@ def test_t_e_and_b_rotate_in_place_as_in_healpy(rng, form):
     assert error(alms, expected) < 1e-14
 
 
+@pytest.mark.parametrize("theta", [0.0, 1e-4, 1.1, np.pi])
+@pytest.mark.parametrize("decimals", [3, 4])
+def test_a_rounded_matrix_is_as_good_as_its_digits(rng, theta, decimals):
+    alm = random_alm(rng, 5)
+    expected = by_ducc(alm, 5, 0.3, theta, -2.0)
+    hp.rotate_alm(alm, matrix=Rotation.from_euler("ZYZ", [0.3, theta, -2.0]).as_matrix().round(decimals))
+    assert error(alm, expected) < 5 * 10.0**-decimals
+
+
+def test_a_list_of_different_sizes_is_checked_before_any_is_rotated(method, rng):
+    alms = [random_alm(rng, L) for L in (4, 9, 1)]
+    expected = [by_ducc(alm, L, *ANGLES) for alm, L in zip(alms, (4, 9, 1), strict=True)]
+    with pytest.raises(ValueError, match="alm has 5 coefficients"):
+        hp.rotate_alm([*alms, np.ones(5, complex)], *ANGLES[::-1], method=method)
+    hp.rotate_alm(alms, *ANGLES[::-1], method=method)
+    assert max(map(error, alms, expected)) < 1e-14
+
+
 def test_imaginary_parts_at_m_0_count_as_zero(rng):
     alm = random_alm(rng, 5)
     expected = by_ducc(alm, 5, *ANGLES)
@@ -249,6 +267,8 @@ def test_bad_arguments_of_rotate_flms(L, rotation, kind, message):
         (np.ones(10, complex), {"theta": np.nan}, ValueError, "theta must be finite"),
         (np.ones(10, complex), {"matrix": np.eye(2)}, ValueError, r"matrix must be real with shape \(3, 3\)"),
         (np.ones(10, complex), {"matrix": 2 * np.eye(3)}, ValueError, "matrix must be a rotation"),
+        (np.ones(10, complex), {"matrix": np.eye(3) + 0.01}, ValueError, "matrix must be a rotation"),
+        (np.ones(10, complex), {"method": ["cpu"]}, TypeError, "method must be one of"),
         (np.ones(10, complex), {"matrix": -np.eye(3)}, ValueError, "matrix must be a rotation"),
     ],
 )
