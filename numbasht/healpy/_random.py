@@ -24,12 +24,15 @@ def _jax_repeats() -> bool:
 
 def _torch_repeats(torch: Any) -> bool:
     """Under `export`, `make_fx`, `jit.trace` or `vmap`."""
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    core = torch._C
     return bool(
         torch.compiler.is_exporting()
-        or torch.jit.is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-        or any(transform.key().name == "Vmap" for transform in transforms)
+        or core._is_tracing()
+        or (core._len_torch_dispatch_stack() and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY))
+        or (
+            core._are_functorch_transforms_active()
+            and any(each.key().name == "Vmap" for each in core._functorch.get_interpreter_stack())
+        )
     )
 
 
@@ -52,6 +55,9 @@ def _warn_if_frozen(rng: Any) -> None:
 
 def normal_source(rng: Any) -> Callable[[tuple[int, ...]], Array]:
     """A function from a shape to numbers. None stands for NumPy's global state, which healpy draws from."""
+    if rng is None:
+        _warn_if_frozen(rng)
+        return np.random.standard_normal
     if is_instance(rng, "jax", "Array"):
         return lambda shape: sys.modules["jax"].random.normal(rng, shape)
     if not isinstance(rng, (int, np.integer, np.random.SeedSequence)):
@@ -63,7 +69,7 @@ def normal_source(rng: Any) -> Callable[[tuple[int, ...]], Array]:
         rng = np.random.default_rng(integer("rng", rng, 0))
     elif isinstance(rng, np.random.SeedSequence | np.random.BitGenerator):
         rng = np.random.default_rng(rng)
-    draw = getattr(np.random if rng is None else rng, "standard_normal", None)
+    draw = getattr(rng, "standard_normal", None)
     if draw is None:
         raise TypeError(f"rng must be a seed, a NumPy, CuPy or PyTorch generator, or a JAX key; got {rng!r}")
     return lambda shape: draw(size=shape)

@@ -60,16 +60,9 @@ MASKED = {
     "Masked": lambda values, mask: masked.Masked(values, mask),
     "QTable": lambda values, mask: table.QTable([table.MaskedColumn(values, "T", mask, unit="uK")])["T"],
 }
-_NOT_YET_ZERO = pytest.mark.xfail(strict=True, reason="host_array does not yet read astropy's Masked as zero")
-KINDS = [
-    "numpy",
-    "hard",
-    "Table",
-    *(pytest.param(kind, marks=_NOT_YET_ZERO) for kind in ("Masked", "QTable")),
-]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MASKED)
 def test_smoothing_marks_masked_pixels(method, rng, kind):
     maps, mask = rng.normal(size=(3, NPIX)), rng.random((3, NPIX)) < 0.3
     mask[1] = False
@@ -81,7 +74,7 @@ def test_smoothing_marks_masked_pixels(method, rng, kind):
     assert not np.shares_memory(result.mask, given[0].mask)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MASKED)
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_in_place_keeps_masked_degrees_and_what_they_hide(alm, kind, name):
     given, theirs = MASKED[kind](alm.copy(), L < 2), alm.copy()
@@ -91,7 +84,7 @@ def test_in_place_keeps_masked_degrees_and_what_they_hide(alm, kind, name):
     assert_same(np.asarray(given), np.where(L < 2, alm, theirs))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MASKED)
 def test_a_rotation_unmasks_the_entries_that_it_fills(alm, kind):
     given, expected = MASKED[kind](alm.copy(), M == 1), np.where(M == 1, 0, alm)
     ours.rotate_alm(given, 1, 2, 3)
