@@ -36,6 +36,11 @@ def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
     return None
 
 
+def is_concrete(*arrays: Any) -> bool:
+    """Whether a call on this source and these operands runs at once, and may be given `out` or `into`."""
+    return _framework(arrays) is None
+
+
 def _under_autocast(tensor: Any) -> Any:
     """There half precision stands for single, and the next layer would refuse a result in double."""
     if tensor.dtype.itemsize != 2:

@@ -36,6 +36,19 @@ def transposed(call: Call, single: bool) -> Call:
     return replace(call, operator=call.operator.transposed, single=single)
 
 
+@lru_cache(256)
+def swapped(call: Call, single: bool) -> Call | None:
+    """The call that takes a change of the operand, with the source for its operand, if there is one."""
+    operator = call.operator.swapped
+    return None if operator is None else replace(call, operator=operator, single=single)
+
+
+def for_each_map(call: Call, array: Array, change: Array) -> Array:
+    """A `change` of the operand, with the batch axes of the source `array`."""
+    batch = call.operator.source.batch_of(tuple(array.shape))
+    return namespace(change).broadcast_to(change, batch + call.operator.operands[0].shape)
+
+
 def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """A mapped call's arrays as those of one call, whose batch has the mapped axis first."""
     xp, operator = namespace(arrays[0]), call.operator

@@ -102,23 +102,36 @@ def _keep(ctx: Any, call: Call, arrays: Sequence[Array], tables: Tables | None =
         ctx.save_for_backward(array if ctx.moves_operands or call.operator.skips_unseen else None, *operands)
 
 
+def _as_dtype(gradient: Array, dtype: torch.dtype) -> Array:
+    return (
+        gradient if gradient.dtype == dtype else (gradient if dtype.is_complex else gradient.real).to(dtype)
+    )
+
+
 def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
     operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
     if cotangent is None:
         return (None,) * (2 + len(operands))
     cotangent = plain_tensor("a gradient", cotangent)
     plain = not (torch.is_grad_enabled() or is_watched(cotangent))
-    transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
-    gradient = (_run if plain else apply)(transposed, (cotangent, *operands), ctx.tables)
+    run = _run if plain else apply
+    swapped = rules.swapped(ctx.call, False) if ctx.moves_operands else None
     slopes = [None] * len(operands)
-    if ctx.moves_operands:
+    if swapped is not None:
+        (operand,) = operands
+        slope = run(rules.transposed(swapped, rules.is_single(operand)), (cotangent, array), None)
+        slopes = [_as_dtype(slope.sum_to_size(operand.shape), operand.dtype)]
+        if not ctx.needs_input_grad[1]:
+            return None, None, *slopes
+    transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
+    gradient = run(transposed, (cotangent, *operands), ctx.tables)
+    if ctx.moves_operands and swapped is None:
         change, pull_back = torch.func.vjp(
             lambda *changes: operator.source_change(array, tuple(operands), changes),
             *map(torch.zeros_like, operands),
         )
         slopes = pull_back(gradient.to(change.dtype))
-    if gradient.dtype != ctx.dtype:
-        gradient = (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype)
+    gradient = _as_dtype(gradient, ctx.dtype)
     if operator.skips_unseen and plain:  # one launch in place of four, which the compiler cannot trace
         gradient = rules.where_seen(array, gradient, torch.ops.aten.hardshrink_backward.default)
     elif operator.skips_unseen:
@@ -156,6 +169,13 @@ class _Derivatives(torch.autograd.Function):
         if tangent is not None and operator.skips_unseen:
             tangent = rules.where_seen(array.detach(), tangent)
         if any(change is not None for change in changes):
+            single = rules.result_type(ctx.call, array)[1].char in "fF"
+            if (swapped := rules.swapped(ctx.call, single)) is not None:
+                change = rules.for_each_map(ctx.call, array, plain_tensor("a tangent", changes[0]))
+                moved = apply(swapped, (change, array))
+                if tangent is None:
+                    return moved
+                return moved + apply(ctx.call, (plain_tensor("a tangent", tangent), *operands))
             given = (
                 torch.zeros_like(each) if change is None else change
                 for each, change in zip(operands, changes, strict=True)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numbasht._arrays.namespace import Array
 from numbasht._backends.base import Backend, Launch
-from numbasht._geometry.problem import Problem, Space
+from numbasht._geometry.problem import Problem, Space, make_problem
 from numbasht.kernels.records import Numbers, Operand
 
 
@@ -67,6 +67,7 @@ class Operator(ABC):
     problem: Problem  # with `transforms`, it chooses the device and the configuration
     transforms = 1  # of `problem`, that one source array is worth
     skips_unseen = False  # whether UNSEEN entries of the source count as zero, so that their gradient is zero
+    in_place = False  # whether the target is the source's own memory, which the caller must give as `into`
 
     @property
     @abstractmethod
@@ -110,6 +111,29 @@ class Operator(ABC):
         """With arrays taken as lists of real numbers, and for the same operands."""
         raise NotImplementedError
 
+    @property
+    def swapped(self) -> Operator | None:
+        """With the source and the operand exchanged, if it is linear in both. Else see `source_change`."""
+        return None
+
     def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:
         """The change of the source that has the effect of small `changes` of the operands, in array code."""
         raise NotImplementedError
+
+
+class _NoTables:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+
+class Light(Operator):
+    """A pass over memory with no tables, which is never worth a copy to a GPU."""
+
+    problem = make_problem(1)
+
+    @property
+    def tables_key(self) -> Hashable:
+        return "light"
+
+    def make_tables(self, backend: Backend) -> Tables:
+        return _NoTables(backend)

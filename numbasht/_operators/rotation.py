@@ -44,14 +44,16 @@ class Rotation(Operator):
     operands = (Space("rotation", (3, 2), False, "three Euler angles"),)
     problem: Problem
     backwards: bool = False
+    in_place: bool = False
 
     @classmethod
-    def checked(cls, L: Any, layout: Any = "2d", backwards: Any = False) -> Rotation:
-        return cls(make_problem(L, layout=layout), flag("backwards", backwards))
+    def checked(cls, L: Any, layout: Any = "2d", backwards: Any = False, in_place: Any = False) -> Rotation:
+        return cls(make_problem(L, layout=layout), flag("backwards", backwards), flag("in_place", in_place))
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"L": self.problem.L, "layout": self.problem.arguments["layout"], "backwards": self.backwards}
+        own = {"L": self.problem.L, "layout": self.problem.arguments["layout"], "backwards": self.backwards}
+        return own | ({"in_place": True} if self.in_place else {})
 
     @cached_property
     def source(self) -> Space:

@@ -76,13 +76,29 @@ class SphereTables:
 
 @dataclass(frozen=True)
 class Harmonic(Operator):
+    """The last three fields are for the packed layout, and save passes over memory."""
+
     name = "harmonic"
     problem: Problem
     direction: Direction
     iterations: int = 0
+    window: bool = (
+        False  # whether an operand [..., l], which is never differentiated, multiplies the coefficients
+    )
+    curl: bool = True  # whether a spin field's coefficients have B as well as E
+    cut: range = range(0)  # rings that count as zero
 
     @classmethod
-    def checked(cls, direction: Any, iter: Any = 0, **arguments: Any) -> Harmonic:
+    def checked(
+        cls,
+        direction: Any,
+        iter: Any = 0,
+        window: Any = False,
+        curl: Any = True,
+        cut_start: Any = 0,
+        cut_stop: Any = 0,
+        **arguments: Any,
+    ) -> Harmonic:
         problem, direction = (
             make_problem(**arguments),
             Direction(*(flag("direction", each) for each in direction)),
@@ -90,19 +106,42 @@ class Harmonic(Operator):
         iterations = integer("iter", iter, 0)
         if direction.weighted:
             problem.check_analysis()
-        return cls(problem, direction, iterations if direction.weighted and not problem.grid.exact else 0)
+        iterations = iterations if direction.weighted and not problem.grid.exact else 0
+        stop = integer("cut_stop", cut_stop, 0, len(problem.grid.rings))
+        window, curl, cut = (
+            flag("window", window),
+            flag("curl", curl),
+            range(integer("cut_start", cut_start, 0, stop), stop),
+        )
+        if (window or cut or not curl) and not problem.packed:
+            raise ValueError("window, curl and a cut need the packed layout; got the 2d layout")
+        return cls(problem, direction, iterations, window, curl, cut)
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"direction": self.direction, "iter": self.iterations, **self.problem.arguments}
+        own: dict[str, Any] = {"direction": self.direction, "iter": self.iterations}
+        own |= {"window": True} if self.window else {}
+        own |= {} if self.curl else {"curl": False}
+        own |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
+        return own | self.problem.arguments
+
+    @cached_property
+    def _coefficients(self) -> Space:
+        space = self.problem.coefficients
+        return space if self.curl else replace(space, shape=(1, space.shape[-1]))
+
+    @cached_property
+    def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
+        shape = *self._coefficients.shape[:-1], self.problem.L
+        return (Space("window", shape, False, f"L={self.problem.L}"),) * self.window
 
     @cached_property
     def source(self) -> Space:
-        return self.problem.maps if self.direction.analyses else self.problem.coefficients
+        return self.problem.maps if self.direction.analyses else self._coefficients
 
     @cached_property
     def target(self) -> Space:
-        return self.problem.coefficients if self.direction.analyses else self.problem.maps
+        return self._coefficients if self.direction.analyses else self.problem.maps
 
     @property
     def skips_unseen(self) -> bool:  # type: ignore[override]
@@ -175,7 +214,7 @@ class Harmonic(Operator):
         return [*improve(first), Repeated(tables.backend.fused(improve(estimate)), self.iterations - 1)]
 
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
-        source, target, maps, _ = ends
+        source, target, maps, operands = ends
         coefficients, route, adjoint = tables.coefficients, self._route(tables), self.direction.analyses
         buffers = {
             name: tables.backend.workspace(name, size)
@@ -189,7 +228,17 @@ class Harmonic(Operator):
             ((target, source), (after, before)) if adjoint else ((source, target), (before, after))
         )
         stages = [
-            [coefficients.pack(flm, outer, maps, adjoint, self.direction.plain)],
+            [
+                coefficients.pack(
+                    flm,
+                    outer,
+                    maps,
+                    adjoint,
+                    self.direction.plain,
+                    operands[0] if self.window else None,
+                    self.curl,
+                )
+            ],
             self._refinement(tables, buffers, maps) if self.iterations else [],
             [
                 coefficients.sweep(
@@ -198,6 +247,6 @@ class Harmonic(Operator):
             ],
             [route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)],
             route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
-            route.pixels.fft(pixel_modes, f, maps, adjoint, self.skips_unseen),
+            route.pixels.fft(pixel_modes, f, maps, adjoint, self.skips_unseen, self.cut),
         ]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

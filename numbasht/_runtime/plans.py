@@ -24,10 +24,11 @@ _lock = new_lock()
 
 
 def _default_limit(backends: list[Backend]) -> int:
-    """The two newest always fit, or a loop over scalar and polarised maps would plan twice in each round."""
+    """The two newest with tables always fit, or a loop over I, Q and U would plan twice in each round."""
     device = getattr(backends[0], "device", None)
     share = _HOST_BYTES if device is None else device.memory_bytes // _GPU_SHARE
-    return max(share, sum(backend.nbytes for backend in backends[:2]))
+    with_tables = [rank for rank, backend in enumerate(backends) if backend.table_bytes][:2]
+    return max(share, sum(backend.nbytes for backend in backends[: max(with_tables, default=0) + 1]))
 
 
 def _trim(newest: Tables) -> None:

@@ -116,7 +116,7 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
         operands.append(Operand(numbers(memory, single), 0 if shared else space.parts))
     source, *others, target = operands
     launches = operator.launches(tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
-    touch = backend.first_touch(memory, ends[-1].map_bytes * maps)
+    touch = [] if operator.in_place else backend.first_touch(memory, ends[-1].map_bytes * maps)
     program = Program(backend.fused(touch + launches), ends[:-1], ends[-1])
     _remember(backend, (operator.key, maps, forms), program)
     return program

@@ -11,7 +11,7 @@ from numbasht._geometry.problem import Problem
 from numbasht._tables.groups import GroupTable
 from numbasht.kernels import packing, recurrence, vectors
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Groups, Numbers, Spins, Sweeps
+from numbasht.kernels.records import Groups, Numbers, Operand, Spins, Sweeps
 
 
 class Coefficients:
@@ -49,12 +49,22 @@ class Coefficients:
     def _origins(self) -> Memory:
         return self.backend.upload(self.table.origins)
 
-    def pack(self, flm: Numbers, coefficients: Memory, maps: int, adjoint: bool, plain: bool) -> Launch:
+    def pack(
+        self,
+        flm: Numbers,
+        coefficients: Memory,
+        maps: int,
+        adjoint: bool,
+        plain: bool,
+        window: Operand | None,
+        curl: bool,
+    ) -> Launch:
         p, table = self.problem, self.table
         component_size = p.coefficients.size // (2 if p.components else 1)
-        layout = p.L, p.mmax, p.L_lower, p.packed, component_size, plain
+        layout = p.L, p.mmax, p.L_lower, p.packed, component_size, 2 if p.components and curl else 1, plain
+        windowing = window is not None, window or Operand(flm, 0)
         args = packing.Packing(
-            flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout
+            flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout, *windowing
         )
         orders = p.L if adjoint and not p.packed else p.mmax + 1
         return self.backend.each(packing.unpack if adjoint else packing.pack, args, (orders, p.L, maps))

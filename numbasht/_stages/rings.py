@@ -13,11 +13,12 @@ from numbasht._stages.coefficients import Coefficients
 from numbasht._tables.lines import column, ring_lines, turns_of
 from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
 from numbasht.kernels import modes, nested, recurrence
+from numbasht.kernels import pixels as pixel_kernels
 from numbasht.kernels.angles import exact_angle
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda.resampling import TARGET_PAIRS
 from numbasht.kernels.meridians import RingModes
-from numbasht.kernels.pixels import Pixels
+from numbasht.kernels.pixels import Cut, Pixels
 from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts, numbers
 
 
@@ -133,18 +134,26 @@ class Rings:
         return [self.backend.each(modes.turn_modes, args, (self.problem.mmax + 1, count, maps))]
 
     def fft(
-        self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool
+        self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool, cut: range
     ) -> list[Launch]:
         space, nest = self.problem.maps, self.problem.nest
         in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
-        pixels = Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen)
+        pixels = Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen, self._cut(cut))
         ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
+        if cut and not adjoint:
+            box = pixels.cut.length, self.problem.signs, maps
+            ffts = [*ffts, self.backend.each(pixel_kernels.clear_cut, pixels, box)]
         ends = (f, in_ring_order) if adjoint else (in_ring_order, f)
         turn, reorder = (
             self._turn(ring_modes, maps, adjoint),
             [self._reorder(*ends, maps, adjoint)] if nest else [],
         )
         return reorder + ffts + turn if adjoint else turn + ffts + reorder
+
+    def _cut(self, rings: range) -> Cut:
+        grid = self.problem.grid
+        first, stop = (int(grid.lengths[:ring].sum()) for ring in (rings.start, rings.stop))
+        return Cut(first, first + grid.size * (not self.problem.real), stop - first)
 
     def _reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
         space, nside = self.problem.maps, self.problem.grid.nside or 1

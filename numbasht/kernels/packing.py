@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
 from numbasht.kernels.language import Complexes, Longs, inline, load, store
-from numbasht.kernels.pixels import read_complex, write_complex
-from numbasht.kernels.records import Numbers, Spins, spin_number
+from numbasht.kernels.pixels import read_complex, read_real, write_complex
+from numbasht.kernels.records import Numbers, Operand, Spins, spin_number
 
 
 class Packing(NamedTuple):
@@ -25,8 +25,11 @@ class Packing(NamedTuple):
     mmax: int
     L_lower: int
     packed: int
-    component_size: int  # of one array in the caller's layout; packed spin fields have two, E and B
+    component_size: int  # of one array in the caller's layout
+    components: int  # packed spin fields have E and B, or E alone
     plain: int
+    windowed: int
+    window: Operand  # [component, l], which multiplies packed coefficients
 
 
 @inline
@@ -38,7 +41,7 @@ def _signs(m: int, spin: int) -> tuple[float, float]:
 @inline
 def _position(args: Packing, m: int, l: int, map_index: int) -> int:
     if args.packed:
-        return map_index * args.spins.signs * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
+        return map_index * args.components * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
     return map_index * args.component_size + l * (2 * args.L - 1) + args.L - 1 + m
 
 
@@ -63,16 +66,27 @@ def _read(args: Packing, at: int, m: int) -> complex:
 
 
 @inline
+def _windowed(args: Packing, value: complex, component: int, l: int, map_index: int) -> complex:
+    if not args.windowed:
+        return value
+    return scaled(
+        value, read_real(args.window.numbers, map_index * args.window.stride + component * args.L + l)
+    )
+
+
+@inline
 def pack(args: Packing, m: int, l: int, map_index: int) -> None:
     spin, own = _own_place(args, m, l, map_index) if l >= m else (0, -1)
     if own < 0:
         return
     at = _position(args, m, l, map_index)
     if args.spins.signs == 1:
-        store(args.coefficients, own, _read(args, at, m))
+        store(args.coefficients, own, _windowed(args, _read(args, at, m), 0, l, map_index))
         return
     if args.packed:
-        e, b = _read(args, at, m), _read(args, at + args.component_size, m)
+        e, b = _windowed(args, _read(args, at, m), 0, l, map_index), 0j
+        if args.components == 2:
+            b = _windowed(args, _read(args, at + args.component_size, m), 1, l, map_index)
         plus, minus = -(e + times_i(b)), scaled(conj(e - times_i(b)), -alternating(m))
     else:
         plus, minus = read_complex(args.flm, at), read_complex(args.flm, at - 2 * m)
@@ -103,8 +117,10 @@ def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
         if m:
             write_complex(args.flm, at - 2 * m, minus)
     elif l >= m and args.spins.signs == 1:
-        write_complex(args.flm, at, plus)
+        write_complex(args.flm, at, _windowed(args, plus, 0, l, map_index))
     elif l >= m:
         mirror = scaled(conj(minus), alternating(m))
-        write_complex(args.flm, at, scaled(plus + mirror, -0.5))
-        write_complex(args.flm, at + args.component_size, scaled(times_i(plus - mirror), 0.5))
+        write_complex(args.flm, at, _windowed(args, scaled(plus + mirror, -0.5), 0, l, map_index))
+        if args.components == 2:
+            b = _windowed(args, scaled(times_i(plus - mirror), 0.5), 1, l, map_index)
+            write_complex(args.flm, at + args.component_size, b)

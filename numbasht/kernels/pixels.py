@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 
 from numbasht.kernels.language import advance, inline, load, narrow, store
 from numbasht.kernels.modes import Line
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.records import Numbers, Operand
 
 UNSEEN = -1.6375e30
 UNSEEN_TOLERANCE = 1e-5 * abs(UNSEEN)  # wide enough for single precision, and for arithmetic on a map
+
+
+class Cut(NamedTuple):
+    """Lines' parts that count as zero: those that start less than `length` past these offsets."""
+
+    real_part: int = 0
+    imaginary_part: int = 0
+    length: int = 0
 
 
 class Pixels(NamedTuple):
@@ -17,6 +25,16 @@ class Pixels(NamedTuple):
     interleaved: int  # 1 if the array is complex
     map_stride: int  # in real numbers
     skip_unseen: int
+    cut: Cut = Cut()
+
+
+class Marking(NamedTuple):
+    source: Numbers
+    original: Operand
+    target: Numbers
+    size: int
+    mark: float
+    copies: int  # 0 if `target` is `source`
 
 
 class Parts(NamedTuple):
@@ -77,10 +95,15 @@ def seen_part(value: float) -> float:
 
 @inline
 def cleaned(pixels: Pixels, line: Line, value: complex) -> complex:
-    """What `read_pixel` gave, without UNSEEN values or a part that the line lacks."""
+    """What `read_pixel` gave, without UNSEEN values, or a part that the line lacks or that is cut."""
     if pixels.skip_unseen:
         value = complex(seen_part(value.real), seen_part(value.imag))
-    return value if line.imaginary_part >= 0 else complex(value.real, 0.0)
+    cut = pixels.cut
+    no_real = (cut.real_part <= line.real_part) & (line.real_part < cut.real_part + cut.length)
+    is_cut = (cut.imaginary_part <= line.imaginary_part) & (
+        line.imaginary_part < cut.imaginary_part + cut.length
+    )
+    return complex(0.0 if no_real else value.real, 0.0 if is_cut | (line.imaginary_part < 0) else value.imag)
 
 
 @inline
@@ -89,3 +112,19 @@ def write_pixel(parts: Parts, pixel: int, value: complex) -> None:
     parts.real[at] = value.real
     if parts.both:
         parts.imaginary[at] = value.imag
+
+
+@inline
+def clear_cut(pixels: Pixels, index: int, part: int, map_index: int) -> None:
+    """The transpose of reading with a cut, for maps of real numbers."""
+    first = pixels.cut.imaginary_part if part else pixels.cut.real_part
+    write_real(pixels.numbers, map_index * pixels.map_stride + first + index, 0.0)
+
+
+@inline
+def mark_unseen(args: Marking, index: int, _row: int, map_index: int) -> None:
+    at, original = map_index * args.size + index, args.original
+    if abs(read_real(original.numbers, map_index * original.stride + index) - UNSEEN) <= UNSEEN_TOLERANCE:
+        write_real(args.target, at, args.mark)
+    elif args.copies:
+        write_real(args.target, at, read_real(args.source, at))

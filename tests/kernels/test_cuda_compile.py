@@ -15,11 +15,13 @@ from numbasht._backends.cuda.config import configure
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
+from numbasht._operators.marks import Marks
+from numbasht._operators.products import Product
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection, strided, timing
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.cuda.compiler import compile_kernel
-from numbasht.kernels.records import numbers
+from numbasht.kernels.records import Operand, numbers
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.scripts import run_script
 
@@ -30,6 +32,7 @@ except importlib.metadata.PackageNotFoundError:
 
 # The kernels are fitted to recent assemblers. On the H100, those up to CUDA 13.0 spill one value from a few.
 SPILLED_BYTES = 8 if pytest.importorskip("cuda.bindings.nvjitlink").version() <= (13, 0) else 0
+PRODUCT = {"weights": "noise", "L": 3, "mmax": 2, "fields": 2, "pairs": 3, "degrees": 3, "storage": "key"}
 INSTRUCTIONS = {"T4": set(), "A100": {"m8n8k4"}, "H100": {"m16n8k4"}}
 
 
@@ -60,6 +63,14 @@ def launches(card):
         )
         timing._fill_with_noise(backend, spare, 0)
         numbasht.rotate_flms(np.ones((4, 7)), 4, (0.1, 0.2, 0.3), method="cuda")
+        for operator in (
+            Product.checked(given="left", wanted="matrix", **PRODUCT),
+            Product.checked(given="matrix", wanted="left", **PRODUCT),
+            Marks(5),
+        ):
+            operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
+        packed = make_problem(4, 0, 2, "healpix", layout="packed")
+        Harmonic(packed, FORWARD_ADJOINT, cut=range(2, 4)).launches(SphereTables(packed, backend), ends)
         numbasht.wigner.forward(
             numbasht.wigner.inverse(np.ones((3, 4, 7)), 4, 2, method="cuda"), 4, 2, method="cuda"
         )

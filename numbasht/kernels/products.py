@@ -1,0 +1,168 @@
+"""The derivatives of the form  Σ_pairs Σ_lm weight(l, m) Re(conj(left[i, lm]) matrix[pair, l] right[j, lm]).
+
+Coefficients are in the packed layout. The pairs (i, j), i >= j, go by diagonals, the main one first.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from numbasht.kernels.arithmetic import conj, scaled
+from numbasht.kernels.language import Doubles, advance, divide, inline
+from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
+from numbasht.kernels.records import Numbers
+
+SLAB = 64  # orders that one thread sums
+LANES_LOG2 = 5  # neighbouring threads take this many degrees, and then the same ones of the next pair
+
+
+class Table(NamedTuple):
+    """An array [set, row, entry]. Steps count its own numbers, real or complex."""
+
+    numbers: Numbers
+    set_step: int
+    row_step: int
+    is_complex: int
+    imaginary_step: int  # if it is real and this is not 0, imaginary parts lie that much further on
+
+
+class Weights(NamedTuple):
+    off_axis: float  # of m > 0
+    real_axis: int  # whether imaginary parts at m = 0 count as zero
+    averaged: int  # whether to divide by 2 l + 1
+
+
+class Sizes(NamedTuple):
+    L: int
+    mmax: int
+    fields: int
+    pairs: int
+    degrees: int  # of the matrix, which is zero beyond them
+
+
+class Multiplication(NamedTuple):
+    source: Table
+    matrix: Table
+    target: Table
+    sizes: Sizes
+    weights: Weights
+    adjoint: int  # from left to right
+    span: int  # the fields that one thread writes: one, or all of them if they mix
+
+
+class Summation(NamedTuple):
+    left: Table
+    right: Table
+    matrix: Table
+    sizes: Sizes
+    weights: Weights
+    partial_sums: Doubles  # [set, slab, part, pair, degree]
+    slabs: int
+
+
+@inline
+def origin(L: int, m: int) -> int:
+    """Where degree 0 of order m would be."""
+    return (m * (2 * L - 1 - m)) >> 1
+
+
+@inline
+def _start(table: Table, number: int, row: int) -> int:
+    return number * table.set_step + row * table.row_step
+
+
+@inline
+def _read(table: Table, at: int) -> complex:
+    if table.is_complex:
+        return read_complex(table.numbers, at)
+    imaginary = read_real(table.numbers, at + table.imaginary_step) if table.imaginary_step else 0.0
+    return complex(read_real(table.numbers, at), imaginary)
+
+
+@inline
+def _write(table: Table, at: int, value: complex) -> None:
+    if table.is_complex:
+        write_complex(table.numbers, at, value)
+        return
+    write_real(table.numbers, at, value.real)
+    if table.imaginary_step:
+        write_real(table.numbers, at + table.imaginary_step, value.imag)
+
+
+@inline
+def multiply(args: Multiplication, l: int, m: int, layer: int) -> None:
+    """It goes from the last field to the first, so that `left` may take the place of `right`."""
+    if l < m:
+        return
+    sizes, weights = args.sizes, args.weights
+    number, first = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
+    at, real = origin(sizes.L, m) + l, m == 0 and weights.real_axis != 0
+    weight = weights.off_axis if m else 1.0
+    if weights.averaged:
+        weight /= 2 * l + 1
+    field = first + args.span
+    while field > first:
+        field -= 1
+        total, pair, other, length = 0j, field, field, sizes.fields
+        while 0 <= other < sizes.fields and pair < sizes.pairs and l < sizes.degrees:
+            factor = _read(args.matrix, _start(args.matrix, number, pair) + l)
+            value = _read(args.source, _start(args.source, number, other) + at)
+            total += (conj(factor) if args.adjoint else factor) * (
+                complex(value.real, 0.0) if real else value
+            )
+            pair += length if args.adjoint else length - 1  # the same field's, on the next diagonal
+            other += 1 if args.adjoint else -1
+            length -= 1
+        _write(args.target, _start(args.target, number, field) + at, scaled(total, weight))
+
+
+@inline
+def _fields_of(pair: int, fields: int) -> tuple[int, int]:
+    after = ((fields * (fields + 1)) >> 1) - 1 - pair
+    shorter = int(0.5 * math.sqrt(8.0 * after + 1.0) - 0.5)  # the diagonals after this pair's
+    right = shorter - after + ((shorter * (shorter + 1)) >> 1)
+    return right + fields - 1 - shorter, right
+
+
+@inline
+def _partial_sum(args: Summation, number: int, slab: int, entry: int) -> Doubles:
+    size = (1 + args.matrix.is_complex) * args.sizes.pairs * args.sizes.degrees
+    return advance(args.partial_sums, (number * args.slabs + slab) * size + entry)
+
+
+@inline
+def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
+    """Neighbouring threads read neighbouring coefficients, and the pairs share them through the cache."""
+    sizes = args.sizes
+    tile, pair = divide(column >> LANES_LOG2, sizes.pairs)
+    number, slab = divide(layer, args.slabs)
+    l, m = (tile << LANES_LOG2) + (column & ((1 << LANES_LOG2) - 1)), slab * SLAB
+    if l < m or l >= sizes.degrees:
+        return
+    i, j = _fields_of(pair, sizes.fields)
+    left, right = _start(args.left, number, i), _start(args.right, number, j)
+    total, at, last = 0j, origin(sizes.L, m) + l, min(l, sizes.mmax, m + SLAB - 1)
+    while m <= last:
+        a, b = _read(args.left, left + at), _read(args.right, right + at)
+        if m:
+            total += scaled(a * conj(b), args.weights.off_axis)
+        else:
+            total = complex(a.real * b.real, 0.0) if args.weights.real_axis else a * conj(b)
+        m += 1
+        at += sizes.L - m
+    own = _partial_sum(args, number, slab, pair * sizes.degrees + l)
+    own[0] = total.real
+    if args.matrix.is_complex:
+        own[sizes.pairs * sizes.degrees] = total.imag
+
+
+@inline
+def add_slabs(args: Summation, entry: int, part: int, number: int) -> None:
+    size, l = args.sizes.pairs * args.sizes.degrees, divide(entry, args.sizes.degrees)[1]
+    total, slab = 0.0, 0
+    while slab < args.slabs and slab * SLAB <= l:
+        total += _partial_sum(args, number, slab, part * size + entry)[0]
+        slab += 1
+    at = (number * size + entry) * (1 + args.matrix.is_complex) + part
+    write_real(args.matrix.numbers, at, total / (2 * l + 1) if args.weights.averaged else total)
