@@ -80,6 +80,8 @@ def _bind(call: Call, array: Array, *operands: Array) -> Array:
     array, single = _conformed(source, _reachable(source, array), call.single)
     for space, operand in zip(call.operator.operands, operands, strict=True):
         conformed.append(operand := _conformed(space, _reachable(space, operand), None)[0])
+        if jax.typeof(operand).sharding.mesh.empty:  # what follows would keep JAX from transposing in it
+            continue
         # The result takes its type from `array` alone. An older `ones_like` forgets what varies by device.
         trues = (operand == 0).any(tuple(range(-len(space.shape), 0))) | True
         array = jax_sharding.placed_like(array, jnp.expand_dims(trues, tuple(range(-len(source.shape), 0))))
@@ -97,20 +99,27 @@ def _abstract_result(array: Any, *operands: Any, call: Call) -> Any:
 
 
 def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Array, Array]:
-    (array, *operands), (tangent, *changes) = primals, map(ad.instantiate_zeros, tangents)
+    (array, *operands), result = primals, _bind(call, *primals)
+    moves_operands = any(type(each) is not ad.Zero for each in tangents[1:])
+    if moves_operands and (swapped := rules.swapped(call, rules.is_single(result))):
+        moved = _bind(swapped, rules.for_each_map(call, array, tangents[1]), array)
+        return result, moved if type(tangents[0]) is ad.Zero else moved + _bind(call, tangents[0], *operands)
+    tangent, *changes = map(ad.instantiate_zeros, tangents)
     if call.operator.skips_unseen:
         tangent = rules.where_seen(array, tangent)
-    if any(type(each) is not ad.Zero for each in tangents[1:]):
+    if moves_operands:
         tangent += call.operator.source_change(array, tuple(operands), tuple(changes))
-    return _bind(call, *primals), _bind(call, tangent, *operands)
+    return result, _bind(call, tangent, *operands)
 
 
 def _transpose(cotangent: Any, array: Any, *operands: Array, call: Call) -> list[Array | None]:
-    transposed, cotangent = (
-        rules.transposed(call, rules.is_single(array.aval)),
-        ad.instantiate_zeros(cotangent),
-    )
-    return [jnp.conj(_bind(transposed, jnp.conj(cotangent), *operands)), *[None] * len(operands)]
+    cotangent = jnp.conj(ad.instantiate_zeros(cotangent))
+    if not ad.is_undefined_primal(array) and (swapped := rules.swapped(call, False)):
+        operand = operands[0].aval
+        slope = _bind(rules.transposed(swapped, rules.is_single(operand)), cotangent, array)
+        return [None, jnp.conj(slope).sum(tuple(range(slope.ndim - operand.ndim)))]
+    transposed = rules.transposed(call, rules.is_single(array.aval))
+    return [jnp.conj(_bind(transposed, cotangent, *operands)), *[None] * len(operands)]
 
 
 def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[Array, int]:

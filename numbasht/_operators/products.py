@@ -68,12 +68,12 @@ class Product(Light):
         L, fields = integer("L", L, 1, MAX_L), integer("fields", fields, 1)
         mmax, degrees = integer("mmax", mmax, 0, L - 1), integer("degrees", degrees, 1, L)
         pairs = integer("pairs", pairs, 1, fields * (fields + 1) // 2)
-        if flag("complex_matrix", complex_matrix) and weights != "filter":
-            raise ValueError(f"complex_matrix needs the weights of a filter; got {weights!r}")
         if flag("in_place", in_place) and (given, wanted, storage) != ("right", "left", "complex"):
             raise ValueError(f"in_place must go from complex right to left; got {given!r} to {wanted!r}")
         sizes = L, mmax, fields, pairs, degrees
-        return cls(given, wanted, weights, *sizes, bool(complex_matrix), storage, bool(in_place))
+        return cls(
+            given, wanted, weights, *sizes, flag("complex_matrix", complex_matrix), storage, bool(in_place)
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:

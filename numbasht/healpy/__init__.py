@@ -15,6 +15,7 @@ from typing import Any
 
 from numbasht.healpy._analysis import map2alm, map2alm_lsq, map2alm_spin
 from numbasht.healpy._filters import almxfl, smoothalm
+from numbasht.healpy._key import Key
 from numbasht.healpy._original import from_healpy as _from_healpy
 from numbasht.healpy._rotation import rotate_alm
 from numbasht.healpy._simulation import synalm, synfast
@@ -25,6 +26,7 @@ from numbasht.kernels.pixels import UNSEEN
 
 __all__ = [
     "UNSEEN",
+    "Key",
     "alm2cl",
     "alm2map",
     "alm2map_der1",

@@ -12,9 +12,15 @@ from numbasht._operators.base import FORWARD
 from numbasht._plan import Plan
 from numbasht._runtime.selection import placement_of
 from numbasht.healpy._arguments import bound, real, truth
-from numbasht.healpy._fields import as_fields, as_list, is_polarised, nside_of, without_lone_field
-from numbasht.healpy._masks import cut_equator, unseen
-from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
+from numbasht.healpy._fields import (
+    as_fields,
+    as_list,
+    is_polarised,
+    nside_of,
+    without_lone_field,
+)
+from numbasht.healpy._masks import rings_to_cut, unseen
+from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
 from numbasht.healpy._triangle import requested, to_analyse
 
 
@@ -28,6 +34,7 @@ def analysis_setting(
     iterations: Any = 0,
     use_weights: Any = False,
     use_pixel_weights: Any = False,
+    gal_cut: Any = 0,
 ) -> Setting:
     if truth("use_pixel_weights", use_pixel_weights):
         raise ValueError(
@@ -35,12 +42,8 @@ def analysis_setting(
             "coefficients, pass use_weights=True (ring weights), a higher iter, or both"
         )
     nside = nside_of(name, maps)
-    return make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
-
-
-def analyse(setting: Setting, maps: Array, polarised: bool, gal_cut: Any) -> Array:
-    kept = cut_equator(maps, gal_cut, setting.nside, setting.nest)
-    return transform_fields(setting, FORWARD, kept, polarised)
+    setting = make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
+    return setting._replace(cut=rings_to_cut(gal_cut, nside))
 
 
 def map2alm(
@@ -97,8 +100,10 @@ def map2alm(
     """
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
-    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights)
-    return without_lone_field(analyse(setting, fields, polarised, gal_cut))
+    setting = analysis_setting(
+        "maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights, gal_cut
+    )
+    return without_lone_field(transform_fields(setting, FORWARD, fields, polarised))
 
 
 def map2alm_spin(
@@ -130,10 +135,9 @@ def map2alm_spin(
     """
     fields, _ = as_fields("maps", maps)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
-    spin = checked_spin("maps", fields, spin, setting.triangle)
-    alms = transform(setting, FORWARD, fields, spin)
-    with device_of(alms):
-        return as_list(alms if spin else -alms)
+    return as_list(
+        transform_pair(setting, FORWARD, fields, checked_spin("maps", fields, spin, setting.triangle))
+    )
 
 
 def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:
@@ -182,6 +186,7 @@ def map2alm_lsq(
     nest, method, library = setting.nest, setting.method, memory.device_library(fields)
     device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
+    norms = _squared_norms(fields)  # first, so that its temporaries are gone before a plan is made
     parts: list[Array] = []
     residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
     for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
@@ -193,6 +198,6 @@ def map2alm_lsq(
         parts.append(solution.flm)
         residuals[..., chosen] = np.expand_dims(solution.residual, -1) if spin else solution.residual
         iterations = max(iterations, solution.iterations)
-    norms = _squared_norms(fields)
+        del plan
     misfit, total = (norms * residuals**2).sum(-1), norms.sum(-1)
     return without_lone_field(join(parts)), np.sqrt(misfit / np.where(total == 0, 1, total)), iterations

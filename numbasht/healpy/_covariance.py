@@ -7,25 +7,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbasht._arrays.memory import is_cupy
 from numbasht._arrays.namespace import Array, as_double, device_of, namespace, zeros
 from numbasht._checks import has_complex_dtype
 from numbasht.healpy._fields import alike, as_array, first_foreign, resized
-from numbasht.healpy._spectra import by_diagonals
 
 Entries = dict[tuple[int, int], Array]
+
+
+def by_diagonals(fields: int) -> list[tuple[int, int]]:
+    """The order of spectra: for T, E, B it is TT, EE, BB, TE, EB, TB."""
+    return [(i, i + offset) for offset in range(fields) for i in range(fields - offset)]
 
 
 class Covariance(NamedTuple):
     spectra: Entries  # [..., l] for fields i <= j, in the caller's order; those left out are zero
     fields: int
     lone: bool  # given as one bare spectrum
+    like: Array  # of the library and device that the spectra came in
 
     @property
     def first(self) -> Array:
         return next(iter(self.spectra.values()))
 
-    def cholesky(self, degrees: int) -> Entries:
-        """The lower factor. As in healpy, a field with no variance left adds no numbers of its own."""
+    def cholesky(self, degrees: int) -> Array:
+        """The lower factor, by diagonals. As in healpy, a field with no variance left adds no numbers."""
         xp, factor = namespace(self.first), Entries()
         absent = zeros((*self.first.shape[:-1], degrees), self.first)
         with device_of(absent):
@@ -37,7 +43,7 @@ class Covariance(NamedTuple):
                         spent = rest <= 0
                         root = xp.sqrt(xp.where(spent, 1, rest))
                     factor[i, j] = xp.where(spent, 0, rest / root)
-        return factor
+            return xp.stack([factor[i, j] for j, i in by_diagonals(self.fields)], -2)
 
 
 def _rows(cls: Any) -> tuple[list[Array | None], bool]:
@@ -56,10 +62,18 @@ def _rows(cls: Any) -> tuple[list[Array | None], bool]:
     return [array[..., row, :] for row in range(array.shape[-2])], False
 
 
+def _from_cupy(cls: Any) -> Any:
+    """CuPy would take longer to launch the factor's dozens of operations than a small sky takes to draw."""
+    if isinstance(cls, list | tuple):
+        return [_from_cupy(item) for item in cls]
+    return cls.get() if is_cupy(cls) else cls
+
+
 def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
-    rows, lone = _rows(cls)
+    like = first_foreign(cls)
+    rows, lone = _rows(_from_cupy(cls) if is_cupy(like) else cls)
     fields = 3 if len(rows) == 4 else (math.isqrt(8 * len(rows) + 1) - 1) // 2
-    pairs = by_diagonals(fields, len(rows))  # four spectra leave out EB and TB
+    pairs = by_diagonals(fields)[: len(rows)]  # four spectra leave out EB and TB
     if len(pairs) != len(rows):
         raise ValueError(f"cls must hold 4 spectra, or n (n + 1) / 2 for n fields; got {len(rows)}")
     ordered = zip(pairs if by_diagonal else sorted(pairs), rows, strict=True)
@@ -68,4 +82,4 @@ def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
         raise ValueError("cls must hold a spectrum that is neither None nor empty; got none")
     if any(map(has_complex_dtype, spectra.values())):
         raise TypeError("cls must be real; got complex spectra")
-    return Covariance(spectra, fields, lone)
+    return Covariance(spectra, fields, lone, next(iter(spectra.values())) if like is None else like)

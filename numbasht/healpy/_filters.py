@@ -6,16 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, as_double, constant
+from numbasht._arrays.namespace import Array
 from numbasht.healpy import _in_place
 from numbasht.healpy._arguments import truth
 from numbasht.healpy._coefficients import Form, as_given, read_alms
-from numbasht.healpy._fields import alike, resized
-from numbasht.healpy._windows import beam, filtered
+from numbasht.healpy._fields import resized
+from numbasht.healpy._products import filtered
+from numbasht.healpy._triangle import Triangle
+from numbasht.healpy._windows import as_window, beam
 
 
-def _deliver(original: Any, fields: Array, form: Form, inplace: bool) -> Any:
-    result = as_given(fields, form)
+def apply_window(
+    original: Any, fields: Array, form: Form, triangle: Triangle, window: Array, inplace: bool
+) -> Any:
+    """To the `fields` of the caller's `original`."""
+    if inplace and _in_place.can_overwrite(original, fields, window):
+        filtered(fields, triangle, window, in_place=True)
+        return original
+    result = as_given(filtered(fields, triangle, window), form)
     return original if inplace and _in_place.write_back(original, result) else result
 
 
@@ -45,7 +53,7 @@ def almxfl(alm: Any, fl: Any, mmax: int | None = None, inplace: bool = False) ->
     """
     inplace = _in_place.wanted("alm", alm, inplace)
     fields, triangle, form = read_alms("alm", alm, None, mmax)
-    axes, window = 1 if form == 1 else fields.ndim, as_double(alike("fl", fl, fields))
+    axes, window = 1 if form == 1 else fields.ndim, as_window("fl", fl, fields)
     window, leading = window[None] if window.ndim == 0 else window, tuple(fields.shape[:-1])
     pairs = zip(tuple(window.shape[:-1])[::-1], leading[::-1], strict=False)
     if window.ndim > axes or any(own not in (1, other) for own, other in pairs):
@@ -53,7 +61,7 @@ def almxfl(alm: Any, fl: Any, mmax: int | None = None, inplace: bool = False) ->
             f"fl must be 1-D, or its leading axes must broadcast to those of alm, {leading[: axes - 1]}; "
             f"got shape {tuple(window.shape)}"
         )
-    return _deliver(alm, filtered(fields, triangle, resized(window, triangle.lmax + 1)), form, inplace)
+    return apply_window(alm, fields, form, triangle, resized(window, triangle.lmax + 1), inplace)
 
 
 def smoothalm(
@@ -101,5 +109,5 @@ def smoothalm(
     inplace = _in_place.wanted("alms", alms, inplace)
     fields, triangle, form = read_alms("alms", alms, None, mmax)
     window = beam(fields, triangle.lmax, truth("pol", pol), fwhm, sigma, beam_window)
-    window = constant(np.ones(triangle.lmax + 1), fields) if window is None else window  # still a new array
-    return _deliver(alms, filtered(fields, triangle, window), form, inplace)
+    window = np.ones(triangle.lmax + 1) if window is None else window  # still a new array
+    return apply_window(alms, fields, form, triangle, window, inplace)

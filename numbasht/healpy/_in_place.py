@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays import memory
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, device_of
 from numbasht._checks import has_complex_dtype
+from numbasht._frameworks.dispatch import is_concrete
 from numbasht.healpy._arguments import has_unit, truth
 from numbasht.healpy._fields import alike, is_nested
 from numbasht.healpy._masks import own_mask
@@ -50,3 +52,15 @@ def write_back(target: Any, result: Array) -> bool:
     with device_of(target):
         target[...] = alike("the result", result, target)
     return bool(target.dtype.itemsize >= 16)
+
+
+def can_overwrite(original: Any, fields: Array, *operands: Array) -> bool:
+    """Whether `fields` is the memory of the caller's `original`, in the form that kernels write."""
+    if not (type(original) is np.ndarray or memory.is_cupy(original) or memory.is_tensor(original)):
+        return False
+    if not is_concrete(fields, *operands) or 0 in fields.shape:
+        return False
+    library = memory.device_library(fields)
+    own, theirs = map(library.view if library else memory.host_view, (fields, original))
+    is_plain = own.strides is None and not (own.negated or own.conjugated or own.address % 16)
+    return is_plain and own.dtype == complex and theirs.writable and own.address == theirs.address

@@ -71,5 +71,23 @@ def normal_source(rng: Any) -> Callable[[tuple[int, ...]], Array]:
         rng = np.random.default_rng(rng)
     draw = getattr(rng, "standard_normal", None)
     if draw is None:
-        raise TypeError(f"rng must be a seed, a NumPy, CuPy or PyTorch generator, or a JAX key; got {rng!r}")
+        raise TypeError(
+            f"rng must be a seed, a Key, a NumPy, CuPy or PyTorch generator, or a JAX key; got {rng!r}"
+        )
     return lambda shape: draw(size=shape)
+
+
+def is_numpys(rng: Any) -> bool:
+    """Then the numbers are the same however many are drawn at a time."""
+    kinds = np.random.Generator, np.random.RandomState, np.random.SeedSequence, np.random.BitGenerator
+    return rng is None or isinstance(rng, (int, np.integer, *kinds))
+
+
+def fill_with_normals(values: Array, rng: Any) -> None:
+    """Row by row of a complex NumPy array: all the real parts, then all the imaginary parts."""
+    draw, parts = normal_source(rng), values.view(float).reshape(*values.shape, 2).swapaxes(-1, -2)
+    flags: Any = "external_loop", "buffered", "zerosize_ok"
+    pieces: Any = np.nditer(parts, flags, [["writeonly"]], order="C", buffersize=1 << 14)
+    with pieces:
+        for piece in pieces:
+            piece[...] = draw(piece.shape)

@@ -16,7 +16,7 @@ from numbasht._runtime.selection import METHODS
 from numbasht.healpy._arguments import real
 from numbasht.healpy._coefficients import as_given, read_alms
 from numbasht.healpy._fields import as_array, is_nested
-from numbasht.healpy._in_place import write_back
+from numbasht.healpy._in_place import can_overwrite, write_back
 
 _ORTHOGONAL = 2e-3  # wide enough for a matrix printed with three decimals
 
@@ -96,6 +96,12 @@ def rotate_alm(
     method, (fields, triangle, form) = choice("method", method, METHODS), read_alms("alm", alm, lmax, mmax)
     if triangle.mmax != triangle.lmax:
         raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
-    call = cached_call("rotation", method, dtype="float64", L=triangle.lmax + 1, layout="packed")
-    rotated = dispatch(call, fields, np.array([(each, 0.0) for each in angles]))
-    write_back(alm, as_given(rotated, form))
+    in_place = can_overwrite(alm, fields)
+    call = cached_call(
+        "rotation", method, dtype="float64", L=triangle.lmax + 1, layout="packed", in_place=in_place
+    )
+    rotated = dispatch(
+        call, fields, np.array([(each, 0.0) for each in angles]), into=fields if in_place else None
+    )
+    if not in_place:
+        write_back(alm, as_given(rotated, form))

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, device_of, indices, namespace
+from numbasht._arrays.namespace import Array, constant, device_of, namespace
 from numbasht._operators.base import INVERSE
 from numbasht.healpy._arguments import truth, whole
-from numbasht.healpy._covariance import Covariance, read_covariance
-from numbasht.healpy._fields import alike
-from numbasht.healpy._random import normal_source
-from numbasht.healpy._synthesis import as_observed
-from numbasht.healpy._transforms import make_setting, transform_fields
+from numbasht.healpy._covariance import Covariance, by_diagonals, read_covariance
+from numbasht.healpy._fields import alike, first_foreign
+from numbasht.healpy._key import Key, key_numbers
+from numbasht.healpy._products import coloured, repeated
+from numbasht.healpy._random import fill_with_normals, is_numpys, normal_source
+from numbasht.healpy._transforms import make_setting, new_fields, transform_fields
 from numbasht.healpy._triangle import Triangle, requested
+from numbasht.healpy._windows import instrument, times
 
 
 def _batch_shape(batch: Any) -> tuple[int, ...]:
@@ -23,23 +24,33 @@ def _batch_shape(batch: Any) -> tuple[int, ...]:
     return tuple(whole("batch", size, 0) for size in sizes)
 
 
-def _draw(covariance: Covariance, triangle: Triangle, rng: Any, batch: Any) -> Array:
-    """Field by field: all the real parts, then all the imaginary parts, which is healpy's order."""
-    shape = *_batch_shape(batch), *covariance.first.shape[:-1], covariance.fields, 2, triangle.size
-    normals = normal_source(rng)(shape)
-    beside = covariance.first if namespace(normals) is np else normals
-    normals, xp = alike("rng", normals, beside), namespace(beside)
-    factor = covariance.cholesky(triangle.lmax + 1)
+def _draw(
+    covariance: Covariance, factor: Array, triangle: Triangle, rng: Any, batch: Any, in_place: bool = False
+) -> tuple[Array, Array, str]:
+    """The source, operand and storage for `coloured`. The source is on the device where the work is done.
 
-    def term(i: int, j: int) -> Array:
-        return triangle.spread(alike("cls", factor[i, j], beside)) * white[..., j, :]
+    Drawing `in_place` spares the host an array, but takes longer.
+    """
+    shape = *_batch_shape(batch), *covariance.first.shape[:-1]
+    for_each = *shape, factor.shape[-2]
+    if isinstance(rng, Key):
+        return alike("cls", repeated(factor, for_each), covariance.like), key_numbers(rng, shape), "key"
+    factor, rows = factor if factor.ndim == 2 else repeated(factor, for_each), (*shape, covariance.fields)
+    if in_place and is_numpys(rng) and namespace(covariance.like) is np:
+        fill_with_normals(normals := new_fields(factor, (*rows, triangle.size), np.dtype(complex)), rng)
+        return normals, factor, "complex"
+    # Field by field: all the real parts, then all the imaginary parts, which is healpy's order.
+    normals = normal_source(rng)((*rows, 2, triangle.size)).reshape(*rows, 2 * triangle.size)
+    normals = alike("rng", normals, covariance.like) if namespace(normals) is np else normals
+    return normals, factor if namespace(factor) is np else alike("cls", factor, normals), "planar"
 
-    with device_of(beside):
-        real, imaginary = normals[..., 0, :], normals[..., 1, :]
-        zonal = indices(0, triangle.size, beside) <= triangle.lmax
-        white = xp.where(zonal, real, (real + 1j * imaginary) * math.sqrt(0.5))
-        alms = [sum((term(i, j) for j in range(i)), term(i, i)) for i in range(covariance.fields)]
-        return xp.stack(alms, -2)
+
+def _as_observed(factor: Array, fields: int, window: Array | None) -> Array:
+    """The factor of the fields times their windows."""
+    if window is not None and len(window) > 1:
+        with device_of(window):
+            window = window[constant([row for _, row in by_diagonals(fields)], window)]
+    return factor if window is None else times(factor, window)
 
 
 def synalm(
@@ -68,9 +79,8 @@ def synalm(
     verbose
         Accepted for healpy's sake, with no effect.
     rng : optional
-        A seed, a NumPy, CuPy or PyTorch generator, or a JAX key. The default is NumPy's global state, so
-        that after ``np.random.seed`` the realisation is healpy's. Code that is traced, as by ``jax.jit``,
-        needs its own framework's key or generator to draw anew, and otherwise warns unless this is a seed.
+        A seed, a `Key`, a NumPy, CuPy or PyTorch generator, or a JAX key. The default is NumPy's global
+        state, so that after ``np.random.seed`` the realisation is healpy's.
     batch : int or tuple of ints, optional
         The shape of a batch of realisations.
 
@@ -78,7 +88,7 @@ def synalm(
     -------
     complex128 array
         ``(..., fields, nalm)``, or ``(nalm,)`` for one 1-D spectrum outside a batch. It belongs to the
-        library and device of `rng`, or if that is NumPy's, to those of `cls`.
+        library and device of `rng`, or if that is NumPy's or a `Key`, to those of `cls`.
 
     Examples
     --------
@@ -88,7 +98,11 @@ def synalm(
     """
     covariance = read_covariance(cls, truth("new", new))
     longest = max(spectrum.shape[-1] for spectrum in covariance.spectra.values())
-    alms = _draw(covariance, requested(lmax, mmax, longest - 1), rng, batch)
+    triangle = requested(lmax, mmax, longest - 1)
+    source, operand, storage = _draw(
+        covariance, covariance.cholesky(triangle.lmax + 1), triangle, rng, batch, True
+    )
+    alms = coloured(source, operand, triangle, covariance.fields, storage)
     return alms[0] if covariance.lone and alms.ndim == 2 else alms
 
 
@@ -133,8 +147,16 @@ def synfast(
     polarised, nside = pol and covariance.fields == 3, whole("nside", nside, 1)
     triangle = requested(lmax, mmax, min(covariance.first.shape[-1], 3 * nside) - 1)
     setting = make_setting(nside, triangle, nest, method)
-    alms = as_observed(setting, _draw(covariance, triangle, rng, batch), polarised, pixwin, fwhm, sigma)
-    maps = transform_fields(setting, INVERSE, alms, polarised)
-    if covariance.lone and maps.ndim == 2:
-        maps, alms = maps[0], alms[0]
-    return (maps, alms) if with_alms else maps
+    fields = covariance.fields
+    follows_cls = isinstance(rng, Key) or is_numpys(rng)
+    beside = covariance.like if follows_cls else first_foreign(pixwin)
+    window = instrument(setting, fields, polarised, pixwin, fwhm, sigma, beside)
+    factor = _as_observed(covariance.cholesky(triangle.lmax + 1), fields, window)
+    source, operand, storage = _draw(covariance, factor, triangle, rng, batch)
+
+    def work(source: Array, operand: Array) -> list[Array]:
+        alms = coloured(source, operand, triangle, fields, storage)
+        return [transform_fields(setting, INVERSE, alms, polarised), *[alms] * with_alms]
+
+    results = [each[0] if covariance.lone and each.ndim == 2 else each for each in work(source, operand)]
+    return tuple(results) if with_alms else results[0]

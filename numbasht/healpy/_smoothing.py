@@ -6,14 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import constant, device_of, namespace
+from numbasht._arrays.memory import is_instance
+from numbasht._arrays.namespace import Array, constant, device_of, namespace
+from numbasht._frameworks.dispatch import is_concrete
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
 from numbasht.healpy._masks import own_mask, unseen
-from numbasht.healpy._transforms import transform_fields
-from numbasht.healpy._windows import beam, filtered
+from numbasht.healpy._products import mark_unseen
+from numbasht.healpy._transforms import Setting, transform_fields
+from numbasht.healpy._windows import beam
 from numbasht.kernels.pixels import UNSEEN
+
+
+def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | None) -> Array:
+    alms = transform_fields(setting, FORWARD, fields, polarised)
+    maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised, window)
+    if is_instance(maps, "jax", "Array"):
+        from numbasht._frameworks.jax_unseen import fill_unseen
+
+        return fill_unseen(maps, fields, unseen, UNSEEN)
+    if not is_concrete(maps, fields):
+        return namespace(maps).where(unseen(fields), UNSEEN, maps)
+    mark_unseen(maps, fields)
+    return maps
+
+
+def _masked(maps: Array, mask: np.ndarray[Any, Any]) -> Array:
+    if isinstance(maps, np.ndarray):
+        np.copyto(maps, UNSEEN, where=mask)
+        return np.ma.MaskedArray(maps, maps == UNSEEN, fill_value=UNSEEN)
+    with device_of(maps):
+        return namespace(maps).where(constant(mask, maps), UNSEEN, maps)
 
 
 def smoothing(
@@ -54,22 +78,7 @@ def smoothing(
     polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights)
     setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
     window = beam(fields, setting.triangle.lmax, polarised, fwhm, sigma, beam_window)
-    alms = filtered(transform_fields(setting, FORWARD, fields, polarised), setting.triangle, window)
-    maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
-    missing, xp = unseen(fields), namespace(maps)
+    maps = _smoothed(setting, fields, polarised, window)
     if (mask := own_mask(map_in)) is not None:
-        with device_of(maps):
-            missing = missing | constant(mask, maps)
-    if xp.__name__ == "jax.numpy" and mask is None:
-        from numbasht._frameworks.jax_unseen import fill_unseen
-
-        maps = fill_unseen(maps, fields, unseen, UNSEEN)
-    elif xp is not np:
-        with device_of(maps):
-            maps = xp.where(missing, UNSEEN, maps)
-    elif mask is None:
-        maps[missing] = UNSEEN
-    else:
-        maps[missing] = UNSEEN
-        maps = np.ma.MaskedArray(maps, missing, fill_value=UNSEEN)
+        maps = _masked(maps, mask)
     return maps[0] if axes == 1 else maps

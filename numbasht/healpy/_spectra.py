@@ -2,66 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from numbasht._arrays.namespace import Array, as_double, device_of, indices, namespace, take, zeros
-from numbasht._backends.cpu import backend as cpu
-from numbasht.healpy._analysis import analyse, analysis_setting
-from numbasht.healpy._arguments import bound, truth, whole
+from numbasht._arrays.namespace import Array
+from numbasht._operators.base import FORWARD
+from numbasht.healpy._analysis import analysis_setting
+from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field
+from numbasht.healpy._products import cross_spectra
+from numbasht.healpy._transforms import transform_fields
 from numbasht.healpy._triangle import Triangle, held_by
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.spectra import CrossSpectra, cross_spectrum
-
-Pairs = list[tuple[int, int]]
-
-
-def by_diagonals(fields: int, count: int | None) -> Pairs:
-    """The first `count` spectra, or all. For T, E, B their order is TT, EE, BB, TE, EB, TB."""
-    return list(islice(((i, i + offset) for offset in range(fields) for i in range(fields - offset)), count))
-
-
-def _in_one_pass(first: Array, second: Array, triangle: Triangle, pairs: Pairs, degrees: int) -> Array:
-    """For NumPy, whose array code would take several times as long as the transforms do on a GPU."""
-    spectra = np.empty((*first.shape[:-2], len(pairs), degrees))
-    inputs = (first, complex), (second, complex), (pairs, np.int64)
-    arrays = *(np.require(values, dtype, ("C", "A")) for values, dtype in inputs), spectra
-    memories = (Memory(array.ctypes.data, array.nbytes, array) for array in arrays)
-    sizes = first.shape[-2], triangle.size, triangle.lmax + 1, triangle.mmax, len(pairs), degrees
-    box = degrees, len(pairs), math.prod(first.shape[:-2])
-    backend = cpu.CpuBackend(cpu.default_config())
-    backend.each(cross_spectrum, CrossSpectra._make((*memories, *sizes)), box, slow=True)(0)
-    return spectra
-
-
-def _in_array_code(first: Array, second: Array, triangle: Triangle, pairs: Pairs, degrees: int) -> Array:
-    """It stays on the arrays' device, and can be traced and differentiated. Nothing is summed by atomics."""
-    xp, l = namespace(first), indices(0, degrees, first)
-    m = indices(1, min(triangle.mmax + 1, degrees), first)[:, None]
-    at, valid = triangle.origin(m) + l, m <= l
-    a = xp.where(valid, take(first, at), 0)  # [..., field, m > 0, l]
-    b = a if second is first else xp.where(valid, take(second, at), 0)
-    sums = [
-        first[..., i, :degrees].real * second[..., j, :degrees].real
-        + 2 * (a[..., i, :, :] * b[..., j, :, :].conj()).real.sum(-2)
-        for i, j in pairs
-    ]
-    return xp.stack(sums, -2) / (2 * l + 1)
 
 
 def _spectra(first: Array, second: Array, triangle: Triangle, lmax_out: int, nspec: int | None) -> Array:
-    pairs, degrees = by_diagonals(first.shape[-2], nspec), min(lmax_out, triangle.lmax) + 1
-    same, first = second is first, as_double(first, is_complex=True)
-    second = first if same else as_double(second, is_complex=True)
-    if not pairs or 0 in first.shape:
-        return zeros((*first.shape[:-2], len(pairs), degrees), first.real)
-    with device_of(first):
-        compute = _in_one_pass if namespace(first) is np else _in_array_code
-        return compute(first, second, triangle, pairs, degrees)
+    """For `nspec` 0 there is still one, as an operator's result cannot be empty."""
+    count = first.shape[-2] * (first.shape[-2] + 1) // 2
+    count = count if nspec is None else max(1, min(nspec, count))
+    return cross_spectra(first, second, triangle, count, min(lmax_out, triangle.lmax) + 1)
+
+
+def _shaped(spectra: Array, nspec: int | None, lone: bool) -> Array:
+    return spectra[0] if lone else spectra[..., :0, :] if nspec == 0 else spectra
 
 
 def _spectrum_count(nspec: Any, lone: bool) -> int | None:
@@ -112,9 +73,9 @@ def alm2cl(
             f"alms2 must have the shape of alms1, {tuple(first.shape)}; got {tuple(second.shape)}"
         )
     triangle = held_by("alms1", first, lmax, mmax)
-    lmax_out = triangle.lmax if lmax_out is None else bound("lmax_out", lmax_out, 0)
-    spectra = _spectra(first, second, triangle, lmax_out, _spectrum_count(nspec, axes == 1))
-    return spectra[0] if axes == 1 else spectra
+    lmax_out = triangle.lmax if lmax_out is None else whole("lmax_out", lmax_out, 0)
+    count = _spectrum_count(nspec, axes == 1)
+    return _shaped(_spectra(first, second, triangle, lmax_out, count), count, axes == 1)
 
 
 def anafast(
@@ -163,10 +124,16 @@ def anafast(
             )
     polarised, with_alms = is_polarised("map1", first, pol), truth("alm", alm)
     lone = tuple(first.shape[:-1]) == (1,)
-    count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights)
+    count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights, gal_cut)
     settings = [analysis_setting(name, maps[name], lmax, mmax, nest, method, *options) for name in maps]
-    alms = [analyse(*each, polarised, gal_cut) for each in zip(settings, maps.values(), strict=True)]
     triangle = settings[0].triangle
-    spectra = _spectra(alms[0], alms[-1], triangle, triangle.lmax, count)
-    spectra = spectra[0] if lone else spectra
+
+    def work(*skies: Array) -> list[Array]:
+        alms = [
+            transform_fields(own, FORWARD, sky, polarised) for own, sky in zip(settings, skies, strict=True)
+        ]
+        return [_spectra(alms[0], alms[-1], triangle, triangle.lmax, count), *alms * with_alms]
+
+    spectra, *alms = work(*maps.values())
+    spectra = _shaped(spectra, count, lone)
     return (spectra, *map(without_lone_field, alms)) if with_alms else spectra

@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, constant, device_of, join, zeros
 from numbasht._operators.base import INVERSE
 from numbasht.healpy import _in_place
 from numbasht.healpy._arguments import truth
-from numbasht.healpy._coefficients import as_given, read_alms
+from numbasht.healpy._coefficients import read_alms
 from numbasht.healpy._fields import as_fields, as_list, check_count, is_polarised
-from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform, transform_fields
+from numbasht.healpy._filters import apply_window
+from numbasht.healpy._transforms import (
+    checked_spin,
+    make_setting,
+    scalar_and_spin,
+    transform_fields,
+    transform_pair,
+)
 from numbasht.healpy._triangle import held_by
-from numbasht.healpy._windows import filtered, gaussian, pixel_window
-
-
-def as_observed(setting: Setting, alms: Array, polarised: bool, pixwin: Any, fwhm: Any, sigma: Any) -> Array:
-    """Multiplied by the beam and the pixel window."""
-    field = alms, setting.triangle.lmax, polarised
-    windows = gaussian(*field, fwhm, sigma), pixel_window(*field, pixwin, setting.nside)
-    return filtered(alms, setting.triangle, *windows)
+from numbasht.healpy._windows import instrument
 
 
 def alm2map(
@@ -76,11 +75,11 @@ def alm2map(
     inplace, (fields, triangle, form) = truth("inplace", inplace), read_alms("alms", alms, lmax, mmax)
     polarised = is_polarised("alms", fields, pol)
     setting = make_setting(nside, triangle, nest, method)
-    observed = as_observed(setting, fields, polarised, pixwin, fwhm, sigma)
-    inplace = inplace and observed is not fields and _in_place.wanted("alms", alms, True)
-    maps = transform_fields(setting, INVERSE, observed, polarised)
+    window = instrument(setting, fields.shape[-2], polarised, pixwin, fwhm, sigma, fields)
+    inplace = inplace and window is not None and _in_place.wanted("alms", alms, True)
+    maps = transform_fields(setting, INVERSE, fields, polarised, window)
     if inplace:
-        _in_place.write_back(alms, as_given(observed, form))
+        apply_window(alms, fields, form, triangle, window, True)
     return maps[0] if form == 1 else maps
 
 
@@ -113,10 +112,9 @@ def alm2map_spin(
     """
     fields, _ = as_fields("alms", alms)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
-    spin = checked_spin("alms", fields, spin, setting.triangle)
-    maps = transform(setting, INVERSE, fields, spin)
-    with device_of(maps):
-        return as_list(maps if spin else -maps)
+    return as_list(
+        transform_pair(setting, INVERSE, fields, checked_spin("alms", fields, spin, setting.triangle))
+    )
 
 
 def alm2map_der1(
@@ -145,10 +143,5 @@ def alm2map_der1(
     check_count("alm", fields, 1)
     triangle = held_by("alm", fields, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method)
-    values = transform(setting, INVERSE, fields)
-    if triangle.lmax == 0:
-        return join([values, zeros((*values.shape[:-2], 2, values.shape[-1]), values)])
-    l = np.arange(triangle.lmax + 1)
-    gradient = filtered(fields, triangle, constant(np.sqrt(l * (l + 1)), fields))
-    without_curl = join([gradient, zeros(tuple(gradient.shape), gradient)])
-    return join([values, transform(setting, INVERSE, without_curl, 1)])
+    l = np.arange(triangle.lmax + 1.0)[None]
+    return scalar_and_spin(setting, INVERSE, fields, fields, 1, (None, np.sqrt(l * (l + 1))))

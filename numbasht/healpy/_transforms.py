@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, join, zeros
-from numbasht._checks import MAX_NSIDE, choice, warn
-from numbasht._frameworks.dispatch import dispatch
+from numbasht._arrays import memory
+from numbasht._arrays.namespace import Array, device_of, join, zeros
+from numbasht._backends.recycling import new_result
+from numbasht._checks import MAX_NSIDE, choice, has_complex_dtype, warn
+from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
-from numbasht._runtime.call import Call, cached_call
+from numbasht._runtime.call import cached_call
 from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._fields import check_count
+from numbasht.healpy._products import filtered, repeated
 from numbasht.healpy._triangle import Triangle
 
 
@@ -27,6 +32,7 @@ class Setting(NamedTuple):
     method: str
     iterations: int
     ring_weights: bool
+    cut: tuple[int, int] = (0, 0)  # the range of rings that count as zero
 
 
 def make_setting(
@@ -47,38 +53,84 @@ def make_setting(
     return Setting(nside, triangle, nest, method, iterations, use_weights)
 
 
-def _call(setting: Setting, direction: Direction, spin: int) -> Call:
-    nside, (lmax, mmax), nest, method, iterations, ring_weights = setting
+def transform(
+    setting: Setting,
+    direction: Direction,
+    fields: Array,
+    spin: int = 0,
+    window: Array | None = None,
+    into: Any = None,
+) -> Array:
+    """With spin there are two fields, or E alone. ``window[1 or field, l]`` multiplies coefficients."""
+    nside, (lmax, mmax), nest, method, iterations, ring_weights, (cut_start, cut_stop) = setting
+    if window is None:
+        operands: list[Array] = []
+    elif has_complex_dtype(window) or not is_concrete(window):  # no analysis has such a window
+        operands, fields = [], filtered(fields, setting.triangle, window)
+    elif spin:
+        operands = [repeated(window, (fields.shape[-2],))]
+    else:
+        operands = [window[0] if len(window) == 1 else repeated(window, tuple(fields.shape[:-1]))]
     sizes = {"L": lmax + 1, "mmax": mmax, "spin": spin, "sampling": "healpix", "nside": nside}
     options = {"iter": iterations, "nest": nest, "ring_weights": ring_weights, "layout": "packed"}
-    return cached_call(
-        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options
+    folded = {
+        "window": bool(operands),
+        "curl": not spin or fields.shape[-2] != 1,
+        "cut_start": cut_start,
+        "cut_stop": cut_stop,
+    }
+    call = cached_call(
+        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options, **folded
     )
+    return dispatch(call, fields, *operands, into=into)
 
 
-def transform(setting: Setting, direction: Direction, fields: Array, spin: int = 0, out: Any = None) -> Array:
-    """With spin, there are two fields."""
-    return dispatch(_call(setting, direction, spin), fields, out=out)
+def new_fields(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
+    """Of a concrete array's library and device."""
+    if library := memory.device_library(like):
+        result = library.empty(like, shape, dtype, library.stream(like))
+    else:
+        result = new_result(shape, dtype, math.prod(shape) * dtype.itemsize, None)
+        result = sys.modules["torch"].from_numpy(result) if memory.is_tensor(like) else result
+    if zeroed:
+        with device_of(result):
+            result[...] = 0
+    return result
 
 
-def transform_fields(setting: Setting, direction: Direction, fields: Array, polarised: bool) -> Array:
+def scalar_and_spin(
+    setting: Setting, direction: Direction, scalar: Array, others: Array, spin: int, windows: tuple[Any, Any]
+) -> Array:
+    """The transforms of one scalar field and of one with spin, as three fields."""
+    absent = setting.triangle.lmax < spin
+    if not is_concrete(scalar, *windows):
+        first = transform(setting, direction, scalar, 0, windows[0])
+        if absent:
+            return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
+        return join([first, transform(setting, direction, others, spin, windows[1])])
+    size, kind = (setting.triangle.size, complex) if direction.analyses else (12 * setting.nside**2, float)
+    result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kind), absent)
+    transform(setting, direction, scalar, 0, windows[0], result[..., :1, :])
+    if not absent:
+        transform(setting, direction, others, spin, windows[1], result[..., 1:, :])
+    return result
+
+
+def transform_fields(
+    setting: Setting, direction: Direction, fields: Array, polarised: bool, window: Array | None = None
+) -> Array:
     """Scalar fields, or temperature and polarisation."""
     if not polarised:
-        return transform(setting, direction, fields)
-    temperature, polarisation = fields[..., :1, :], fields[..., 1:, :]
-    if setting.triangle.lmax < 2:  # below the lowest degree of spin 2
-        first = transform(setting, direction, temperature)
-        return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
-    if not isinstance(fields, np.ndarray) or fields.ndim > 2:
-        return join(
-            [transform(setting, direction, temperature), transform(setting, direction, polarisation, 2)]
-        )
-    # On the host, joining the two results would take longer than a GPU takes to compute them.
-    target = _call(setting, direction, 0).operator.target
-    result = np.empty((3, target.size), complex if target.is_complex else float)
-    transform(setting, direction, temperature, 0, result[:1])
-    transform(setting, direction, polarisation, 2, result[1:])
-    return result
+        return transform(setting, direction, fields, 0, window)
+    windows = (window, window) if window is None or len(window) == 1 else (window[:1], window[1:])
+    return scalar_and_spin(setting, direction, fields[..., :1, :], fields[..., 1:, :], 2, windows)
+
+
+def transform_pair(setting: Setting, direction: Direction, fields: Array, spin: int) -> Array:
+    """By the convention for spin fields, which at spin 0 has the opposite sign to that for scalar ones."""
+    return transform(
+        setting, direction, fields, spin, None if spin else np.full((1, setting.triangle.lmax + 1), -1.0)
+    )
 
 
 def checked_spin(name: str, fields: Array, spin: Any, triangle: Triangle) -> int:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from numbasht._arrays.namespace import Array, device_of, indices, namespace, take
+from numbasht._arrays.namespace import Array
 from numbasht._checks import MAX_L
 from numbasht.healpy._arguments import bound, limit
 
@@ -23,16 +21,6 @@ class Triangle(NamedTuple):
     def origin(self, m: Any) -> Any:
         """Where degree 0 of order m would be."""
         return m * (2 * self.lmax + 1 - m) // 2
-
-    def spread(self, by_degree: Array) -> Array:
-        """From ``[..., l]`` to ``[..., coefficient]``."""
-        xp = namespace(by_degree)
-        if xp is np:
-            return np.concatenate([by_degree[..., m:] for m in range(self.mmax + 1)], axis=-1)
-        with device_of(by_degree):  # the table is made on the device, as copying it there would take longer
-            orders, at = indices(0, self.mmax + 1, by_degree), indices(0, self.size, by_degree)
-            m = xp.searchsorted(self.origin(orders) + orders, at, side="right") - 1
-            return take(by_degree, at - self.origin(m))
 
 
 def requested(lmax: Any, mmax: Any, default_lmax: int) -> Triangle:

@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 class Weights(NamedTuple):
     off_axis: float  # of m > 0
-    real_axis: int  # whether imaginary parts at m = 0 count as zero
+    real_axis: int  # whether `right`'s imaginary parts at m = 0 count as zero
     averaged: int  # whether to divide by 2 l + 1
 
 
@@ -109,11 +109,12 @@ def multiply(args: Multiplication, l: int, m: int, layer: int) -> None:
             factor = _read(args.matrix, _start(args.matrix, number, pair) + l)
             value = _read(args.source, _start(args.source, number, other) + at)
             total += (conj(factor) if args.adjoint else factor) * (
-                complex(value.real, 0.0) if real else value
+                complex(value.real, 0.0) if real and not args.adjoint else value
             )
             pair += length if args.adjoint else length - 1  # the same field's, on the next diagonal
             other += 1 if args.adjoint else -1
             length -= 1
+        total = complex(total.real, 0.0) if real and args.adjoint else total
         _write(args.target, _start(args.target, number, field) + at, scaled(total, weight))
 
 
@@ -148,7 +149,7 @@ def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
         if m:
             total += scaled(a * conj(b), args.weights.off_axis)
         else:
-            total = complex(a.real * b.real, 0.0) if args.weights.real_axis else a * conj(b)
+            total = scaled(a, b.real) if args.weights.real_axis else a * conj(b)
         m += 1
         at += sizes.L - m
     own = _partial_sum(args, number, slab, pair * sizes.degrees + l)

@@ -188,6 +188,14 @@ def test_spectra_on_a_device_keep_healpys_realisation(library):
 
 
 @with_jax_on_a_gpu
+def test_a_key_gives_one_sky_on_every_device(library):
+    def draw(cls):
+        return ours.synfast(cls, NSIDE, new=True, alm=True, fwhm=0.1, rng=ours.Key(2**63 + 9), batch=2)
+
+    library.check(whole(library, draw)(library.put(spectra(6))), draw(spectra(6)))
+
+
+@with_jax_on_a_gpu
 def test_a_monte_carlo_loop_stays_on_the_device(library, rng):
     count, cls, mask = 50, spectra(6), (rng.random(NPIX) < 0.7).astype(float)
     on_device = library.put(mask)

@@ -12,7 +12,7 @@ from tests.helpers.scripts import run_script
 
 healpy = pytest.importorskip("healpy")
 
-FUNCTIONS = [name for name in ours.__all__ if callable(getattr(ours, name))]
+FUNCTIONS = [name for name in ours.__all__ if inspect.isfunction(getattr(ours, name))]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -32,6 +32,15 @@ FORMS = {
         "storage": "planar",
     },
     "spectra": {"weights": "spectrum", "L": 6, "mmax": 5, "fields": 4, "pairs": 8, "degrees": 4},
+    "complex noise": {
+        "weights": "noise",
+        "L": 3,
+        "mmax": 2,
+        "fields": 2,
+        "pairs": 3,
+        "degrees": 3,
+        "complex_matrix": True,
+    },
     "few spectra": {"weights": "spectrum", "L": 3, "mmax": 2, "fields": 3, "pairs": 1, "degrees": 3},
     "two slabs": {"weights": "spectrum", "L": 67, "mmax": 65, "fields": 1, "pairs": 1, "degrees": 67},
 }
@@ -46,7 +55,7 @@ def written_out(form, left, matrix, right):
     if form.get("storage") == "planar":
         right = right[..., : l.size] + 1j * right[..., l.size :]
     if form["weights"] != "filter":
-        left, right = (np.where(m == 0, each.real, each) for each in (left, right))
+        right = np.where(m == 0, right.real, right)
     off_axis = {"filter": 1, "noise": 0.5**0.5, "spectrum": 2}[form["weights"]]
     weight = (
         np.where(m == 0, 1, off_axis)

@@ -1,0 +1,74 @@
+"""Derivatives of filters, spectra and simulations in all their arrays, to second order."""
+
+import numpy as np
+import pytest
+
+import numbasht.healpy as hp
+from tests.frameworks.test_so3_gradients import jax  # noqa: F401
+from tests.helpers.healpy_inputs import spectra
+from tests.helpers.references import noise
+
+RNG = np.random.default_rng(0)
+ALMS, OTHERS, MAPS = noise(RNG, (2, 2, 6)), noise(RNG, (2, 2, 6)), noise(RNG, (3, 12), real=True)
+WINDOW, CLS = RNG.random(3), spectra(3, 3)
+CASES = {
+    "a complex filter": (hp.almxfl, ALMS, noise(RNG, (2,))),
+    "a filter for each set": (hp.almxfl, ALMS.real, RNG.random((2, 1, 3))),
+    "cross spectra": (lambda a, b: hp.alm2cl(a, b, lmax_out=1), ALMS, OTHERS),
+    "spectra": (hp.alm2cl, ALMS[0]),
+    "a beam": (lambda f, beam: hp.smoothing(f, beam_window=beam, iter=0), MAPS, WINDOW),
+    "a cut": (lambda f: hp.anafast(f, gal_cut=20, iter=1, nspec=4), MAPS),
+    "a gradient": (lambda alm: hp.alm2map_der1(alm, 1), ALMS[0, 0]),
+    "a seed": (lambda cls: hp.synalm(cls, new=True, rng=0, batch=2), CLS),
+    "a key": (
+        lambda cls, pixwin: hp.synfast(
+            cls, 1, pol=False, new=True, fwhm=0.3, pixwin=pixwin, rng=hp.Key(1), batch=2
+        ),
+        CLS,
+        WINDOW,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_jax(jax, name):  # noqa: F811
+    from jax.test_util import check_grads
+
+    function, *arrays = CASES[name]
+    own, compiled = tuple(map(jax.numpy.asarray, arrays)), jax.jit(function)
+    np.testing.assert_allclose(compiled(*own), function(*arrays), rtol=1e-13, atol=1e-14)
+    check_grads(compiled, own, order=2 if name in ("a complex filter", "spectra", "a key") else 1, eps=1e-5)
+
+
+def leaves(name, method):
+    torch = pytest.importorskip("torch")
+    if method == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    return torch, [torch.tensor(each, device=method, requires_grad=True) for each in CASES[name][1:]]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_torch(method, name):
+    (torch, own), (function, *arrays) = leaves(name, method), CASES[name]
+    np.testing.assert_allclose(function(*own).numpy(force=True), function(*arrays), rtol=1e-13, atol=1e-14)
+    assert torch.autograd.gradcheck(
+        function, own, check_forward_ad=True, check_batched_grad=True, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(function, own, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["a complex filter", "spectra", "a beam"])
+def test_torch_compiles_and_maps_them(method, name):
+    torch, own = leaves(name, method)
+
+    def loss(*arrays):
+        return CASES[name][0](*arrays).real.sin().sum()
+
+    expected = torch.autograd.grad(loss(*own), own)
+    compiled = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(*own), own)
+    axes = *[None] * (len(own) - 1), 0
+    mapped = torch.func.vmap(torch.func.grad(loss, len(own) - 1), axes)(
+        *own[:-1], torch.stack([2 * own[-1], own[-1]])
+    )
+    for found, wanted in zip((*compiled, mapped[1]), (*expected, expected[-1]), strict=True):
+        torch.testing.assert_close(found, wanted, rtol=1e-12, atol=1e-13)
