@@ -135,9 +135,8 @@ def map2alm_spin(
     """
     fields, _ = as_fields("maps", maps)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
-    return as_list(
-        transform_pair(setting, FORWARD, fields, checked_spin("maps", fields, spin, setting.triangle))
-    )
+    spin = checked_spin("maps", fields, spin, setting.triangle)
+    return as_list(transform_pair(setting, FORWARD, fields, spin))
 
 
 def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:

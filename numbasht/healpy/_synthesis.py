@@ -112,9 +112,8 @@ def alm2map_spin(
     """
     fields, _ = as_fields("alms", alms)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
-    return as_list(
-        transform_pair(setting, INVERSE, fields, checked_spin("alms", fields, spin, setting.triangle))
-    )
+    spin = checked_spin("alms", fields, spin, setting.triangle)
+    return as_list(transform_pair(setting, INVERSE, fields, spin))
 
 
 def alm2map_der1(

@@ -191,7 +191,7 @@ def assert_alike(own, theirs, tolerance):
 
 
 def test_every_function_is_drawn():
-    assert ARGUMENTS.keys() == set(ours.__all__) - {"UNSEEN"}
+    assert ARGUMENTS.keys() == set(ours.__all__) - {"UNSEEN", "Key"}
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
