@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from numbasht.healpy._fields import (
     without_lone_field,
 )
 from numbasht.healpy._masks import rings_to_cut, unseen
+from numbasht.healpy._placement import placed_once
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
 from numbasht.healpy._triangle import requested, to_analyse
 
@@ -103,7 +105,9 @@ def map2alm(
     setting = analysis_setting(
         "maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights, gal_cut
     )
-    return without_lone_field(transform_fields(setting, FORWARD, fields, polarised))
+    return without_lone_field(
+        placed_once(setting, partial(transform_fields, setting, FORWARD, polarised=polarised), fields)
+    )
 
 
 def map2alm_spin(
@@ -136,7 +140,7 @@ def map2alm_spin(
     fields, _ = as_fields("maps", maps)
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
     spin = checked_spin("maps", fields, spin, setting.triangle)
-    return as_list(transform_pair(setting, FORWARD, fields, spin))
+    return as_list(placed_once(setting, partial(transform_pair, setting, FORWARD, spin=spin), fields))
 
 
 def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:

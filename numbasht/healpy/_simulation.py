@@ -12,6 +12,7 @@ from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._covariance import Covariance, by_diagonals, read_covariance
 from numbasht.healpy._fields import alike, first_foreign
 from numbasht.healpy._key import Key, key_numbers
+from numbasht.healpy._placement import placed
 from numbasht.healpy._products import coloured, repeated
 from numbasht.healpy._random import fill_with_normals, is_numpys, normal_source
 from numbasht.healpy._transforms import make_setting, new_fields, transform_fields
@@ -158,5 +159,6 @@ def synfast(
         alms = coloured(source, operand, triangle, fields, storage)
         return [transform_fields(setting, INVERSE, alms, polarised), *[alms] * with_alms]
 
-    results = [each[0] if covariance.lone and each.ndim == 2 else each for each in work(source, operand)]
+    results = placed(setting, work, source, operand)
+    results = [each[0] if covariance.lone and each.ndim == 2 else each for each in results]
     return tuple(results) if with_alms else results[0]

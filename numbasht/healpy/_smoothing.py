@@ -13,6 +13,7 @@ from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
 from numbasht.healpy._masks import own_mask, unseen
+from numbasht.healpy._placement import placed_once
 from numbasht.healpy._products import mark_unseen
 from numbasht.healpy._transforms import Setting, transform_fields
 from numbasht.healpy._windows import beam
@@ -78,7 +79,7 @@ def smoothing(
     polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights)
     setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
     window = beam(fields, setting.triangle.lmax, polarised, fwhm, sigma, beam_window)
-    maps = _smoothed(setting, fields, polarised, window)
+    maps = placed_once(setting, lambda own: _smoothed(setting, own, polarised, window), fields, window)
     if (mask := own_mask(map_in)) is not None:
         maps = _masked(maps, mask)
     return maps[0] if axes == 1 else maps

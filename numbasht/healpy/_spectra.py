@@ -9,6 +9,7 @@ from numbasht._operators.base import FORWARD
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field
+from numbasht.healpy._placement import placed
 from numbasht.healpy._products import cross_spectra
 from numbasht.healpy._transforms import transform_fields
 from numbasht.healpy._triangle import Triangle, held_by
@@ -134,6 +135,6 @@ def anafast(
         ]
         return [_spectra(alms[0], alms[-1], triangle, triangle.lmax, count), *alms * with_alms]
 
-    spectra, *alms = work(*maps.values())
+    spectra, *alms = placed(settings[0], work, *maps.values())
     spectra = _shaped(spectra, count, lone)
     return (spectra, *map(without_lone_field, alms)) if with_alms else spectra

@@ -12,6 +12,7 @@ from numbasht.healpy._arguments import truth
 from numbasht.healpy._coefficients import read_alms
 from numbasht.healpy._fields import as_fields, as_list, check_count, is_polarised
 from numbasht.healpy._filters import apply_window
+from numbasht.healpy._placement import placed_once
 from numbasht.healpy._transforms import (
     checked_spin,
     make_setting,
@@ -77,7 +78,9 @@ def alm2map(
     setting = make_setting(nside, triangle, nest, method)
     window = instrument(setting, fields.shape[-2], polarised, pixwin, fwhm, sigma, fields)
     inplace = inplace and window is not None and _in_place.wanted("alms", alms, True)
-    maps = transform_fields(setting, INVERSE, fields, polarised, window)
+    maps = placed_once(
+        setting, lambda own: transform_fields(setting, INVERSE, own, polarised, window), fields, window
+    )
     if inplace:
         apply_window(alms, fields, form, triangle, window, True)
     return maps[0] if form == 1 else maps
@@ -113,7 +116,7 @@ def alm2map_spin(
     fields, _ = as_fields("alms", alms)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
     spin = checked_spin("alms", fields, spin, setting.triangle)
-    return as_list(transform_pair(setting, INVERSE, fields, spin))
+    return as_list(placed_once(setting, lambda own: transform_pair(setting, INVERSE, own, spin), fields))
 
 
 def alm2map_der1(
@@ -143,4 +146,5 @@ def alm2map_der1(
     triangle = held_by("alm", fields, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method)
     l = np.arange(triangle.lmax + 1.0)[None]
-    return scalar_and_spin(setting, INVERSE, fields, fields, 1, (None, np.sqrt(l * (l + 1))))
+    windows = None, np.sqrt(l * (l + 1))
+    return placed_once(setting, lambda own: scalar_and_spin(setting, INVERSE, own, own, 1, windows), fields)
