@@ -21,6 +21,7 @@ _WEIGHTS = {
     "noise": Weights(math.sqrt(0.5), True, False),
     "spectrum": Weights(2.0, True, True),
 }
+_CPU_RUN = 1024  # degrees for each call of the kernel; a GPU's threads take one each
 _STORAGES = "complex", "planar", "key"
 
 
@@ -153,6 +154,7 @@ class Product(Light):
             self.wanted: Operand(ends.target, self.target.parts),
             self._third: ends.operands[0],
         }
+        on_cpu = backend.ordinal is None
         left, matrix, right = (self._table(role, arrays[role]) for role in _ROLES)
         sums_bytes, normals_bytes = self._buffer_bytes(maps)
         if self.storage == "key":
@@ -170,13 +172,12 @@ class Product(Light):
             columns = (((self.degrees - 1) >> products.LANES_LOG2) + 1) * self.pairs << products.LANES_LOG2
             return [
                 *launches,
-                backend.each(products.sum_slab, sums, (columns, 1, maps * self._slabs)),
+                backend.each(products.sum_slab, sums, (columns, 1, maps * self._slabs), slow=on_cpu),
                 backend.each(products.add_slabs, sums, (self.target.size, 1 + self.complex_matrix, maps)),
             ]
         adjoint, span = self.wanted == "right", self.fields if self.pairs > self.fields else 1
         source, target = (left, right) if adjoint else (right, left)
-        args = products.Multiplication(source, matrix, target, *form, adjoint, span)
-        return [
-            *launches,
-            backend.each(products.multiply, args, (self.L, self.mmax + 1, maps * self.fields // span)),
-        ]
+        run = _CPU_RUN if on_cpu else 1
+        args = products.Multiplication(source, matrix, target, *form, adjoint, span, run)
+        box = -(-self.L // run), self.mmax + 1, maps * self.fields // span
+        return [*launches, backend.each(products.multiply, args, box, slow=on_cpu)]

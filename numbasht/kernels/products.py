@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import conj, scaled
-from numbasht.kernels.language import Doubles, advance, divide, inline
+from numbasht.kernels.language import Doubles, advance, divide, inline, load, store
 from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
 from numbasht.kernels.records import Numbers
 
@@ -49,6 +49,7 @@ class Multiplication(NamedTuple):
     weights: Weights
     adjoint: int  # from left to right
     span: int  # the fields that one thread writes: one, or all of them if they mix
+    run: int  # the degrees that one thread writes
 
 
 class Summation(NamedTuple):
@@ -91,31 +92,58 @@ def _write(table: Table, at: int, value: complex) -> None:
 
 
 @inline
-def multiply(args: Multiplication, l: int, m: int, layer: int) -> None:
-    """It goes from the last field to the first, so that `left` may take the place of `right`."""
-    if l < m:
-        return
-    sizes, weights = args.sizes, args.weights
-    number, first = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
-    at, real = origin(sizes.L, m) + l, m == 0 and weights.real_axis != 0
-    weight = weights.off_axis if m else 1.0
-    if weights.averaged:
-        weight /= 2 * l + 1
-    field = first + args.span
-    while field > first:
-        field -= 1
-        total, pair, other, length = 0j, field, field, sizes.fields
-        while 0 <= other < sizes.fields and pair < sizes.pairs and l < sizes.degrees:
-            factor = _read(args.matrix, _start(args.matrix, number, pair) + l)
-            value = _read(args.source, _start(args.source, number, other) + at)
-            total += (conj(factor) if args.adjoint else factor) * (
-                complex(value.real, 0.0) if real and not args.adjoint else value
+def _add_term(
+    args: Multiplication, source: int, matrix: int, target: int, l: int, m: int, first: bool
+) -> None:
+    """One pair's share of a run of degrees from l on. The offsets are those of degree 0."""
+    weights, stop = args.weights, min(l + args.run, args.sizes.L)
+    weight, real = weights.off_axis if m else 1.0, m == 0 and weights.real_axis != 0
+    mixed = args.source.numbers.single | args.matrix.numbers.single | args.target.numbers.single
+    usual = args.source.is_complex & args.target.is_complex and not (mixed | args.matrix.is_complex)
+    if first and usual and not (real or weights.averaged):  # the same, with no branches in the loop
+        values, factors, products = (
+            args.source.numbers.complexes,
+            args.matrix.numbers.doubles,
+            args.target.numbers.complexes,
+        )
+        end = min(stop, args.sizes.degrees)
+        while l < end:
+            store(products, target + l, scaled(load(values, source + l), weight * factors[matrix + l]))
+            l += 1
+    while l < stop:
+        term = 0j
+        if l < args.sizes.degrees:
+            factor, value = _read(args.matrix, matrix + l), _read(args.source, source + l)
+            value = complex(value.real, 0.0) if real and not args.adjoint else value
+            term = scaled(
+                (conj(factor) if args.adjoint else factor) * value,
+                weight / (2 * l + 1) if weights.averaged else weight,
             )
+            term = complex(term.real, 0.0) if real and args.adjoint else term
+        _write(args.target, target + l, term if first else term + _read(args.target, target + l))
+        l += 1
+
+
+@inline
+def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
+    """It goes from the last field to the first, so that `left` may take the place of `right`."""
+    sizes, l = args.sizes, m + column * args.run
+    if l >= sizes.L:
+        return
+    number, lowest = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
+    field, at = lowest + args.span, origin(sizes.L, m)
+    while field > lowest:
+        field -= 1
+        pair, other, length, target = field, field, sizes.fields, _start(args.target, number, field) + at
+        if pair >= sizes.pairs:
+            for degree in range(l, min(l + args.run, sizes.L)):
+                _write(args.target, target + degree, 0j)
+        while 0 <= other < sizes.fields and pair < sizes.pairs:
+            source, matrix = _start(args.source, number, other) + at, _start(args.matrix, number, pair)
+            _add_term(args, source, matrix, target, l, m, other == field)
             pair += length if args.adjoint else length - 1  # the same field's, on the next diagonal
             other += 1 if args.adjoint else -1
             length -= 1
-        total = complex(total.real, 0.0) if real and args.adjoint else total
-        _write(args.target, _start(args.target, number, field) + at, scaled(total, weight))
 
 
 @inline
@@ -144,14 +172,15 @@ def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
     i, j = _fields_of(pair, sizes.fields)
     left, right = _start(args.left, number, i), _start(args.right, number, j)
     total, at, last = 0j, origin(sizes.L, m) + l, min(l, sizes.mmax, m + SLAB - 1)
+    on_axis = 0j
+    if m == 0:
+        a, b = _read(args.left, left + l), _read(args.right, right + l)
+        on_axis, m, at = scaled(a, b.real) if args.weights.real_axis else a * conj(b), 1, sizes.L - 1 + l
     while m <= last:
-        a, b = _read(args.left, left + at), _read(args.right, right + at)
-        if m:
-            total += scaled(a * conj(b), args.weights.off_axis)
-        else:
-            total = scaled(a, b.real) if args.weights.real_axis else a * conj(b)
+        total += read_complex(args.left.numbers, left + at) * conj(_read(args.right, right + at))
         m += 1
         at += sizes.L - m
+    total = on_axis + scaled(total, args.weights.off_axis)
     own = _partial_sum(args, number, slab, pair * sizes.degrees + l)
     own[0] = total.real
     if args.matrix.is_complex:

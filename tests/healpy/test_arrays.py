@@ -108,6 +108,13 @@ def test_from_coefficients(library, rng):
     library.check(found, results(healpy, alms, window))
 
 
+@pytest.mark.parametrize("library", [TORCH, *LIBRARIES[2:]], indirect=True)
+def test_a_polarised_batch_below_the_lowest_degree_of_spin_2(library, rng):
+    alms = random_alms(rng, 2, 3, lmax=1)
+    expected = [[healpy.alm2map(each[0], NSIDE), *np.zeros((2, NPIX))] for each in alms]
+    library.check(ours.alm2map(library.put(alms), NSIDE), np.array(expected))
+
+
 def test_a_pair_of_pixel_windows(library, rng):
     alms, pair = random_alms(rng, 3), rng.random((2, 12))
     found = whole(library, lambda alms: ours.alm2map(alms, NSIDE, pixwin=pair))(library.put(alms))

@@ -33,6 +33,18 @@ def test_alm2cl_on_several_threads(rng):
     assert_same(ours.alm2cl(alms), healpy.alm2cl(alms))
 
 
+def test_almxfl_in_several_runs_of_degrees(rng):
+    alm, fl = random_alms(rng, lmax=1100, mmax=80), rng.normal(size=1090)
+    assert_same(ours.almxfl(alm, fl, 80), healpy.almxfl(alm, fl, 80))
+
+
+def test_in_place_on_views_that_kernels_cannot_write(rng):
+    both = random_alms(rng, 2).T.copy()
+    expected = healpy.smoothalm(both[:, 0].copy(), 0.3), both[:, 1].copy()
+    ours.smoothalm(both[:, 0], 0.3)
+    assert_same(tuple(both.T), expected)
+
+
 def test_nspec_counts_spectra_and_never_degrees(rng):
     maps, alms = rng.normal(size=(3, NPIX)), random_alms(rng, 3)
     for nspec in 0, 1, 4, 9:
