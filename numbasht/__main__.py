@@ -1,4 +1,4 @@
-"""The command line: `numbasht check`, `info` and `tune`."""
+"""The command line: `numbasht check`, `compile`, `info` and `tune`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from numbasht._backends.cuda import devices
 from numbasht._checks import integer
-from numbasht._cli import map_files, skies
+from numbasht._cli import ahead_of_time, map_files, skies
 from numbasht._cli.check import run as run_check
 from numbasht._cli.info import show_config
 from numbasht._geometry.problem import make_problem
@@ -23,6 +23,11 @@ __all__ = ["main"]
 def _check(arguments: argparse.Namespace) -> int:
     sky = skies.built_in() if arguments.map is None else map_files.read(arguments.map)
     return 0 if run_check(sky) else 1
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    ahead_of_time.fill_cache(arguments.targets)
+    return 0
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -56,6 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         "map", nargs="?", type=Path, metavar="MAP.fits", help="a HEALPix map (default: a built-in sky)"
     )
     check.set_defaults(run=_check)
+    ahead = command("compile", "fill the compile cache, so that no later call waits for the compiler")
+    ahead.add_argument(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="cpu, or a GPU's compute capability, such as 9.0 (default: the CPU and each usable GPU)",
+    )
+    ahead.set_defaults(run=_compile)
     command("info", "print versions, devices, and why a GPU is or is not in use").set_defaults(run=_info)
     tune = command("tune", "find and remember this GPU's fastest configuration for one transform")
     tune.add_argument("L", type=int, help="the band limit; the options are those of Plan")

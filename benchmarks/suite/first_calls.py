@@ -13,28 +13,40 @@ _SCRIPT = """
 import sys, time
 import numpy as np
 import numbasht
-flm = np.ones((128, 255), complex)
+from numbasht import healpy as hp
+method, flm, spectra = sys.argv[1], np.ones((128, 255), complex), np.ones((4, 513)) * [[2], [2], [2], [1]]
 begin = time.perf_counter()
-numbasht.inverse(flm, 128, nside=64, sampling="healpix", reality=True, method=sys.argv[1])
+{}
 print(time.perf_counter() - begin)
 """
 
 
-def first_call_seconds(backend: str, cache: str) -> float:
+def seconds(calls: str, backend: str, cache: str) -> float:
     """After the imports, with the compiled kernels kept in the folder `cache`."""
-    environment = os.environ | {"NUMBASHT_CACHE_DIR": cache}
-    return float(subprocess.check_output([sys.executable, "-c", _SCRIPT, backend], env=environment))
+    command = [sys.executable, "-c", _SCRIPT.format(calls), backend]
+    return float(subprocess.check_output(command, env=os.environ | {"NUMBASHT_CACHE_DIR": cache}))
 
 
 class FirstCall:
     param_names = ("compile cache", "backend")
     params = (["empty"] if quick() else ["empty", "filled"], ["cpu", "cuda"])
     unit, timeout = "seconds", 600
+    calls = 'numbasht.inverse(flm, 128, nside=64, sampling="healpix", reality=True, method=method)'
 
     def setup(self, state: str, backend: str) -> None:
         array_module(backend)
 
     def track_seconds(self, state: str, backend: str) -> float:
         with tempfile.TemporaryDirectory() as cache:
-            compiling = first_call_seconds(backend, cache)
-            return compiling if state == "empty" else first_call_seconds(backend, cache)
+            compiling = seconds(self.calls, backend, cache)
+            return compiling if state == "empty" else seconds(self.calls, backend, cache)
+
+
+class FirstNotebook(FirstCall):
+    """I, Q and U at nside 256, in NumPy arrays."""
+
+    calls = """
+sky = hp.synfast(spectra, 256, new=True, method=method)
+smooth = hp.smoothing(sky, fwhm=0.02, lmax=512, method=method)
+hp.anafast(smooth, lmax=512, method=method)
+"""

@@ -29,6 +29,7 @@ def _cache_folder() -> str:
     return str(folder) if writable else f"{folder} (not writable; set NUMBASHT_CACHE_DIR)"
 
 
+@_threads.limited_threads(1)  # or trying a GPU would start workers on a transform's kernels
 def _gpu_lines() -> list[tuple[str, str]]:
     if selection.placement_of("auto") == "cpu":
         return [("GPU", "not in use: NUMBASHT_METHOD asks for the CPU")]

@@ -6,7 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,25 @@ class Kernel:
 
     def build(self) -> Callable[..., None]:
         return self.factory(*self.constants)
+
+
+class Build(NamedTuple):
+    """How to make one entry of the disk cache. It pickles, so that another process can do it."""
+
+    device: str
+    key: tuple[object, ...]
+    kernel: Kernel
+    compiler: Callable[..., bytes]
+    options: tuple[Any, ...]
+    capability: tuple[int, int] | None = None  # of a GPU
+
+    def run(self) -> bytes:
+        return self.compiler(self.kernel, *self.options)
+
+
+def blank(args: Any) -> tuple[Any, ...]:
+    """Arguments of the same types, which hold no memory."""
+    return args._make([None] * len(args)) if hasattr(args, "_make") else tuple(map(blank, args))
 
 
 class Memory:

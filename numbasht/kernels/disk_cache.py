@@ -43,9 +43,9 @@ def _source_digest(device: str) -> bytes | None:
 _imported = {device: _source_digest(device) for device in ("cpu", "cuda")}
 
 
-def _name(device: str, key: tuple[object, ...]) -> str | None:
-    """None if the source is not what this process runs, as after an upgrade under its feet."""
-    if (digest := _imported[device]) is None or digest != _source_digest(device):
+def name_of(device: str, key: tuple[object, ...]) -> str | None:
+    """None in an install without source, which cannot tell its releases apart."""
+    if (digest := _imported[device]) is None:
         return None
     return f"{device}-{hashlib.sha256(digest + repr(key).encode()).hexdigest()[:40]}"
 
@@ -74,6 +74,7 @@ def write_file(name: str, content: bytes) -> None:
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(hashlib.sha256(name.encode() + content).digest() + content)
+            os.chmod(temporary, 0o644)  # the folder decides who may read
             os.replace(temporary, parent / name)
         finally:
             Path(temporary).unlink(missing_ok=True)
@@ -97,12 +98,17 @@ def _prune(parent: Path) -> None:
 
 
 def read(device: str, key: tuple[object, ...]) -> bytes | None:
-    name = _name(device, key)
+    name = name_of(device, key)
     return None if name is None else read_file(name)
 
 
 def write(device: str, key: tuple[object, ...], content: bytes) -> None:
-    if (name := _name(device, key)) and (parent := folder()):
+    """Nothing is stored if the source is no longer what this process runs, as after an upgrade."""
+    if (
+        (name := name_of(device, key))
+        and (parent := folder())
+        and _imported[device] == _source_digest(device)
+    ):
         write_file(name, content)
         with suppress(OSError):
             _prune(parent)

@@ -16,7 +16,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, register_jitable
+from numba.extending import lower_builtin
+
+from numbasht.kernels.translation import Translator
 
 Bytes: TypeAlias = Annotated[Any, types.uint8]
 Singles: TypeAlias = Annotated[Any, types.float32]
@@ -27,12 +29,6 @@ Longs: TypeAlias = Annotated[Any, types.int64]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 F64, I32, I64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
-
-
-def inline(function: Function) -> Function:
-    """Let kernels call `function`. It stays an ordinary Python function."""
-    register_jitable(forceinline=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    return function
 
 
 def compiles(
@@ -56,6 +52,18 @@ def compiles(
         return emit
 
     return register
+
+
+def inline(function: Function) -> Function:
+    """Let kernels call `function`. It stays an ordinary Python function."""
+
+    @compiles(function, lambda *args: Translator.current.function(function, args).signature)
+    def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        callee = Translator.current.function(function, signature.args)
+        context.add_linking_libs([callee])
+        return context.call_internal(builder, callee.descriptor, signature, args)
+
+    return function
 
 
 def field_types(record: type) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import numbasht
+from numbasht._backends.building import supply
 from numbasht._backends.cuda import devices
 from numbasht._geometry.problem import make_problem
 from numbasht._runtime import plans, selection
@@ -55,7 +56,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(devices, "_load_driver", lambda: driver)
         monkeypatch.setattr(devices, "_driver_major", int)
         monkeypatch.setattr(devices, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
-        monkeypatch.setattr(compiler, "driver_needed", driver_needed)
+        monkeypatch.setattr(supply, "driver_needed", driver_needed)
         monkeypatch.setattr(compiler, "linker_major", lambda: linker)
         monkeypatch.setattr(cuda_kernels, "driver", stand_in, raising=False)
 
@@ -153,7 +154,8 @@ def test_a_real_card_is_judged_without_a_context(tmp_path):
         import sys
         import numbasht
         from cuda.bindings import driver
-        from numbasht._backends.cuda import devices
+        from numbasht._backends.building import supply
+from numbasht._backends.cuda import devices
 
         numbasht.show_config()
         print(devices.why_not(0), devices.float64_slowdown())

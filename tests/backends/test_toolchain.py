@@ -5,6 +5,7 @@ import importlib.metadata
 import pytest
 from numba import types
 
+from numbasht._backends.building import supply, workers
 from numbasht.kernels.binding import Kernel
 from numbasht.kernels.cuda import compiler
 from numbasht.kernels.language import compiles
@@ -59,11 +60,12 @@ def test_a_trial_is_remembered_for_its_own_packages_alone(monkeypatch, tmp_path)
         raise ImportError("broken")
 
     monkeypatch.setenv("NUMBASHT_CACHE_DIR", str(tmp_path))
-    assert compiler.driver_needed((9, 0)) == compiler.linker_major()
+    monkeypatch.setattr(workers, "affordable", int)
+    assert supply.driver_needed((9, 0)) == compiler.linker_major()
     monkeypatch.setattr(compiler, "compile_kernel", broken)
-    assert compiler.driver_needed((9, 0)) == compiler.linker_major()
+    assert supply.driver_needed((9, 0)) == compiler.linker_major()
     with pytest.raises(ImportError, match="broken"):
-        compiler.driver_needed((12, 0))
+        supply.driver_needed((12, 0))
     monkeypatch.setitem(compiler._toolchain(), "nvidia-nvjitlink", "13.0.0")
     with pytest.raises(ImportError, match="broken"):
-        compiler.driver_needed((9, 0))
+        supply.driver_needed((9, 0))

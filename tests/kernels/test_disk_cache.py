@@ -1,11 +1,13 @@
 """The compiled kernels on disk, tried with one small kernel."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numbasht
+from numbasht._backends.building import batch, supply
 from numbasht.kernels import disk_cache, vectors
 from numbasht.kernels.binding import Arguments, Kernel, Memory
 from numbasht.kernels.cpu import compiler, elements
@@ -17,11 +19,14 @@ def run_small_kernel():
     """Load or compile it as a new process would, and check what it computes."""
     arrays = np.ones(3), np.arange(3.0), np.array([2.0, 10.0])
     args = Box(3, 1, 1, 4, 0), vectors.Update(*(Memory(each.ctypes.data, 0) for each in arrays), 3)
-    function = compiler._compile(Kernel(elements.each, (vectors.update,)), args)
-    arguments = Arguments(args)
-    compiler._PROTOTYPE(function.address)(arguments.address, 0, 0)
+    arguments, spy = Arguments(args), mock.Mock(wraps=compiler.compile_kernel)
+    with (
+        mock.patch.multiple(compiler, _compiled={}, compile_kernel=spy),
+        mock.patch.object(batch, "_made", {}),
+    ):
+        supply.compiled(Kernel(elements.each, (vectors.update,)), args)(arguments.address, 0, 0)
     assert arrays[0].tolist() == [2, 12, 22]
-    return "loaded" if function.cache_hits else "compiled"
+    return "compiled" if spy.called else "loaded"
 
 
 @pytest.fixture
@@ -39,12 +44,6 @@ def test_a_damaged_file_is_replaced(folder, damage):
     assert [run_small_kernel(), run_small_kernel()] == ["compiled", "loaded"]
     (path,) = folder.iterdir()
     path.write_bytes(damage(path.read_bytes()))
-    assert [run_small_kernel(), run_small_kernel()] == ["compiled", "loaded"]
-
-
-def test_a_whole_file_that_does_not_load_is_replaced(folder):
-    run_small_kernel()
-    disk_cache.write_file(next(folder.iterdir()).name, b"of another Numba")
     assert [run_small_kernel(), run_small_kernel()] == ["compiled", "loaded"]
 
 
@@ -76,7 +75,7 @@ def test_eight_processes_on_one_cold_cache(folder):
 
         def work():
             start.wait()
-            run_small_kernel()
+            os.write(1, f"{run_small_kernel()} ".encode())
 
         run_small_kernel()  # so that they share the cost of starting Numba
         os.environ["NUMBASHT_CACHE_DIR"] = sys.argv[1]
@@ -86,10 +85,10 @@ def test_eight_processes_on_one_cold_cache(folder):
             process.start()
         for process in processes:
             process.join()
-            print(process.exitcode)
+            assert process.exitcode == 0
     """
     others = {"NUMBASHT_CACHE_DIR": f"{folder}-other", "NUMBA_DISABLE_JIT": "1"}
-    assert run_script(script, str(folder), **others).split() == ["0"] * 8
+    assert sorted(run_script(script, str(folder), **others).split()) == ["compiled"] + ["loaded"] * 7
     assert len(list(folder.iterdir())) == 1 and run_small_kernel() == "loaded"
 
 

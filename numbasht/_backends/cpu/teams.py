@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from numbasht import _threads
+from numbasht._backends.building.supply import compiled
 from numbasht.kernels.binding import Arguments, Kernel, Memory
 from numbasht.kernels.cpu import team
-from numbasht.kernels.cpu.compiler import compiled
 
 _THREAD_WORTH = 60_000  # nanoseconds of work that pay for waking one more thread
 _MOST_TEAMS = 4

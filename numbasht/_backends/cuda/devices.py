@@ -9,6 +9,7 @@ from functools import cache
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from numbasht._backends.building import supply
 from numbasht._checks import warn
 from numbasht._threads import new_lock
 from numbasht.kernels.cuda import compiler
@@ -93,7 +94,7 @@ def _fault(ordinal: int) -> str | None:
     extra = extra_for_driver()
     assert extra is not None
     try:
-        toolkit = compiler.driver_needed(capability)
+        toolkit = supply.driver_needed(capability)
     except Exception as error:  # packages that do not fit together fail in any way
         cure = _install_command(extra)
         if isinstance(error, compiler.LinkError):
@@ -178,7 +179,7 @@ def open_device(ordinal: int | None) -> Device:
             if ordinal >= (count := driver.device_count()):
                 raise ValueError(f"device must be less than {count}, the number of GPUs; got {ordinal}")
             _refuse(_fault(ordinal))
-            _devices[ordinal] = driver.Device(ordinal)
+            _devices[ordinal] = driver.Device(ordinal, supply.obtain)
     return _devices[ordinal]
 
 

@@ -7,28 +7,28 @@ from __future__ import annotations
 
 import ctypes
 import os
-import pickle
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import llvmlite
 import numba
+from llvmlite import binding as llvm
+from llvmlite import ir
 from numba import types
-from numba.core import config, serialize
-from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+from numba.core import callconv, compiler, config, interpreter, lowering
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from numbasht.kernels import disk_cache
-from numbasht.kernels.binding import Kernel
-from numbasht.kernels.language import inline, numba_type
+from numbasht.kernels.binding import Build, Kernel, blank
+from numbasht.kernels.language import I64, numba_type
+from numbasht.kernels.translation import Function, Translator
 
 Compiled = Callable[[int, int, int], None]  # of the arguments' address, the task's number and the thread's
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
-_compiled: dict[Kernel, tuple[Compiled, CFunc]] = {}
+_compiled: dict[Kernel, tuple[Compiled, Any]] = {}
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of another thread's compilation could never compile again.
@@ -39,53 +39,97 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _DiskCache:
-    """Stands in for Numba's cache, which misses edits to helpers and fails where nothing is writable."""
+class _CpuTranslator(Translator):
+    def interpret(self, identity: Any, code: Any) -> Any:
+        return interpreter.Interpreter(identity).interpret(code)
 
-    def __init__(self, kernel: Kernel) -> None:
-        versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
-        host = cpu_target.target_context.codegen().magic_tuple()
-        self._key = (kernel.identity, versions, host, int(config.OPT))
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        stored = disk_cache.read("cpu", self._key)
-        if stored is None:
-            return None
-        context.refresh()
-        try:
-            return CompileResult._rebuild(context, *pickle.loads(stored))
-        except Exception:  # whole, but from packages that differ in a way their versions do not show
-            return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        disk_cache.write("cpu", self._key, serialize.dumps(result._reduce()))
+    def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
+        context = self.context.subtarget(error_model=callconv.create_error_model("numpy", self.context))
+        return lowering.Lower(
+            context, function, describe(mangler=context.mangler), function.code, metadata={}
+        )
 
 
-def _compile(kernel: Kernel, args: Any) -> CFunc:
-    task = inline(kernel.build())
-
-    def work(arguments: Any, number: int, thread: int) -> None:
-        task(arguments[0], number, thread)
-
-    # The symbol's name must tell kernels apart, as they may have been compiled by different processes.
-    work.__name__ = work.__qualname__ = kernel.name
-    parameters = types.CPointer(numba_type(args)), types.int64, types.int64
-    function = CFunc(work, (parameters, types.void), {}, {"error_model": "numpy"})
-    function._cache = _DiskCache(kernel)
-    # NUMBA_DISABLE_JIT is for debugging the user's own functions. Kernels must be compiled.
-    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
-    try:
-        function.compile()
-    finally:
-        config.DISABLE_JIT = disabled
-    return function
+@cache
+def _translator() -> Translator:
+    flags = compiler.Flags()
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.error_model = "numpy"
+    return _CpuTranslator("numba.core", cpu_target, flags)
 
 
-def compiled(kernel: Kernel, args: Any) -> Compiled:
+def _entry(context: Any, task: Function, name: str) -> Any:
+    """A module with the C function that reads the arguments and calls `task`."""
+    module, kinds = context.create_module(name), task.signature.args
+    pointer = context.get_data_type(kinds[0]).as_pointer()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, I64, I64]), name)
+    builder, (address, *numbers) = ir.IRBuilder(function.append_basic_block()), function.args
+    args = context.unpack_value(builder, kinds[0], address)
+    context.call_internal_no_propagate(builder, task.descriptor, task.signature, [args, *numbers])
+    builder.ret_void()
+    return module
+
+
+@cache
+def _simplified(function: Function) -> Any:
+    # LLVM simplifies a function of no cost again, with its callees, before it inlines it. One that is forced
+    # is inlined at once, which gave loops that were up to a tenth slower.
+    module = llvm.parse_assembly(str(function.module).replace("alwaysinline", '"function-inline-cost"="0"'))
+    passes, builder = cpu_target.target_context.codegen()._function_pass_manager()
+    passes.run(module.get_function(function.descriptor.llvm_func_name), builder)
+    return module
+
+
+def _linked(kernel: Kernel, args: Any) -> Any:
+    source, translator = kernel.build(), _translator()
+    with translator.translating():
+        task = Function(translator, source, (numba_type(args), types.int64, types.int64))
+        module = llvm.parse_assembly(str(_entry(translator.context, task, kernel.name)))
+    for part in task, *task.reach():
+        own = _simplified(part) if isinstance(part, Function) else part._get_module_for_linking()
+        module.link_in(own, preserve=True)
+    for value in *module.functions, *module.global_variables:
+        if not value.is_declaration and value.name != kernel.name:
+            value.linkage = "internal"  # so that none is left once it is inlined
+    module.verify()
+    return module
+
+
+def compile_kernel(kernel: Kernel, args: Any) -> bytes:
+    """An object file for this processor, given an example of the kernel's arguments."""
+    with global_compiler_lock:
+        module, codegen = _linked(kernel, args), cpu_target.target_context.codegen()
+        builder = codegen._pass_builder()
+        builder.getModulePassManager().run(module, builder)
+        return bytes(codegen._tm.emit_object(module))
+
+
+def warm_up() -> None:
+    """Load what the first compilation would."""
+    with _translator().translating():
+        pass
+
+
+def build(kernel: Kernel, args: Any) -> Build:
+    versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
+    host = cpu_target.target_context.codegen().magic_tuple()
+    key = kernel.identity, versions, host, int(config.OPT)
+    return Build("cpu", key, kernel, compile_kernel, (blank(args),))
+
+
+def _load(name: str, code: bytes) -> tuple[Compiled, Any]:
+    """The function, and the engine that holds its memory. In one engine, names could clash."""
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return _PROTOTYPE(engine.get_function_address(name)), engine
+
+
+def compiled(kernel: Kernel, args: Any, obtain: Callable[[Build], bytes]) -> Compiled:
     """The C function for `kernel`, given an example of its arguments."""
     if kernel not in _compiled:
         with global_compiler_lock:
             if kernel not in _compiled:
-                function = _compile(kernel, args)
-                _compiled[kernel] = _PROTOTYPE(function.address), function
+                _compiled[kernel] = _load(kernel.name, obtain(build(kernel, args)))
     return _compiled[kernel][0]

@@ -23,7 +23,8 @@ def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int]
             state[r], state[rows + r], state[2 * rows + r] = 2.0 * (first + 2 * r), SEED, 0.0
         twice_k, current = load_vector(state, 0, rows), load_vector(state, rows, rows)
         previous = even = odd = load_vector(state, 2 * rows, rows)
-        for m in range(starting_order(l, first), 0, -2):
+        m = starting_order(l, first)
+        while m > 0:  # a `range` leaves LLVM short of registers here
             upper, lower = load(terms, m), load(terms, m - 1)
             even = multiply_add(upper.imag if first & 1 else upper.real, current, even)
             factor = multiply_add(scale_squared(args.source, l, m), twice_k, -0.0)
@@ -31,6 +32,7 @@ def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int]
             odd = multiply_add(lower.real if first & 1 else lower.imag, previous, odd)
             factor = multiply_add(scale_squared(args.source, l, m - 1), twice_k, -0.0)
             current = multiply_add(factor, previous, multiply_add(-1.0, current, -0.0))
+            m -= 2
         store_vector(state, 0, previous)
         store_vector(state, rows, current)
         store_vector(state, 2 * rows, even)

@@ -14,12 +14,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.target_extension import target_override
 
-from numbasht.kernels import disk_cache
-from numbasht.kernels.binding import Kernel
+from numbasht.kernels.binding import Build, Kernel, blank
 from numbasht.kernels.language import Doubles, numba_type
+from numbasht.kernels.translation import Function, Translator
 
-_compiling = threading.RLock()
 _TOOLCHAIN = (
     *("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
     *("nvidia-nvvm", "nvidia-cuda-nvrtc", "nvidia-nvjitlink"),
@@ -59,7 +60,7 @@ def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
     """numba-cuda, set to compile for `capability` without touching a device."""
     # It reads np.row_stack, which NumPy 2.5 removed, when it first compiles.
     missing = {} if "row_stack" in vars(np) else {"row_stack": np.vstack}
-    with _compiling:
+    with global_compiler_lock:
         vars(np).update(missing)
         try:
             from numba import cuda
@@ -121,20 +122,54 @@ def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
     return _link(re.sub(r"(?m)^\.version .*", f".version {newest[1]}", ptx), name, capability)
 
 
+@cache
+def _translator() -> Translator:
+    from numba.cuda import compiler, lowering
+    from numba.cuda.core import callconv
+
+    flags = compiler.CUDAFlags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+
+    class CudaTranslator(Translator):
+        def interpret(self, identity: Any, code: Any) -> Any:
+            return compiler.CUDABytecodeInterpreter(identity).interpret(code)
+
+        def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
+            convention = callconv.CUDACallConv(self.context)
+            context = self.context.subtarget(error_model=callconv.create_error_model("numpy", convention))
+            descriptor = describe(mangler=convention.mangler, call_conv=convention, abi_info={})
+            return lowering.CUDALower(context, function, descriptor, function.code, metadata={})
+
+    return CudaTranslator("numba.cuda.core", compiler.cuda_target, flags)
+
+
+def _modules(kernel: Kernel, args: Any, bounds: Bounds) -> list[str]:
+    """The LLVM code of the kernel and of all that it calls."""
+    from numba.cuda import compiler
+
+    source, translator = kernel.build(), _translator()
+    with translator.translating(), target_override("cuda"):
+        function = Function(translator, source, (numba_type(args),))
+        name = function.descriptor.llvm_func_name
+    entry = function.module.get_global(name)
+    entry.attributes.discard("alwaysinline")
+    compiler.kernel_fixup(entry, False)
+    compiler.nvvm.set_launch_bounds(entry, tuple(bounds))
+    callees = dict.fromkeys(module for callee in function.reach() for module in callee.modules)
+    for definition in (each for module in callees for each in module.functions if not each.is_declaration):
+        definition.linkage = "linkonce_odr"  # so that none is left once it is inlined
+    return [str(module) for module in (function.module, *callees)]
+
+
 def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Compiled:
     """Machine code for `kernel`, given an example of its arguments."""
     from cuda.bindings import nvvm
 
     with _numba_cuda(capability) as cuda:
+        modules, arch = _modules(kernel, args, bounds), cuda.cudadrv.nvrtc.get_arch_option(*capability)
         try:
-            ptx, _ = cuda.compile(
-                kernel.build(),
-                (numba_type(args),),
-                device=False,
-                abi="numba",
-                cc=capability,
-                launch_bounds=tuple(bounds),
-            )
+            ptx = cuda.cudadrv.nvvm.compile_ir(modules, arch=arch, opt=3).decode().strip("\0 \n")
         except nvvm.nvvmError as error:
             # numba-cuda does not read the log, which the object that failed still has.
             owners = (frame.f_locals.get("self", ()) for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -155,17 +190,13 @@ def _toolchain() -> dict[str, str]:
     return versions
 
 
-def _cached(key: tuple[object, ...], make: Callable[[], bytes]) -> bytes:
-    key = *key, _toolchain()
-    if (content := disk_cache.read("cuda", key)) is None:
-        disk_cache.write("cuda", key, content := make())
-    return content
+def _cubin(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> bytes:
+    return compile_kernel(kernel, args, bounds, capability).cubin
 
 
-def cubin(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> bytes:
-    """`compile_kernel` through the disk cache."""
-    key = kernel.identity, tuple(bounds), capability
-    return _cached(key, lambda: compile_kernel(kernel, args, bounds, capability).cubin)
+def build(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Build:
+    key = kernel.identity, tuple(bounds), capability, _toolchain()
+    return Build("cuda", key, kernel, _cubin, (blank(args), bounds, capability), capability)
 
 
 class _Trial(NamedTuple):
@@ -179,11 +210,12 @@ def trial() -> Callable[[_Trial], None]:
     return kernel
 
 
-def driver_needed(capability: tuple[int, int]) -> int:
-    """The major CUDA version of the machine code that this environment makes. It raises if it makes none."""
+def _driver_needed(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    compile_kernel(kernel, _Trial(None), Bounds(32, 1), capability)
+    return b"%d" % linker_major()
 
-    def build() -> bytes:
-        compile_kernel(Kernel(trial), _Trial(None), Bounds(32, 1), capability)
-        return b"%d" % linker_major()
 
-    return int(_cached(("driver needed", capability), build))
+def trial_build(capability: tuple[int, int]) -> Build:
+    """It gives the major CUDA version of the machine code that this environment makes, if it makes any."""
+    key = "driver needed", capability, _toolchain()
+    return Build("cuda", key, Kernel(trial), _driver_needed, (capability,), capability)

@@ -16,8 +16,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from numbasht.kernels.binding import Arguments, Kernel, Memory
-from numbasht.kernels.cuda.compiler import Bounds, cubin
+from numbasht.kernels.binding import Arguments, Build, Kernel, Memory
+from numbasht.kernels.cuda.compiler import Bounds, build
 
 _NON_BLOCKING, _NO_TIMING, _PORTABLE = 1, 2, 1
 _ABI_VERSION, _LEGACY_STREAM = 12000, 1
@@ -150,8 +150,8 @@ class KernelLaunch:
 class Device:
     """Use its methods inside `with device:`."""
 
-    def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
+    def __init__(self, ordinal: int, obtain: Callable[[Build], bytes]) -> None:
+        self.ordinal, self._obtain = ordinal, obtain
         self._device = check(driver.cuDeviceGet(ordinal))
         self.name = name_of(ordinal)
         self.capability = capability_of(ordinal)
@@ -221,7 +221,8 @@ class Device:
     ) -> KernelLaunch:
         with self._loading:
             if (kernel, bounds) not in self._functions:
-                module = check(driver.cuModuleLoadData(cubin(kernel, args, bounds, self.capability)))
+                cubin = self._obtain(build(kernel, args, bounds, self.capability))
+                module = check(driver.cuModuleLoadData(cubin))
                 function = check(driver.cuModuleGetFunction(module, kernel.name.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))

@@ -1,0 +1,103 @@
+"""A kernel's machine code: from the disk cache, or else compiled. A cold cache gets the commonest at once."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from numbasht._backends.building import notice, workers
+from numbasht._backends.building.batch import Batch, Capability, store, stored
+from numbasht._backends.building.turns import Turn
+from numbasht.kernels.binding import Build, Kernel
+from numbasht.kernels.cpu import compiler as cpu
+from numbasht.kernels.cuda import compiler as cuda
+
+# Every transform starts with kernels of these modules, so a cache that lacks one of them is cold.
+_FIRST_MODULES = ("packing", "recurrence", "sweeps")
+
+_batch: Batch | None = None
+_tried: set[Capability] = set()
+
+
+def _forget_batch() -> None:
+    global _batch
+    _batch = None
+
+
+@atexit.register
+def _stop_batch() -> None:
+    if _batch is not None:
+        _batch.stop()
+    _forget_batch()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_batch)
+
+
+def _start_batch(build: Build, wait: bool) -> None:
+    """Once for a device, unless another process has done the work by the time that it is this one's turn."""
+    global _batch
+    under_way = _batch is not None and _batch.capability == build.capability
+    if under_way or build.capability in _tried or (count := workers.affordable()) < 1:
+        return
+    _stop_batch()
+    turn = Turn(build.device, ("notebook", build.capability))
+    _batch = Batch(build.capability, "notebook", turn)
+    if wait:
+        turn.take()
+    if (wait or turn.take_if_free()) and stored(build) is None:
+        _batch.start(count)
+    else:
+        _stop_batch()
+
+
+def _alone(build: Build) -> bytes:
+    turn = Turn(build.device, build.key)
+    try:
+        turn.take()
+        return stored(build) or store(build, build.run())
+    finally:
+        turn.end()
+
+
+def _opens_a_transform(kernel: Kernel) -> bool:
+    return any(str(module).rpartition(".")[2] in _FIRST_MODULES for module in kernel.identity[1:])
+
+
+def obtain(build: Build) -> bytes:
+    if (code := stored(build)) is not None:
+        return code
+    with global_compiler_lock, notice.waiting():
+        try:
+            if _opens_a_transform(build.kernel):
+                _start_batch(build, wait=True)
+            if _batch is not None:
+                _batch.finish(build)
+                _tried.add(_batch.capability)
+        finally:
+            _stop_batch()
+        return stored(build) or _alone(build)
+
+
+def compiled(kernel: Kernel, args: Any) -> cpu.Compiled:
+    return cpu.compiled(kernel, args, obtain)
+
+
+def driver_needed(capability: tuple[int, int]) -> int:
+    """The major CUDA version of the machine code that this environment makes. It raises if it makes none.
+
+    Most of a trial is loading the compiler, so workers do that meanwhile, and go on to a transform's kernels.
+    """
+    if (version := stored(trial := cuda.trial_build(capability))) is None:
+        with global_compiler_lock, notice.waiting():
+            try:
+                _start_batch(trial, wait=False)
+                version = _alone(trial)
+            except BaseException:
+                _stop_batch()
+                raise
+    return int(version)

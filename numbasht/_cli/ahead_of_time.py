@@ -1,0 +1,87 @@
+"""`numbasht compile`: fill the disk cache, also for GPUs that this machine does not have."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+
+from numbasht import _threads
+from numbasht._backends.building import workers
+from numbasht._backends.building.batch import Batch, Capability, store, stored
+from numbasht._backends.building.turns import Turn
+from numbasht._backends.cuda import devices
+from numbasht._runtime import selection
+from numbasht.kernels import disk_cache
+from numbasht.kernels.binding import Build
+from numbasht.kernels.cuda import compiler
+
+
+def _capability(target: str) -> Capability:
+    if target == "cpu":
+        return None
+    if (parts := re.fullmatch(r"(\d+)\.(\d)", target)) is None:
+        raise ValueError(f"a target must be cpu or a compute capability, such as 9.0; got {target!r}")
+    if (capability := (int(parts[1]), int(parts[2]))) < devices.LOWEST_CAPABILITY:
+        raise ValueError(
+            "numbasht needs compute capability {}.{}; got {}".format(*devices.LOWEST_CAPABILITY, target)
+        )
+    return capability
+
+
+def _present() -> list[Capability]:
+    if selection.placement_of("auto") == "cpu" or devices.why_not():
+        return [None]
+    from numbasht.kernels.cuda import driver
+
+    usable = (ordinal for ordinal in range(driver.device_count()) if not devices.why_not(ordinal))
+    return [*map(driver.capability_of, usable), None]
+
+
+def _ensure(build: Build) -> None:
+    """Here, unlike in a batch, a failure shows."""
+    if stored(build) is None:
+        try:
+            store(build, build.run())
+        except ImportError as error:
+            raise RuntimeError(f"compiling for a GPU needs the cu12 or cu13 extra: {error}") from error
+    if disk_cache.read(build.device, build.key) is None:
+        raise RuntimeError(f"cannot write to {disk_cache.folder()}; set NUMBASHT_CACHE_DIR")
+
+
+def _fill(capability: Capability) -> int:
+    if capability:
+        _ensure(compiler.trial_build(capability))
+    turn = Turn("cuda" if capability else "cpu", ("everything", capability))
+    batch = Batch(capability, "everything", turn)
+    try:
+        turn.take()
+        batch.start(workers.affordable())
+        batch.finish(None)
+    finally:
+        batch.stop()
+    if not batch.builds:
+        raise RuntimeError(f"the process that lists the kernels failed: {batch.failure!r}")
+    for build in batch.builds:
+        _ensure(build)
+    return len(batch.builds)
+
+
+def fill_cache(targets: Sequence[str]) -> None:
+    capabilities = list(map(_capability, targets))
+    if (folder := disk_cache.folder()) is None:
+        raise RuntimeError("there is no home folder for the cache; set NUMBASHT_CACHE_DIR")
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)  # an image may be run by another user
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise RuntimeError(f"cannot write to {folder}: {error.strerror}; set NUMBASHT_CACHE_DIR") from error
+    with _threads.limited_threads(1):  # or trying a GPU would start workers of its own
+        capabilities = capabilities or _present()
+    for capability in dict.fromkeys(capabilities):
+        begin, count = time.perf_counter(), _fill(capability)
+        name = "Compute capability {}.{}".format(*capability) if capability else "CPU"
+        print(
+            f"{name}: {count} kernels are in {folder}, after {time.perf_counter() - begin:.1f} s", flush=True
+        )

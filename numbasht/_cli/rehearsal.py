@@ -1,0 +1,120 @@
+"""Which kernels some calls need, found by making them with devices that only note what is bound.
+
+It replaces parts of the package while it runs, so it is for a process of its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from numbasht import healpy, wigner
+from numbasht._arrays.memory import View
+from numbasht._backends.building.batch import Capability
+from numbasht._backends.cpu import teams
+from numbasht._backends.cuda import devices
+from numbasht._plan import Plan
+from numbasht._runtime import strided
+from numbasht.kernels.binding import Build, Kernel, Memory
+from numbasht.kernels.cpu import compiler as cpu
+from numbasht.kernels.cuda import compiler as cuda
+from numbasht.utils.rotation import rotate_flms
+
+_NSIDE, _L = 8, 8  # the smallest nside that has a ring whose FFT is a convolution
+
+
+def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
+    plan = Plan(L, *sizes, **options)
+    flm = np.ones((L, 2 * L - 1))
+    plan.forward_adjoint(flm, iter=1)
+    plan.forward(np.ones(plan.inverse(flm).shape), iter=1)
+    return plan
+
+
+def _large_config(method: str) -> Any:
+    return Plan(4096, 0, 2048, "healpix", method).config
+
+
+def notebook(method: str) -> None:
+    """What nearly every user calls first. Its kernels are compiled together, as soon as one is needed."""
+    maps = np.ones((3, 12 * _NSIDE**2))
+    healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, method=method)
+    healpy.smoothing(maps, 0.1, method=method)
+    healpy.anafast(maps, method=method)
+    if method == "cpu":
+        Plan(2, 0, 16, "healpix", method).inverse(np.ones((200, 2, 3)))  # a large result has a kernel more
+    else:
+        _both_ways(_L, 0, _NSIDE, "healpix", method, config=_large_config(method))
+
+
+def everything(method: str) -> None:
+    """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
+    notebook(method)
+    for sampling in "mw", "mwss":
+        _both_ways(_L, sampling=sampling, method=method)
+    plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
+    plan.solve(np.ones(12 * _NSIDE**2), maxiter=1)
+    flm = np.ones((_L, 2 * _L - 1))
+    rotate_flms(flm, _L, (0.1, 0.2, 0.3), method=method)
+    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, method=method)
+    wigner.forward(np.ones(f.shape), _L, 2, method=method)
+    backend = plan._tables.backend
+    spare = backend.allocate(1 << 12)
+    strided.gatherer(backend, plan._problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(
+        spare, 0, 1, 0
+    )
+    if method == "cuda":
+        in_global_memory = dataclasses.replace(plan.config, fft_points=8, fft_shared_points=8, dense_rings=0)
+        for L, sampling in (7, "mw"), (_L, "mwss"):
+            _both_ways(L, sampling=sampling, method=method, config=in_global_memory)
+
+
+def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
+    """Of a card's limits, only its capability decides which kernels it has."""
+
+    def allocate(nbytes: int) -> Memory:
+        block = np.zeros(max(nbytes, 16), np.uint8)
+        return Memory(block.ctypes.data, nbytes, block)
+
+    def bind(kernel: Kernel, args: Any, bounds: cuda.Bounds, *shape: int) -> Any:
+        builds.append(cuda.build(kernel, args, bounds, capability))
+        return device.launch
+
+    limits = {
+        "multiprocessors": 100,
+        "shared_bytes": 64 << 10,
+        "float64_slowdown": 1,
+        "memory_bytes": 1 << 34,
+    }
+    methods = {"allocate": allocate, "allocate_pinned": allocate, "bind": bind, "free_bytes": lambda: 1 << 34}
+    device = mock.MagicMock(ordinal=0, capability=capability, **limits, **methods)
+    device.__exit__.return_value = False
+    return device
+
+
+@contextmanager
+def _noting(capability: Capability) -> Iterator[list[Build]]:
+    builds: list[Build] = []
+    gpu = capability and _absent_gpu(capability, builds)
+    with ExitStack() as patches:
+        for owner, name, stand_in in (
+            (teams, "compiled", lambda kernel, args: builds.append(cpu.build(kernel, args))),
+            (teams._Team, "run", lambda *arguments: None),
+            (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
+            (devices, "open_device", lambda ordinal: gpu),
+        ):
+            patches.enter_context(mock.patch.object(owner, name, stand_in))
+        yield builds
+
+
+def builds_of(capability: Capability, workload: str) -> list[Build]:
+    """For `notebook` or `everything`. Calls on a GPU may need kernels of the CPU too."""
+    with _noting(capability) as builds, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        {"notebook": notebook, "everything": everything}[workload]("cuda" if capability else "cpu")
+    return list({repr(build.key): build for build in builds}.values())

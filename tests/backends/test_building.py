@@ -1,0 +1,180 @@
+"""A cold start: workers, turns among processes, and the line that says why it takes time."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import numbasht
+from numbasht import _threads
+from numbasht._backends.building import batch, notice, supply, turns, workers
+from numbasht.kernels import disk_cache
+from tests.helpers import builds
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+OWN = b"%d" % os.getpid()
+
+
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    """An empty cache, pretended kernels and two threads. It gives the processes that were started."""
+    started, start = [], subprocess.Popen
+
+    def noted(*arguments, **options):
+        started.append(start(*arguments, **options))
+        return started[-1]
+
+    variables = {"NUMBASHT_CACHE_DIR": tmp_path / "cache", "BEGUN": tmp_path / "begun", "PARENT": os.getpid()}
+    for name, value in (variables | {"WORKER": "works"}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(subprocess, "Popen", noted)
+    monkeypatch.setattr(batch, "_rehearse", builds.rehearse)
+    monkeypatch.setattr(batch, "_made", {})
+    monkeypatch.setattr(supply, "_tried", set())
+    monkeypatch.setattr(_threads, "_chosen", 2)
+    yield started
+    assert all(process.poll() is not None for process in started)
+    assert not list(tmp_path.glob("cache/*.part"))
+
+
+def makers():
+    return [supply.obtain(builds.build(number)) for number in range(builds.COUNT)]
+
+
+def test_a_worker_shares_the_work_and_says_nothing(cold, capfd):
+    assert supply.obtain(builds.build(0)) == OWN
+    assert len(list(disk_cache.folder().iterdir())) == builds.COUNT
+    (worker,) = cold
+    assert set(makers()) == {OWN, b"%d" % worker.pid}
+    assert capfd.readouterr() == ("", "")
+
+
+def test_what_a_dead_worker_leaves_is_compiled_here(cold, monkeypatch):
+    monkeypatch.setenv("WORKER", "dies")
+    assert makers() == [OWN] * builds.COUNT and len(cold) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (_threads, "_chosen", 1),
+        (workers, "free_host_bytes", lambda: 600 << 20),
+        (sys, "executable", "/no/such/python"),
+        (sys, "frozen", True),
+    ],
+)
+def test_where_no_worker_may_start(cold, monkeypatch, owner, name, value):
+    monkeypatch.setenv("WORKER", "is absent")
+    monkeypatch.setattr(owner, name, value, raising=False)
+    assert supply.obtain(builds.build(0)) == OWN
+    assert cold == [] and len(list(disk_cache.folder().iterdir())) == 1
+
+
+def test_a_worker_with_other_source_is_not_used(cold, monkeypatch):
+    monkeypatch.setenv("WORKER", "is absent")
+    monkeypatch.setitem(disk_cache._imported, "cuda", b"before an upgrade")
+    assert makers() == [OWN] * builds.COUNT and not Path(os.environ["BEGUN"]).exists()
+
+
+@needs_fork
+def test_ctrl_c_leaves_no_worker(cold, monkeypatch):
+    def interrupt():
+        while not os.path.exists(os.environ["BEGUN"]):
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setenv("WORKER", "hangs")
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        supply.obtain(builds.build(0))
+    assert [worker.poll() for worker in cold] == [-signal.SIGKILL]
+
+
+def test_no_worker_starts_while_another_process_has_the_turn(cold):
+    def other_process():
+        disk_cache.write("cpu", builds.build(0).key, b"theirs")
+        turn.end()
+
+    turn = turns.Turn("cpu", ("notebook", None))
+    assert turn.take_if_free()
+    threading.Timer(0.2, other_process).start()
+    assert supply.obtain(builds.build(0)) == b"theirs" and cold == []
+
+
+def test_a_turn_is_kept_by_the_living_and_taken_from_the_dead(cold, monkeypatch):
+    monkeypatch.setattr(turns, "_PULSE", 0.01)
+    monkeypatch.setattr(turns, "_SILENCE", 0.5)
+    first, second = turns.Turn("cpu", ()), turns.Turn("cpu", ())
+    first.take()
+    (waiter := threading.Thread(target=second.take)).start()
+    waiter.join(1)
+    assert waiter.is_alive()
+    first._over.set()  # its file stays, as after kill -9
+    waiter.join()
+    assert not turns.Turn("cpu", ()).take_if_free()
+    second.end()
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+@pytest.mark.parametrize(("kind", "lines"), [(Terminal, 1), (Notebook, 1), (io.StringIO, 0)])
+def test_a_person_who_waits_is_told_once(monkeypatch, kind, lines):
+    monkeypatch.setattr(sys, "stderr", stream := kind())
+    monkeypatch.setattr(notice, "_patience", 10.0)
+    with notice.waiting():
+        pass
+    assert stream.getvalue() == ""
+    monkeypatch.setattr(notice, "_patience", 0.05)
+    for _ in range(20):  # short waits add up
+        with notice.waiting():
+            time.sleep(0.02)
+    assert stream.getvalue().count("\n") == stream.getvalue().count("compiling kernels") == lines
+
+
+@needs_fork
+def test_a_daemonic_child_of_an_unguarded_script_with_no_cache(tmp_path):
+    """The real compilers. After one synthesis, the rest of a first notebook needs none."""
+    (tmp_path / "in the way").touch()
+    (tmp_path / "script.py").write_text("""
+import multiprocessing, os
+import numpy as np
+from numbasht import healpy as hp
+from numbasht.kernels.cpu import compiler
+
+def notebook():
+    sky = hp.synfast(np.ones((4, 64)), 32, new=True, rng=1, method="cpu")
+    compiler._linked = None
+    np.save("spectra.npy", hp.anafast(hp.smoothing(sky, 0.1, method="cpu"), method="cpu"))
+    print("workers:", os.times().children_user > 0, flush=True)
+
+print("script", flush=True)
+child = multiprocessing.get_context("fork").Process(target=notebook, daemon=True)
+child.start()
+child.join()
+""")
+    variables = {
+        "PYTHONPATH": str(Path(numbasht.__file__).parents[1]),
+        "NUMBASHT_CACHE_DIR": str(tmp_path / "in the way"),
+        "NUMBASHT_NUM_THREADS": "2",
+    }
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("script\nworkers: True\n", "")
+    hp = numbasht.healpy
+    sky = hp.synfast(np.ones((4, 64)), 32, new=True, rng=1, method="cpu")
+    expected = hp.anafast(hp.smoothing(sky, 0.1, method="cpu"), method="cpu")
+    np.testing.assert_array_equal(np.load(tmp_path / "spectra.npy"), expected)
