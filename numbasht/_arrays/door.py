@@ -121,6 +121,11 @@ def _item(name: str, item: Any) -> Any:
     return filled(host_values(name, item) if is_tensor(item) else _as_numpy(name, item))
 
 
+def _is_short_float(dtype: np.dtype[Any]) -> bool:
+    """Of another package, as JAX's bfloat16 is."""
+    return dtype.kind not in "biufc" and not dtype.names and np.can_cast(dtype, np.float64)
+
+
 def host_values(name: str, value: Any) -> Any:
     """Numbers in host memory, for `filled`. A CPU tensor stays one if NumPy cannot view it."""
     if is_tensor(value):
@@ -133,8 +138,7 @@ def host_values(name: str, value: Any) -> Any:
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             kind = ValueError if isinstance(value, list | tuple) else TypeError
             raise kind(f"{name} must be an array or a regular nested list: {error}") from None
-    # Other packages' short floats, as JAX's bfloat16, are of none of these kinds.
-    if value.dtype.kind not in "biufc" and (value.dtype.names or not np.can_cast(value.dtype, np.float64)):
+    if value.dtype.kind not in "biufc" and not _is_short_float(value.dtype):
         raise TypeError(f"{name} must hold numbers; got dtype {value.dtype}")
     return value
 
@@ -147,7 +151,7 @@ def filled(values: Any) -> NDArray[Any]:
         ).numpy()
     if type(values) is not np.ndarray:
         values = np.ma.filled(values, 0)
-    return values if values.dtype.kind in "biufc" else values.astype(np.float64)
+    return values.astype(np.float64) if _is_short_float(values.dtype) else values
 
 
 def host_array(name: str, value: Any) -> NDArray[Any]:

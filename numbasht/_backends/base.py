@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from numbasht._backends.recycling import Pin
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._threads import new_lock
@@ -40,7 +41,7 @@ class Backend(ABC):
     config: Hashable
     batch_bytes: int  # of workspace, beyond which a batch goes in chunks
     host_stream: int  # for work on host arrays
-    pin: Callable[[Memory], object] | None = None  # makes host memory quicker to copy, while its result lives
+    pin: Pin | None = None  # makes host memory quicker to copy, while its result lives
 
     def __init__(self) -> None:
         self.table_bytes = self.workspace_bytes = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +14,12 @@ from numpy.typing import NDArray
 
 from numbasht.kernels.binding import Memory
 
+Pin = Callable[[Memory], Callable[[], None]]
+
 WORTH_KEEPING = 4 << 20  # bytes; the C library recycles smaller blocks itself
 HOST_BYTES = 4 << 30
 _PAGE, _MOST_BLOCKS = 4096, 64
+_OFFSET = 16  # as malloc's. JAX would share an array that is better aligned, where it is asked to copy it
 
 
 def chosen_limit() -> int | None:
@@ -71,9 +74,12 @@ class HostBlock(Memory):
     """Whole pages of the process's own memory, so a forked child gets a copy."""
 
     def __init__(self, nbytes: int) -> None:
-        pages = np.empty(nbytes + 2 * _PAGE, np.uint8)
-        super().__init__(-(-pages.ctypes.data // _PAGE) * _PAGE, nbytes, pages)
-        self.pin: object = None  # what keeps it registered with the driver
+        pages = np.empty(nbytes + 3 * _PAGE, np.uint8)
+        super().__init__(-(-pages.ctypes.data // _PAGE) * _PAGE + _OFFSET, nbytes, pages)
+        self.pin: Callable[[], None] | None = (
+            None  # keeps it registered with the driver, and waits for copies
+        )
+        self.may_be_read = False  # by a copy that its last owner queued
         self.era = _era
 
 
@@ -106,16 +112,27 @@ if hasattr(os, "register_at_fork"):
 
 def _give_back(block: HostBlock, limit: int) -> None:
     if block.era == _era:
+        block.may_be_read = block.pin is not None
         _results.keep(block, limit)
+
+
+def settle(blocks: Sequence[Any] | None = None) -> None:
+    """Other libraries' copies from pageable memory are over on return, and from a pinned result they are not.
+
+    This waits for the whole GPU, so a caller that is about to queue work does it first, for all idle blocks.
+    """
+    chosen: Sequence[Any] = _results._idle[:] if blocks is None else blocks
+    for block in chosen:
+        if block.may_be_read:
+            block.pin()
+            block.may_be_read = False
 
 
 def has_idle_result(nbytes: int) -> bool:
     return any(block.nbytes == nbytes for block in _results._idle[:])
 
 
-def new_result(
-    shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, pin: Callable[[Memory], object] | None
-) -> NDArray[Any]:
+def new_result(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, pin: Pin | None) -> NDArray[Any]:
     """An array whose block comes back when its last view is gone.
 
     A block is pinned only on its second use, as that takes longer than it saves on results that are kept.
@@ -126,8 +143,9 @@ def new_result(
         block = HostBlock(nbytes)
     elif pin and not block.pin and nbytes + sum(each.nbytes for each in _pinned_blocks()) <= 2 * HOST_BYTES:
         with suppress(RuntimeError, MemoryError):  # the system may forbid it
-            block.pin = pin(Memory(block.address, nbytes, block.owner))
+            block.pin = pin(Memory(block.address - _OFFSET, nbytes + _OFFSET, block.owner))
             _pinned.append(weakref.ref(block, _pinned.remove))
+    settle([block])
     lease: Any = (ctypes.c_char * nbytes).from_address(block.address)
     lease.block = block
     weakref.finalize(lease, _give_back, block, limit).atexit = False

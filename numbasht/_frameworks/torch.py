@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import starmap
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +25,7 @@ from numbasht._runtime.program import Batch, Form
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 
 _NOTHING: Any = (None,)
+_forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 
 
 # Unsafe in a CUDA graph, as a plan's workspace is ordered by events from outside it, and may move.
@@ -96,10 +99,10 @@ def _run(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:
 
 def _keep(ctx: Any, call: Call, arrays: Sequence[Array], tables: Tables | None = None) -> None:
     array, *operands = arrays[: 1 + len(call.operator.operands)]
-    ctx.call, ctx.tables, ctx.dtype = call, tables, array.dtype
-    ctx.moves_operands = any([each.requires_grad for each in operands])
+    ctx.call, ctx.tables, ctx.dtype = call, tables and weakref.ref(tables), array.dtype
     if operands or call.operator.skips_unseen:
-        ctx.save_for_backward(array if ctx.moves_operands or call.operator.skips_unseen else None, *operands)
+        is_needed = call.operator.skips_unseen or any([each.requires_grad for each in operands])
+        ctx.save_for_backward(array if is_needed else None, *operands)
 
 
 def _as_dtype(gradient: Array, dtype: torch.dtype) -> Array:
@@ -114,8 +117,8 @@ def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
         return (None,) * (2 + len(operands))
     cotangent = plain_tensor("a gradient", cotangent)
     plain = not (torch.is_grad_enabled() or is_watched(cotangent))
-    run = _run if plain else apply
-    swapped = rules.swapped(ctx.call, False) if ctx.moves_operands else None
+    run, moves_operands = _run if plain else apply, operands and any(ctx.needs_input_grad[2:])
+    swapped = rules.swapped(ctx.call, False) if moves_operands else None
     slopes = [None] * len(operands)
     if swapped is not None:
         (operand,) = operands
@@ -124,8 +127,8 @@ def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
         if not ctx.needs_input_grad[1]:
             return None, None, *slopes
     transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
-    gradient = run(transposed, (cotangent, *operands), ctx.tables)
-    if ctx.moves_operands and swapped is None:
+    gradient = run(transposed, (cotangent, *operands), ctx.tables and ctx.tables())
+    if moves_operands and swapped is None:
         change, pull_back = torch.func.vjp(
             lambda *changes: operator.source_change(array, tuple(operands), changes),
             *map(torch.zeros_like, operands),
@@ -166,24 +169,26 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _token: None, tangent: Array | None, *changes: Array | None) -> Array:
         operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
-        if tangent is not None and operator.skips_unseen:
-            tangent = rules.where_seen(array.detach(), tangent)
-        if any(change is not None for change in changes):
-            single = rules.result_type(ctx.call, array)[1].char in "fF"
-            if (swapped := rules.swapped(ctx.call, single)) is not None:
+        terms, moves = [], any(change is not None for change in changes)
+        swapped = moves and rules.swapped(ctx.call, rules.result_type(ctx.call, array)[1].char in "fF")
+        with _forward_mode(True):  # PyTorch turns it off here, which would drop an outer derivative
+            if tangent is not None:
+                tangent = plain_tensor("a tangent", tangent)
+                tangent = rules.where_seen(array.detach(), tangent) if operator.skips_unseen else tangent
+            if swapped:
                 change = rules.for_each_map(ctx.call, array, plain_tensor("a tangent", changes[0]))
-                moved = apply(swapped, (change, array))
-                if tangent is None:
-                    return moved
-                return moved + apply(ctx.call, (plain_tensor("a tangent", tangent), *operands))
-            given = (
-                torch.zeros_like(each) if change is None else change
-                for each, change in zip(operands, changes, strict=True)
-            )
-            tangent = operator.source_change(array, tuple(operands), tuple(given)) + (
-                0 if tangent is None else tangent
-            )
-        return apply(ctx.call, (plain_tensor("a tangent", tangent), *operands))
+                terms.append((swapped, (change, array)))
+            elif moves:
+                pairs = zip(operands, changes, strict=True)
+                given = tuple(torch.zeros_like(each) if change is None else change for each, change in pairs)
+                tangent = operator.source_change(array, tuple(operands), given) + (
+                    0 if tangent is None else tangent
+                )
+        first, *others = starmap(
+            apply, terms if tangent is None else [*terms, (ctx.call, (tangent, *operands))]
+        )
+        with _forward_mode(True):
+            return sum(others, first)
 
 
 class _Eager(torch.autograd.Function):

@@ -25,9 +25,10 @@ def is_watched(tensor: Any) -> bool:
 
 
 def needs_gradient(arrays: tuple[Any, ...]) -> bool:
+    torch = sys.modules["torch"]
     for array in arrays:
-        if getattr(array, "requires_grad", False):
-            return bool(sys.modules["torch"].is_grad_enabled())
+        if isinstance(array, torch.Tensor) and array.requires_grad:
+            return bool(torch.is_grad_enabled())
     return False
 
 

@@ -157,6 +157,7 @@ def crossing(
     count, step = math.prod(batch), max(1, _PART_BYTES // item_bytes)
     trips: list[_Trip] = []
     outputs: list[NDArray[Any]] = []
+    recycling.settle()
     with device:
         try:
             for first in range(0, count, step):
@@ -172,9 +173,21 @@ def crossing(
                     trips[0].finish()
                     del trips[0]
         finally:
-            for trip in trips:
-                trip.finish()
+            _finish_all(trips)
     return outputs
+
+
+def _finish_all(trips: list[_Trip]) -> None:
+    """Copies are writing to the results' blocks, so not even Ctrl-C may leave them running."""
+    interrupts = []
+    while trips:
+        try:
+            trips[-1].finish()
+            trips.pop()
+        except KeyboardInterrupt as interrupt:
+            interrupts.append(interrupt)
+    if interrupts:
+        raise interrupts.pop()
 
 
 def _items(array: NDArray[Any], first: int, stop: int) -> NDArray[Any]:

@@ -81,6 +81,8 @@ REFUSED = {
     "strings": lambda: need("pandas").Series(F).astype("string"),
     "Dataset": lambda: need("xarray").DataArray(F).to_dataset(name="f"),
     "generator": lambda: iter(F),
+    "list of None": lambda: [None] * 192,
+    "list of text": lambda: ["1.5"] * 192,
 }
 
 

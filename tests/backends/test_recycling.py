@@ -132,3 +132,23 @@ def test_a_chunk_leaves_before_the_next_overwrites_it(rng, monkeypatch):
         plan = numbasht.Plan(2, 0, 1, "healpix", "cuda")
         plan._tables.backend.batch_bytes = 1
         assert error(plan.inverse(flm), expected) < 1e-14 and device.queues[device.download_stream].done > 0
+
+
+def test_a_queued_upload_of_a_dropped_result_reads_what_it_held(monkeypatch):
+    monkeypatch.setattr(recycling, "WORTH_KEEPING", 1)
+    with queued() as device:
+        constant(0, "cuda", 1)
+        f, copy = constant(1, "cuda", 1), np.zeros(12)
+        device.copy_out(copy.ctypes.data, f.ctypes.data, f.nbytes, 0x50000)  # as from pinned memory
+        del f
+        assert is_constant(constant(2, "cuda", 1), 2)
+        device.wait(0x50000)
+    assert is_constant(copy, 1)
+
+
+def test_jax_copies_a_result_as_it_does_any_large_array():
+    jax = pytest.importorskip("jax")
+    f = numbasht.inverse([[np.sqrt(4 * np.pi)]], 1, 0, 2 * NSIDE, "healpix", "cpu", True, dtype="f4")
+    copy = jax.device_put(f, jax.devices("cpu")[0]).block_until_ready()
+    f[:] = 0
+    np.testing.assert_allclose(copy, 1, rtol=1e-7)

@@ -119,3 +119,28 @@ def test_torch_transforms_and_compiles_their_gradients(leaves):
 def test_an_angle_that_is_not_finite_on_its_device_gives_nan(leaves):
     flm, angles = leaves
     assert rotate_flms(flm, 2, angles / 0)[:, 1].isnan().all()
+
+
+def test_torch_transforms_nest_in_any_order(leaves):
+    from torch.func import grad, jacfwd, jacrev, vmap
+
+    flm, angles = (leaf.detach() for leaf in leaves)
+
+    def loss(angles):
+        return rotate(flm, angles).real.sin().sum()
+
+    many = angles.new_tensor([[1.0], [2.0]]) * angles
+    pairs = (
+        (grad(lambda many: vmap(loss)(many).sum())(many), vmap(grad(loss))(many)),
+        (jacfwd(jacfwd(loss))(angles), jacrev(jacrev(loss))(angles)),
+    )
+    for found, expected in pairs:
+        assert expected.abs().max() > 0.1 and error(found.cpu().numpy(), expected.cpu().numpy()) < 1e-13
+
+
+def test_torch_compiles_and_exports_concrete_angles_whole(rng):
+    torch, flm = pytest.importorskip("torch"), random_flm(rng, 3)
+    module = type("Rotate", (torch.nn.Module,), {"forward": lambda self, flm: rotate_flms(flm, 3, ANGLES)})()
+    exported = torch.export.export(module, (tensor := torch.tensor(flm),), strict=True).module()
+    for function in torch.compile(module, fullgraph=True, backend="eager"), exported:
+        assert error(function(tensor).numpy(), wigner_matrices.rotated(flm, *ANGLES)) < 1e-14

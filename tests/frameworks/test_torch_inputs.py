@@ -1,5 +1,7 @@
 """The kinds of tensor that PyTorch can produce, as inputs and as gradients."""
 
+import weakref
+
 import pytest
 
 import numbasht
@@ -174,3 +176,30 @@ def test_autocast_gives_single_precision(f, dtype, compiled):
     assert smooth.dtype == torch.float32 and layer.weight.grad.isfinite().all()
     assert (double := plan.inverse(plan.forward(half))).dtype == torch.float64
     assert error(host(smooth), host(double)) < 3e-7
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda f, s: forward((s * f).sin()),
+        lambda f, s: numbasht.healpy.smoothing((s * f).sin(), 0.3, iter=0),
+        lambda f, s: numbasht.healpy.almxfl((s * f[:10]).sin(), (s * f[:4]).cos()),
+        lambda f, s: numbasht.healpy.alm2cl((s * f[:10]).sin()),
+    ],
+    ids=["forward", "smoothing", "almxfl", "alm2cl"],
+)
+def test_forward_mode_twice_equals_finite_differences(f, function):
+    def loss(s):
+        return function(f, s).real.sum()
+
+    s, step = f.new_tensor(0.7), 1e-4
+    expected = (loss(s + step) - 2 * loss(s) + loss(s - step)) / step**2
+    torch.testing.assert_close(torch.func.jacfwd(torch.func.jacfwd(loss))(s), expected, rtol=1e-5, atol=0)
+
+
+def test_a_graph_does_not_keep_a_plans_memory(f):
+    plan = numbasht.Plan(**REAL, method=f.device.type)
+    tables, loss = weakref.ref(plan._tables), power(plan.forward(f.requires_grad_()))
+    del plan
+    loss.backward()
+    assert tables() is None and error(host(f.grad), power_gradient(host(f))) < 1e-13

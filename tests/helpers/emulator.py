@@ -156,7 +156,7 @@ class EmulatedDevice(nullcontext):
     allocate_pinned = allocate
 
     def pin(self, memory):
-        return memory
+        return self.wait_for_all_streams
 
     def copy_in(self, target, source, nbytes, stream):
         ctypes.memmove(target, source, nbytes)

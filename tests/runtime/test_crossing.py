@@ -92,3 +92,18 @@ def test_results_go_into_some_fields_of_a_host_batch(any_method, rng):
         error(polarised(FORWARD, maps, np.full((2, 2, 3, 6), np.nan, complex), any_method), expected(maps)[1])
         < 1e-14
     )
+
+
+def test_ctrl_c_in_the_last_wait_leaves_no_copy_running(device, rng, monkeypatch):
+    finish, calls = crossing._Trip.finish, []
+
+    def interrupted_once(trip):
+        calls.append(trip)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+        finish(trip)
+
+    monkeypatch.setattr(crossing._Trip, "finish", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        crossing.crossing(there_and_back, [noise(rng, (3, 12), real=True)], device.ordinal, 1)
+    assert len(calls) == 2 and not calls[0]._memory

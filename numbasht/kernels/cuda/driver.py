@@ -194,15 +194,23 @@ class Device:
         address = int(check(driver.cuMemHostAlloc(nbytes, 0)))
         return Memory(address, nbytes, _Handle(self, address, _free_pinned))
 
-    def pin(self, memory: Memory) -> object:
-        """Let every GPU copy straight to and from this host memory, for as long as the result lives."""
+    def pin(self, memory: Memory) -> Callable[[], None]:
+        """Let every GPU copy straight to and from this host memory, for as long as the result lives.
+
+        Calling that waits for such copies, whoever queued them.
+        """
 
         def release(address: int) -> None:  # it keeps `memory` until then
+            driver.cuCtxSynchronize()
             driver.cuMemHostUnregister(memory.address)
+
+        def wait(_handle: _Handle) -> None:
+            with self:
+                self.wait_for_all_streams()
 
         with self:
             check(driver.cuMemHostRegister(memory.address, memory.nbytes, _PORTABLE))
-        return _Handle(self, memory.address, release)
+        return partial(wait, _Handle(self, memory.address, release))
 
     def copy_in(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyHtoDAsync(address, host_address, nbytes, stream))
