@@ -21,7 +21,6 @@ _WEIGHTS = {
     "noise": Weights(math.sqrt(0.5), True, False),
     "spectrum": Weights(2.0, True, True),
 }
-_CPU_RUN = 1024  # degrees for each call of the kernel; a GPU's threads take one each
 _STORAGES = "complex", "planar", "key"
 
 
@@ -177,7 +176,7 @@ class Product(Light):
             ]
         adjoint, span = self.wanted == "right", self.fields if self.pairs > self.fields else 1
         source, target = (left, right) if adjoint else (right, left)
-        run = _CPU_RUN if on_cpu else 1
-        args = products.Multiplication(source, matrix, target, *form, adjoint, span, run)
+        body, run = (products.multiply_run, products.RUN) if on_cpu else (products.multiply, 1)
+        args = products.Multiplication(source, matrix, target, *form, adjoint, span)
         box = -(-self.L // run), self.mmax + 1, maps * self.fields // span
-        return [*launches, backend.each(products.multiply, args, box, slow=on_cpu)]
+        return [*launches, backend.each(body, args, box, slow=on_cpu)]

@@ -13,6 +13,7 @@ from numbasht.kernels.language import Doubles, advance, divide, inline, load, st
 from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
 from numbasht.kernels.records import Numbers
 
+RUN = 1024  # degrees that a CPU multiplies in one call
 SLAB = 64  # orders that one thread sums
 LANES_LOG2 = 5  # neighbouring threads take this many degrees, and then the same ones of the next pair
 
@@ -49,7 +50,6 @@ class Multiplication(NamedTuple):
     weights: Weights
     adjoint: int  # from left to right
     span: int  # the fields that one thread writes: one, or all of them if they mix
-    run: int  # the degrees that one thread writes
 
 
 class Summation(NamedTuple):
@@ -93,14 +93,16 @@ def _write(table: Table, at: int, value: complex) -> None:
 
 @inline
 def _add_term(
-    args: Multiplication, source: int, matrix: int, target: int, l: int, m: int, first: bool
+    args: Multiplication, source: int, matrix: int, target: int, l: int, m: int, run: int, first: bool
 ) -> None:
     """One pair's share of a run of degrees from l on. The offsets are those of degree 0."""
-    weights, stop = args.weights, min(l + args.run, args.sizes.L)
+    weights, stop = args.weights, l + 1 if run == 1 else min(l + run, args.sizes.L)
     weight, real = weights.off_axis if m else 1.0, m == 0 and weights.real_axis != 0
     mixed = args.source.numbers.single | args.matrix.numbers.single | args.target.numbers.single
     usual = args.source.is_complex & args.target.is_complex and not (mixed | args.matrix.is_complex)
-    if first and usual and not (real or weights.averaged):  # the same, with no branches in the loop
+    if (
+        run > 1 and first and usual and not (real or weights.averaged)
+    ):  # the same, with no branches in the loop
         values, factors, products = (
             args.source.numbers.complexes,
             args.matrix.numbers.doubles,
@@ -125,9 +127,9 @@ def _add_term(
 
 
 @inline
-def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
+def _multiply(args: Multiplication, column: int, m: int, layer: int, run: int) -> None:
     """It goes from the last field to the first, so that `left` may take the place of `right`."""
-    sizes, l = args.sizes, m + column * args.run
+    sizes, l = args.sizes, m + column * run
     if l >= sizes.L:
         return
     number, lowest = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
@@ -136,14 +138,25 @@ def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
         field -= 1
         pair, other, length, target = field, field, sizes.fields, _start(args.target, number, field) + at
         if pair >= sizes.pairs:
-            for degree in range(l, min(l + args.run, sizes.L)):
+            for degree in range(l, l + 1 if run == 1 else min(l + run, sizes.L)):
                 _write(args.target, target + degree, 0j)
         while 0 <= other < sizes.fields and pair < sizes.pairs:
             source, matrix = _start(args.source, number, other) + at, _start(args.matrix, number, pair)
-            _add_term(args, source, matrix, target, l, m, other == field)
+            _add_term(args, source, matrix, target, l, m, run, other == field)
             pair += length if args.adjoint else length - 1  # the same field's, on the next diagonal
             other += 1 if args.adjoint else -1
             length -= 1
+
+
+@inline
+def multiply_run(args: Multiplication, column: int, m: int, layer: int) -> None:
+    _multiply(args, column, m, layer, RUN)
+
+
+@inline
+def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
+    """For a GPU, which needs fewer registers if the run is a constant."""
+    _multiply(args, column, m, layer, 1)
 
 
 @inline
