@@ -28,7 +28,7 @@ from numbasht.kernels.translation import Function, Translator
 Compiled = Callable[[int, int, int], None]  # of the arguments' address, the task's number and the thread's
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
-_compiled: dict[Kernel, tuple[Compiled, Any]] = {}
+_compiled: dict[Kernel, Compiled] = {}
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of another thread's compilation could never compile again.
@@ -117,13 +117,15 @@ def build(kernel: Kernel, args: Any) -> Build:
     return Build("cpu", key, kernel, compile_kernel, (blank(args),))
 
 
-def _load(name: str, code: bytes) -> tuple[Compiled, Any]:
-    """The function, and the engine that holds its memory. In one engine, names could clash."""
+def _load(name: str, code: bytes) -> Compiled:
+    """Into an engine of its own, where no names clash."""
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return _PROTOTYPE(engine.get_function_address(name)), engine
+    function = _PROTOTYPE(engine.get_function_address(name))
+    engine.detach()  # never to be freed: launches hold bare addresses, and threads sleep inside a kernel
+    return function
 
 
 def compiled(kernel: Kernel, args: Any, obtain: Callable[[Build], bytes]) -> Compiled:
@@ -132,4 +134,4 @@ def compiled(kernel: Kernel, args: Any, obtain: Callable[[Build], bytes]) -> Com
         with global_compiler_lock:
             if kernel not in _compiled:
                 _compiled[kernel] = _load(kernel.name, obtain(build(kernel, args)))
-    return _compiled[kernel][0]
+    return _compiled[kernel]
