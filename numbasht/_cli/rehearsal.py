@@ -21,6 +21,7 @@ from numbasht._backends.cpu import teams
 from numbasht._backends.cuda import devices
 from numbasht._plan import Plan
 from numbasht._runtime import strided
+from numbasht.healpy import _placement
 from numbasht.kernels.binding import Build, Kernel, Memory
 from numbasht.kernels.cpu import compiler as cpu
 from numbasht.kernels.cuda import compiler as cuda
@@ -56,6 +57,8 @@ def notebook(method: str) -> None:
 def everything(method: str) -> None:
     """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
     notebook(method)
+    skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, method=method)
+    healpy.map2alm(skies, gal_cut=10, method=method)
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, method=method)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
@@ -108,6 +111,7 @@ def _noting(capability: Capability) -> Iterator[list[Build]]:
             (teams._Team, "run", lambda *arguments: None),
             (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
             (devices, "open_device", lambda ordinal: gpu),
+            (_placement, "_WORTH_STAYING", 0),  # or the products of these small maps would stay on the CPU
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
         yield builds
