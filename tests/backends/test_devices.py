@@ -154,8 +154,7 @@ def test_a_real_card_is_judged_without_a_context(tmp_path):
         import sys
         import numbasht
         from cuda.bindings import driver
-        from numbasht._backends.building import supply
-from numbasht._backends.cuda import devices
+        from numbasht._backends.cuda import devices
 
         numbasht.show_config()
         print(devices.why_not(0), devices.float64_slowdown())
