@@ -19,6 +19,7 @@ from numbasht.kernels.cuda import compiler as cuda
 Capability = tuple[int, int] | None  # a GPU's, or None for the CPU
 
 _LONGEST_WAIT = 60.0  # seconds for a worker, after which this process does without it
+_SLOWEST = ("ring_ffts", "sweeps", "legendre")  # to compile, on either device
 
 _made: dict[tuple[str, str], bytes] = {}  # by workers, where the disk would not take it
 
@@ -52,10 +53,9 @@ def _warm_up(capability: Capability) -> None:
         cpu.warm_up()
 
 
-def _largest_first(build: Build) -> tuple[bool, str]:
-    """The stages come before the element kernels, and those with the same helpers stay together."""
-    constants = build.kernel.constants
-    return not constants or build.kernel.factory.__name__ == "each", build.kernel.name
+def _largest_first(build: Build) -> list[bool]:
+    """A stage's kernels stay together, as a process translates the helpers that they share only once."""
+    return [not build.kernel.name.startswith(stage) for stage in _SLOWEST]
 
 
 class Batch:
