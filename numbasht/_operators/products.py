@@ -169,9 +169,14 @@ class Product(Light):
                 left, right, matrix, *form, backend.workspace("sums", sums_bytes), self._slabs
             )
             columns = (((self.degrees - 1) >> products.LANES_LOG2) + 1) * self.pairs << products.LANES_LOG2
+            summer, across = (
+                (products.sum_slab_run, (self.pairs, -(-self.degrees // products.RUN)))
+                if on_cpu
+                else (products.sum_slab, (columns, 1))
+            )
             return [
                 *launches,
-                backend.each(products.sum_slab, sums, (columns, 1, maps * self._slabs), slow=on_cpu),
+                backend.each(summer, sums, (*across, maps * self._slabs), slow=on_cpu),
                 backend.each(products.add_slabs, sums, (self.target.size, 1 + self.complex_matrix, maps)),
             ]
         adjoint, span = self.wanted == "right", self.fields if self.pairs > self.fields else 1

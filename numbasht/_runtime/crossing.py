@@ -38,7 +38,8 @@ class _Block:
 
     def __init__(self, trip: _Trip, shape: tuple[int, ...], dtype: np.dtype[Any], host: Any = None) -> None:
         self.trip, self.shape, self.dtype, self._host = trip, shape, dtype, host
-        self.field_bytes, self._address = shape[2] * dtype.itemsize, 0
+        self.field_bytes, self._address, self._sent = shape[2] * dtype.itemsize, 0, 0
+        self.output: Any = None  # where it goes on the host, if it is a result
         self._absent = set(range(shape[1]) if host is not None else ())
         self.written: dict[int, Event] = {}
 
@@ -56,16 +57,18 @@ class _Block:
             self.trip.event(device.upload_stream).hold_back(device.host_stream)
         return self._address
 
-    def send(self, host_address: int) -> None:
-        address, (items, fields, _) = self.address(range(self.shape[1])), self.shape
-        device, finished = self.trip.device, self.trip.event(self.trip.device.host_stream)
-        events = [self.written.get(field, finished) if items == 1 else finished for field in range(fields)]
-        first = 0
-        for event, run in groupby(events):
-            nbytes = len(list(run)) * items * self.field_bytes
+    def send(self, host_address: int, stop: int) -> None:
+        """The fields before `stop` that have not left yet."""
+        fields, device, items = range(self._sent, stop), self.trip.device, self.shape[0]
+        address, finished = self.address(fields), self.trip.event(device.host_stream)
+        for event, run in groupby(
+            self.written.get(field, finished) if items == 1 else finished for field in fields
+        ):
+            first, count = self._sent * self.field_bytes, len(list(run))
             event.hold_back(device.download_stream)
+            nbytes = count * items * self.field_bytes
             transfers.to_host(device, host_address + first, address + first, nbytes, device.download_stream)
-            first += nbytes
+            self._sent += count
 
 
 class _Residents(Library):
@@ -113,8 +116,9 @@ class Resident(Own):
 class _Trip:
     """One part of a batch. Its memory goes back only when all its work is done, so an idle block has none."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, batch: tuple[int, ...]) -> None:
+        self.device, self.batch = device, batch
+        self.outputs: list[NDArray[Any]] = []  # kept while copies may be writing to them
         self._memory: list[Memory] = []
         self._ends: list[Event] = []
 
@@ -161,13 +165,15 @@ def crossing(
     with device:
         try:
             for first in range(0, count, step):
-                trips.append(trip := _Trip(device))
+                trips.append(trip := _Trip(device, batch))
                 residents = work(
                     *(trip.arrival(_items(each, first, min(first + step, count))) for each in arrays)
                 )
-                outputs = outputs or [_new_output(device, batch, each) for each in residents]
+                outputs = outputs or [_output(each.block) for each in residents]
                 for output, resident in zip(outputs, residents, strict=True):
-                    resident.block.send(output.ctypes.data + first * output.nbytes // count)
+                    resident.block.send(
+                        output.ctypes.data + first * output.nbytes // count, resident.shape[1]
+                    )
                 trip.close()
                 if len(trips) > 1:
                     trips[0].finish()
@@ -175,6 +181,12 @@ def crossing(
         finally:
             _finish_all(trips)
     return outputs
+
+
+def leave_early(array: Any) -> None:
+    """For the first fields of a result, when they are final. A batch's parts overlap without this."""
+    if isinstance(array, Resident) and math.prod(array.block.trip.batch) == 1:
+        array.block.send(_output(array.block).ctypes.data, array.fields.stop)
 
 
 def _finish_all(trips: list[_Trip]) -> None:
@@ -196,7 +208,10 @@ def _items(array: NDArray[Any], first: int, stop: int) -> NDArray[Any]:
     return array[np.unravel_index(range(first, stop), array.shape[:-2])]
 
 
-def _new_output(device: Device, batch: tuple[int, ...], like: Resident) -> NDArray[Any]:
-    nbytes = math.prod(shape := batch + like.shape[1:]) * like.dtype.itemsize
-    results.check_host_memory(results.new_host_bytes(nbytes))
-    return recycling.new_result(shape, like.dtype, nbytes, device.pin)
+def _output(block: _Block) -> NDArray[Any]:
+    if block.output is None:
+        nbytes = math.prod(shape := block.trip.batch + block.shape[1:]) * block.dtype.itemsize
+        results.check_host_memory(results.new_host_bytes(nbytes))
+        block.output = recycling.new_result(shape, block.dtype, nbytes, block.trip.device.pin)
+        block.trip.outputs.append(block.output)
+    return block.output

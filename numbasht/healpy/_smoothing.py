@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,18 @@ import numpy as np
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, constant, device_of, namespace
 from numbasht._frameworks.dispatch import is_concrete
-from numbasht._operators.base import FORWARD, INVERSE
+from numbasht._operators.base import FORWARD, INVERSE, Direction
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised
 from numbasht.healpy._masks import own_mask, unseen
 from numbasht.healpy._placement import placed_once
 from numbasht.healpy._products import mark_unseen
-from numbasht.healpy._transforms import Setting, transform_fields
+from numbasht.healpy._transforms import Setting, transform, transform_fields
 from numbasht.healpy._windows import beam
 from numbasht.kernels.pixels import UNSEEN
 
 
-def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | None) -> Array:
-    alms = transform_fields(setting, FORWARD, fields, polarised)
-    maps = transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised, window)
+def _marked(maps: Array, fields: Array) -> Array:
     if is_instance(maps, "jax", "Array"):
         from numbasht._frameworks.jax_unseen import fill_unseen
 
@@ -31,6 +30,21 @@ def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | 
         return namespace(maps).where(unseen(fields), UNSEEN, maps)
     mark_unseen(maps, fields)
     return maps
+
+
+def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | None) -> Array:
+    """One sky's I is finished before Q and U are begun, so that it can leave a GPU while they come in."""
+    each_marks = math.prod(fields.shape[:-2]) == 1 and setting.triangle.lmax >= 2
+
+    def step(
+        _: Setting, direction: Direction, own: Array, spin: int, factors: Any, into: Any = None
+    ) -> Array:
+        alms = transform(setting, FORWARD, own, spin)
+        maps = transform(setting._replace(iterations=0), direction, alms, spin, factors, into)
+        return _marked(maps, own) if each_marks else maps
+
+    maps = transform_fields(setting, INVERSE, fields, polarised, window, step)
+    return maps if each_marks else _marked(maps, fields)
 
 
 def _masked(maps: Array, mask: np.ndarray[Any, Any]) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
 from numbasht._runtime.call import cached_call
+from numbasht._runtime.crossing import leave_early
 from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._fields import check_count
 from numbasht.healpy._products import filtered, repeated
@@ -99,31 +101,44 @@ def new_fields(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed
 
 
 def scalar_and_spin(
-    setting: Setting, direction: Direction, scalar: Array, others: Array, spin: int, windows: tuple[Any, Any]
+    setting: Setting,
+    direction: Direction,
+    scalar: Array,
+    others: Array,
+    spin: int,
+    windows: tuple[Any, Any],
+    step: Callable[..., Array] = transform,
 ) -> Array:
-    """The transforms of one scalar field and of one with spin, as three fields."""
+    """The transforms of one scalar field and of one with spin, as three fields. Maps are final."""
     absent = setting.triangle.lmax < spin
     if not is_concrete(scalar, *windows):
-        first = transform(setting, direction, scalar, 0, windows[0])
+        first = step(setting, direction, scalar, 0, windows[0])
         if absent:
             return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
-        return join([first, transform(setting, direction, others, spin, windows[1])])
+        return join([first, step(setting, direction, others, spin, windows[1])])
     size, kind = (setting.triangle.size, complex) if direction.analyses else (12 * setting.nside**2, float)
     result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kind), absent)
-    transform(setting, direction, scalar, 0, windows[0], result[..., :1, :])
+    step(setting, direction, scalar, 0, windows[0], first := result[..., :1, :])
+    if not direction.analyses:
+        leave_early(first)
     if not absent:
-        transform(setting, direction, others, spin, windows[1], result[..., 1:, :])
+        step(setting, direction, others, spin, windows[1], result[..., 1:, :])
     return result
 
 
 def transform_fields(
-    setting: Setting, direction: Direction, fields: Array, polarised: bool, window: Array | None = None
+    setting: Setting,
+    direction: Direction,
+    fields: Array,
+    polarised: bool,
+    window: Array | None = None,
+    step: Callable[..., Array] = transform,
 ) -> Array:
     """Scalar fields, or temperature and polarisation."""
     if not polarised:
-        return transform(setting, direction, fields, 0, window)
+        return step(setting, direction, fields, 0, window)
     windows = (window, window) if window is None or len(window) == 1 else (window[:1], window[1:])
-    return scalar_and_spin(setting, direction, fields[..., :1, :], fields[..., 1:, :], 2, windows)
+    return scalar_and_spin(setting, direction, fields[..., :1, :], fields[..., 1:, :], 2, windows, step)
 
 
 def transform_pair(setting: Setting, direction: Direction, fields: Array, spin: int) -> Array:

@@ -9,11 +9,20 @@ import math
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import conj, scaled
-from numbasht.kernels.language import Doubles, advance, divide, inline, load, store
+from numbasht.kernels.language import (
+    Complexes,
+    Doubles,
+    advance,
+    divide,
+    inline,
+    load,
+    local_complexes,
+    store,
+)
 from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
 from numbasht.kernels.records import Numbers
 
-RUN = 1024  # degrees that a CPU multiplies in one call
+RUN = 1024  # degrees that a CPU takes in one call
 SLAB = 64  # orders that one thread sums
 LANES_LOG2 = 5  # neighbouring threads take this many degrees, and then the same ones of the next pair
 
@@ -174,30 +183,50 @@ def _partial_sum(args: Summation, number: int, slab: int, entry: int) -> Doubles
 
 
 @inline
-def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
-    """Neighbouring threads read neighbouring coefficients, and the pairs share them through the cache."""
-    sizes = args.sizes
-    tile, pair = divide(column >> LANES_LOG2, sizes.pairs)
-    number, slab = divide(layer, args.slabs)
-    l, m = (tile << LANES_LOG2) + (column & ((1 << LANES_LOG2) - 1)), slab * SLAB
-    if l < m or l >= sizes.degrees:
+def _sum_slab(args: Summation, totals: Complexes, run: int, pair: int, first: int, layer: int) -> None:
+    """For a run of degrees from `first` on."""
+    sizes, (number, slab) = args.sizes, divide(layer, args.slabs)
+    stop, lowest = min(first + run, sizes.degrees), slab * SLAB
+    if stop <= max(lowest, first):
         return
     i, j = _fields_of(pair, sizes.fields)
-    left, right = _start(args.left, number, i), _start(args.right, number, j)
-    total, at, last = 0j, origin(sizes.L, m) + l, min(l, sizes.mmax, m + SLAB - 1)
-    on_axis = 0j
-    if m == 0:
-        a, b = _read(args.left, left + l), _read(args.right, right + l)
-        on_axis, m, at = scaled(a, b.real) if args.weights.real_axis else a * conj(b), 1, sizes.L - 1 + l
+    left, right = _start(args.left, number, i) + first, _start(args.right, number, j) + first
+    for k in range(run):
+        totals[k] = 0j
+    m, last = max(lowest, 1), min(stop - 1, sizes.mmax, lowest + SLAB - 1)
+    at = origin(sizes.L, m)
     while m <= last:
-        total += read_complex(args.left.numbers, left + at) * conj(_read(args.right, right + at))
+        for k in range(run):
+            if run == 1 or m <= first + k < stop:
+                totals[k] += read_complex(args.left.numbers, left + at + k) * conj(
+                    _read(args.right, right + at + k)
+                )
         m += 1
         at += sizes.L - m
-    total = on_axis + scaled(total, args.weights.off_axis)
-    own = _partial_sum(args, number, slab, pair * sizes.degrees + l)
-    own[0] = total.real
-    if args.matrix.is_complex:
-        own[sizes.pairs * sizes.degrees] = total.imag
+    own = _partial_sum(args, number, slab, pair * sizes.degrees + first)
+    for k in range(run):
+        if first + k < stop:
+            total = scaled(totals[k], args.weights.off_axis)
+            if slab == 0:
+                a, b = _read(args.left, left + k), _read(args.right, right + k)
+                total += scaled(a, b.real) if args.weights.real_axis else a * conj(b)
+            own[k] = total.real
+            if args.matrix.is_complex:
+                own[sizes.pairs * sizes.degrees + k] = total.imag
+
+
+@inline
+def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
+    """Neighbouring threads read neighbouring coefficients, and the pairs share them through the cache."""
+    tile, pair = divide(column >> LANES_LOG2, args.sizes.pairs)
+    l = (tile << LANES_LOG2) + (column & ((1 << LANES_LOG2) - 1))
+    _sum_slab(args, local_complexes(1), 1, pair, l, layer)
+
+
+@inline
+def sum_slab_run(args: Summation, pair: int, row: int, layer: int) -> None:
+    """For a CPU, which fetches ahead only along an order."""
+    _sum_slab(args, local_complexes(RUN), RUN, pair, row * RUN, layer)
 
 
 @inline

@@ -31,7 +31,6 @@ from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.rotation import QuarterTurn
 
 _ALIGNMENT = 64
-_MOST_SLOW_TASKS = 2048  # with more, many threads spend their time claiming them
 _WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
 
 
@@ -102,13 +101,11 @@ class CpuBackend(Backend):
         slow: bool = False,
         transposing: bool = False,
     ) -> Launch:
-        points = box[0] * box[1] * box[2]
-        width = min(max(4, (points // _MOST_SLOW_TASKS).bit_length()), 10)
         tiled = Box(
-            *box, *((width, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
+            *box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
         )
         across, down = tiles_across(tiled)
-        nanoseconds = points * (2000.0 if slow else 2.0)
+        nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else 2.0)
         return Tasks(Kernel(elements.each, (body,)), (tiled, args), across * down * box[2], nanoseconds)
 
     def tiling(self, adjoint: bool) -> Tiling:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SLICE_BYTES = 2 << 20
 _MOST_THREADS = 12
+_ALIGNMENT = 256
 
 
 class _Stagers:
@@ -109,7 +110,10 @@ def to_host(device: Device, host_address: int, address: int, nbytes: int, stream
     if is_pinned(host_address, nbytes):
         (done := device.new_event()).record(stream)
         done.hold_back(device.download_stream)
-        device.copy_out(host_address, address, nbytes, device.download_stream)
+        # A write to part of a cache line makes the host read it first.
+        head = min(-host_address % _ALIGNMENT, nbytes)
+        for start, size in (0, head), (head, nbytes - head):
+            device.copy_out(host_address + start, address + start, size, device.download_stream)
         done.record(device.download_stream)
         return done
 
