@@ -19,8 +19,13 @@ from numbasht._arrays.memory import View
 from numbasht._backends.building.batch import Capability
 from numbasht._backends.cpu import teams
 from numbasht._backends.cuda import devices
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.problem import make_problem
+from numbasht._operators.base import FORWARD_ADJOINT
+from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
+from numbasht._runtime.call import Call
 from numbasht.healpy import _placement
 from numbasht.kernels.binding import Build, Kernel, Memory
 from numbasht.kernels.cpu import compiler as cpu
@@ -59,6 +64,9 @@ def everything(method: str) -> None:
     notebook(method)
     skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, method=method)
     healpy.map2alm(skies, gal_cut=10, method=method)
+    problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed")
+    gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
+    dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, method=method)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)

@@ -15,7 +15,9 @@ import pytest
 import numbasht
 from numbasht import _threads
 from numbasht._backends.building import batch, notice, supply, turns, workers
-from numbasht.kernels import disk_cache
+from numbasht.kernels import disk_cache, products
+from numbasht.kernels.binding import Kernel
+from numbasht.kernels.cpu import elements
 from tests.helpers import builds
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -54,6 +56,16 @@ def test_a_worker_shares_the_work_and_says_nothing(cold, capfd):
     (worker,) = cold
     assert set(makers()) == {OWN, b"%d" % worker.pid}
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("has_gpu", "started"), [(False, 1), (True, 0)])
+def test_a_product_on_the_cpu_foretells_its_transforms_unless_there_is_a_gpu(
+    cold, monkeypatch, has_gpu, started
+):
+    monkeypatch.setenv("WORKER", "is absent")
+    monkeypatch.setattr(supply, "_has_gpu", has_gpu)
+    supply.obtain(builds.build(0)._replace(kernel=Kernel(elements.each, (products.multiply_run,))))
+    assert len(cold) == started
 
 
 def test_what_a_dead_worker_leaves_is_compiled_here(cold, monkeypatch):

@@ -16,10 +16,13 @@ from numbasht.kernels.cpu import compiler as cpu
 from numbasht.kernels.cuda import compiler as cuda
 
 # Every transform starts with kernels of these modules, so a cache that lacks one of them is cold.
-_FIRST_MODULES = ("packing", "recurrence", "sweeps")
+_FIRST_MODULES = {"packing", "recurrence", "sweeps"}
+# These usually come just before one. But beside a GPU, the CPU runs them without its transforms.
+_EARLIER_MODULES = {"philox", "products"}
 
 _batch: Batch | None = None
 _tried: set[Capability] = set()
+_has_gpu = False
 
 
 def _forget_batch() -> None:
@@ -64,8 +67,10 @@ def _alone(build: Build) -> bytes:
         turn.end()
 
 
-def _opens_a_transform(kernel: Kernel) -> bool:
-    return any(str(module).rpartition(".")[2] in _FIRST_MODULES for module in kernel.identity[1:])
+def _opens_a_transform(build: Build) -> bool:
+    modules = {str(module).rpartition(".")[2] for module in build.kernel.identity[1:]}
+    beside_a_gpu = _has_gpu and build.capability is None
+    return bool(modules & (_FIRST_MODULES if beside_a_gpu else _FIRST_MODULES | _EARLIER_MODULES))
 
 
 def obtain(build: Build) -> bytes:
@@ -73,7 +78,7 @@ def obtain(build: Build) -> bytes:
         return code
     with global_compiler_lock, notice.waiting():
         try:
-            if _opens_a_transform(build.kernel):
+            if _opens_a_transform(build):
                 _start_batch(build, wait=True)
             if _batch is not None:
                 _batch.finish(build)
@@ -92,6 +97,7 @@ def driver_needed(capability: tuple[int, int]) -> int:
 
     Most of a trial is loading the compiler, so workers do that meanwhile, and go on to a transform's kernels.
     """
+    global _has_gpu
     if (version := stored(trial := cuda.trial_build(capability))) is None:
         with global_compiler_lock, notice.waiting():
             try:
@@ -100,4 +106,5 @@ def driver_needed(capability: tuple[int, int]) -> int:
             except BaseException:
                 _stop_batch()
                 raise
+    _has_gpu = True
     return int(version)
