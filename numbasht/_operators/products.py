@@ -170,7 +170,7 @@ class Product(Light):
             )
             columns = (((self.degrees - 1) >> products.LANES_LOG2) + 1) * self.pairs << products.LANES_LOG2
             summer, across = (
-                (products.sum_slab_run, (self.pairs, -(-self.degrees // products.RUN)))
+                (products.sum_slab_run, (self.pairs, -(-self.degrees // products.SUM_RUN)))
                 if on_cpu
                 else (products.sum_slab, (columns, 1))
             )

@@ -45,7 +45,11 @@ def analysis_setting(
         )
     nside = nside_of(name, maps)
     setting = make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
-    return setting._replace(cut=rings_to_cut(gal_cut, nside))
+    return (
+        setting
+        if type(gal_cut) is int and not gal_cut
+        else setting._replace(cut=rings_to_cut(gal_cut, nside))
+    )
 
 
 def map2alm(

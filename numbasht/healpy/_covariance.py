@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,14 @@ class Covariance(NamedTuple):
 
     def cholesky(self, degrees: int) -> Array:
         """The lower factor, by diagonals. As in healpy, a field with no variance left adds no numbers."""
+        spectra = self.spectra
+        if self.fields <= 3 and all(type(each) is np.ndarray and each.ndim == 1 for each in spectra.values()):
+            return _kept_factor(
+                tuple((pair, each.tobytes()) for pair, each in spectra.items()), self.fields, degrees
+            )
+        return self.factorised(degrees)
+
+    def factorised(self, degrees: int) -> Array:
         xp, factor = namespace(self.first), Entries()
         absent = zeros((*self.first.shape[:-1], degrees), self.first)
         with device_of(absent):
@@ -44,6 +53,13 @@ class Covariance(NamedTuple):
                         root = xp.sqrt(xp.where(spent, 1, rest))
                     factor[i, j] = xp.where(spent, 0, rest / root)
             return xp.stack([factor[i, j] for j, i in by_diagonals(self.fields)], -2)
+
+
+@lru_cache(4)
+def _kept_factor(spectra: tuple[tuple[tuple[int, int], bytes], ...], fields: int, degrees: int) -> Array:
+    """Simulations draw from the same spectra again and again, and a GPU would wait for this each time."""
+    entries = {pair: np.frombuffer(values) for pair, values in spectra}
+    return Covariance(entries, fields, False, None).factorised(degrees)
 
 
 def _rows(cls: Any) -> tuple[list[Array | None], bool]:

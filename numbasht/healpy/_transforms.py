@@ -75,14 +75,11 @@ def transform(
         operands = [window[0] if len(window) == 1 else repeated(window, tuple(fields.shape[:-1]))]
     sizes = {"L": lmax + 1, "mmax": mmax, "spin": spin, "sampling": "healpix", "nside": nside}
     options = {"iter": iterations, "nest": nest, "ring_weights": ring_weights, "layout": "packed"}
-    folded = {
-        "window": bool(operands),
-        "curl": not spin or fields.shape[-2] != 1,
-        "cut_start": cut_start,
-        "cut_stop": cut_stop,
-    }
+    if operands or cut_stop:
+        curl = not spin or fields.shape[-2] != 1
+        options |= {"window": bool(operands), "curl": curl, "cut_start": cut_start, "cut_stop": cut_stop}
     call = cached_call(
-        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options, **folded
+        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options
     )
     return dispatch(call, fields, *operands, into=into)
 
@@ -118,11 +115,14 @@ def scalar_and_spin(
         return join([first, step(setting, direction, others, spin, windows[1])])
     size, kind = (setting.triangle.size, complex) if direction.analyses else (12 * setting.nside**2, float)
     result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kind), absent)
-    step(setting, direction, scalar, 0, windows[0], first := result[..., :1, :])
-    if not direction.analyses:
+    first, rest = result[..., :1, :], result[..., 1:, :]
+    # In analysis the shorter transform comes last, since no copy is left to hide it.
+    if direction.analyses and not absent:
+        step(setting, direction, others, spin, windows[1], rest)
+    step(setting, direction, scalar, 0, windows[0], first)
+    if not direction.analyses and not absent:
         leave_early(first)
-    if not absent:
-        step(setting, direction, others, spin, windows[1], result[..., 1:, :])
+        step(setting, direction, others, spin, windows[1], rest)
     return result
 
 

@@ -22,7 +22,7 @@ from numbasht.kernels.language import (
 from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
 from numbasht.kernels.records import Numbers
 
-RUN = 1024  # degrees that a CPU takes in one call
+RUN, SUM_RUN = 1024, 128  # degrees that a CPU multiplies, and sums, in one call
 SLAB = 64  # orders that one thread sums
 LANES_LOG2 = 5  # neighbouring threads take this many degrees, and then the same ones of the next pair
 
@@ -226,7 +226,7 @@ def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
 @inline
 def sum_slab_run(args: Summation, pair: int, row: int, layer: int) -> None:
     """For a CPU, which fetches ahead only along an order."""
-    _sum_slab(args, local_complexes(RUN), RUN, pair, row * RUN, layer)
+    _sum_slab(args, local_complexes(SUM_RUN), SUM_RUN, pair, row * SUM_RUN, layer)
 
 
 @inline

@@ -143,7 +143,9 @@ def test_slow_float64_needs_more_work_to_pay(machine, slowdown, nside, maps):
 @pytest.mark.parametrize(("card", "backend"), [("H100", "cuda"), ("RTX 4090", "cpu")])
 def test_auto_knows_the_card(monkeypatch, card, backend):
     monkeypatch.delenv("NUMBASHT_METHOD", raising=False)
-    monkeypatch.setattr(plans, "run_cached", lambda key, make, work: make().backend.name)
+    monkeypatch.setattr(
+        plans, "with_tables", lambda call, ordinal, count, work: "cpu" if ordinal is None else "cuda"
+    )
     with emulated(card, run=False):
         assert numbasht.forward(np.zeros(12 * 256**2), 512, 0, 256, "healpix", reality=True) == backend
 
