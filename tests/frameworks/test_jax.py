@@ -258,7 +258,7 @@ def test_four_devices():
 def test_one_device_pays_nothing_for_sharding(rng):
     rotate = jax.jit(lambda flm, angles: numbasht.rotate_flms(flm, 3, angles))
     program = rotate.lower(noise(rng, (8, 3, 5)), np.ones(3)).compile().as_text()
-    assert not any("select" in line and "[8,3,5]" in line for line in program.splitlines())
+    assert "[8,3,5]{2,1,0} custom-call(" in program and "[8,3,5]{2,1,0} select(" not in program
     assert "[8,3,2]" not in program and "num_batch_dims" not in program
 
 
