@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import numbasht
 from numbasht._backends.cuda import devices
 from numbasht._runtime import apply
 from tests.helpers.emulator import emulated
@@ -58,3 +59,11 @@ def data_folder():
     if not folder or not Path(folder, "wmap_w_iqu.fits").exists():
         pytest.skip("NUMBASHT_TEST_DATA does not name a folder with the WMAP maps")
     return Path(folder)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch):
+    monkeypatch.delenv("NUMBASHT_CACHE_BYTES", raising=False)
+    numbasht.clear_cache()
+    yield
+    numbasht.clear_cache()

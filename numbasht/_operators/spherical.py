@@ -107,7 +107,7 @@ class Harmonic(Operator):
         if direction.weighted:
             problem.check_analysis()
         iterations = iterations if direction.weighted and not problem.grid.exact else 0
-        stop = integer("cut_stop", cut_stop, 0, len(problem.grid.rings))
+        stop = integer("cut_stop", cut_stop, 0, len(problem.grid.lengths))
         window, curl, cut = (
             flag("window", window),
             flag("curl", curl),

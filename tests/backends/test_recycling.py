@@ -17,13 +17,7 @@ from tests.helpers.scripts import run_script
 NSIDE = 256
 NBYTES = 8 * 12 * NSIDE**2
 
-
-@pytest.fixture(autouse=True)
-def empty_pools(monkeypatch):
-    monkeypatch.delenv("NUMBASHT_CACHE_BYTES", raising=False)
-    numbasht.clear_cache()
-    yield
-    numbasht.clear_cache()
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def constant(value, method, nside=NSIDE):

@@ -23,13 +23,7 @@ from tests.helpers.references import error, noise, random_flm
 
 BYTES = r"needs (\d+) bytes of (?:host|GPU \d+) memory; (\d+) are free"
 
-
-@pytest.fixture(autouse=True)
-def empty_cache(monkeypatch):
-    monkeypatch.delenv("NUMBASHT_CACHE_BYTES", raising=False)
-    numbasht.clear_cache()
-    yield
-    numbasht.clear_cache()
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def synthesise(L, method="cpu"):
