@@ -26,8 +26,8 @@ test: $(DEV)/.installed-for-tests
 # What takes seconds is left out: compiling, tracing, other processes, large sizes, and most of the emulator.
 test-quick: $(DEV)/.installed-for-tests
 	$(DEV)/bin/python -m pytest -q -n 2 --doctest-modules numbasht tests/test_architecture.py tests/stored/test_pickles.py \
-		tests/arrays tests/geometry tests/healpy tests/operators tests/runtime tests/sampling tests/utils \
-		tests/backends/test_planner.py tests/frameworks/test_so3_gradients.py \
+		tests/arrays tests/geometry tests/grids tests/healpy tests/operators tests/runtime tests/sampling \
+		tests/utils tests/backends/test_planner.py tests/frameworks/test_so3_gradients.py \
 		-k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients' $(ARGS)
 
 # The pages link to files all over the repository, so its root is the source folder. Every page is read

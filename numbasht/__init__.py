@@ -1,6 +1,6 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
-from numbasht import healpy, sampling, utils, wigner
+from numbasht import grids, healpy, sampling, utils, wigner
 from numbasht._cli.info import show_config
 from numbasht._plan import Plan, Solution
 from numbasht._runtime.plans import clear_cache
@@ -18,6 +18,7 @@ from numbasht._s2fft_aliases import (
 from numbasht._threads import set_num_threads
 from numbasht._transforms import forward, inverse
 from numbasht._version import __version__
+from numbasht.grids._evaluate import evaluate
 from numbasht.utils.rotation import rotate_flms
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Solution",
     "__version__",
     "clear_cache",
+    "evaluate",
     "forward",
     "forward_jax",
     "forward_numpy",
@@ -33,6 +35,7 @@ __all__ = [
     "generate_precomputes_wigner",
     "generate_precomputes_wigner_jax",
     "generate_rotate_dls",
+    "grids",
     "healpy",
     "inverse",
     "inverse_jax",

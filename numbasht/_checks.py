@@ -14,6 +14,8 @@ import numpy as np
 MAX_L = 65536
 MAX_NSIDE = 16384
 MAX_GRID_SIDE = 2 * MAX_L + 1
+MAX_RINGS = 1 << 20
+MAX_POINTS = 1 << 33
 
 
 def warn(message: str) -> None:

@@ -21,6 +21,7 @@ from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
 from numbasht._runtime.program import reserve
+from numbasht.grids import Grid
 
 
 class Solution(NamedTuple):
@@ -46,15 +47,16 @@ class Solution(NamedTuple):
 
 
 @lru_cache(256, typed=True)
-def _derived(token: str, direction: Direction, iterations: int) -> Call:
+def _derived(token: str, direction: Direction, iterations: int, grid: str | None) -> Call:
     call = from_token(token)
-    return replace(call, operator=Harmonic.checked(direction, iterations, **call.operator.problem.arguments))
+    arguments = call.operator.problem.arguments | ({"grid": grid} if grid else {})
+    return replace(call, operator=Harmonic.checked(direction, iterations, **arguments))
 
 
 @constant_when_compiled
-def _method_call(token: str, direction: Direction, iterations: Any) -> Call:
+def _method_call(token: str, direction: Direction, iterations: Any, grid: str | None = None) -> Call:
     """The call of one of a plan's methods, given the token of another."""
-    call = _derived(token, direction, iterations := integer("iter", iterations, 0))
+    call = _derived(token, direction, iterations := integer("iter", iterations, 0), grid)
     if iterations:
         warn_if_diverging(call)
     return call
@@ -93,7 +95,8 @@ class Plan:
         Of either sign, with ``abs(spin) < L``.
     nside : int, optional
         The HEALPix resolution, which need not be a power of 2.
-    sampling : {"mw", "mwss", "dh", "gl", "healpix", "cc", "f1"}
+    sampling : {"mw", "mwss", "dh", "gl", "healpix", "cc", "f1"} or Grid
+        A name, or one of `numbasht.grids`.
     method : {"auto", "cuda", "cpu"}
         "auto" takes a GPU if one is usable. s2fft's names are accepted too.
     reality : bool
@@ -136,7 +139,7 @@ class Plan:
         L: int,
         spin: int = 0,
         nside: int | None = None,
-        sampling: str = "mw",
+        sampling: str | Grid = "mw",
         method: str = "auto",
         reality: bool = False,
         *,
@@ -159,17 +162,16 @@ class Plan:
             "layout": layout,
             "mmax": mmax,
         }
-        self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options)
+        self._grid = given = sampling if isinstance(sampling, Grid) else None
+        own = {} if given is None else {"grid": given._text, "nest": given._is_nested(nest)}
+        self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options | own)
         self._single, batch, tune = memory.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
         # For its pickle: what the arguments held when they were passed.
-        held: dict[str, Any] = (
-            {"nside": None, "shape": None, "sampling": problem.grid}
-            | problem.arguments
-            | {"method": method.lower()}
-        )
+        held: dict[str, Any] = {"nside": None, "shape": None, "sampling": given} | problem.arguments
+        held["method"] = method.lower()
         self._arguments = tuple(
             held[name] for name in ("L", "spin", "nside", "sampling", "method", "reality")
         )
@@ -185,6 +187,11 @@ class Plan:
         reserve(call.operator, self._tables, 1, False, backend.host_stream)
         plans.offer(call, self._tables)
         self._token = call.token
+
+    @property
+    def grid(self) -> Grid:
+        """Where a map's values lie."""
+        return self._grid or Grid._of(self._problem.grid, self._problem.nest)
 
     @property
     def backend(self) -> str:
@@ -221,13 +228,12 @@ class Plan:
         return partial(Plan, **self._options), self._arguments
 
     def _apply(self, direction: Direction, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
-        return dispatch(
-            _method_call(self._token, direction, iterations),
-            array,
-            out=out,
-            stream=stream,
-            tables=self._tables,
-        )
+        grid, positions = (None, ()) if self._grid is None else self._grid._for(array)
+        if positions:
+            call = _method_call(self._token, direction, iterations, grid)
+            return dispatch(call, array, *positions, out=out, stream=stream)
+        call = _method_call(self._token, direction, iterations)
+        return dispatch(call, array, out=out, stream=stream, tables=self._tables)
 
     def inverse(self, flm: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Synthesise maps: the sum of ``flm * sYlm``.
@@ -251,8 +257,8 @@ class Plan:
     def forward(self, f: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
         """Analyse maps by quadrature. UNSEEN and masked pixels count as zero.
 
-        On HEALPix, `iter` refinements ``flm += forward(f - inverse(flm))`` follow. On the other grids the
-        quadrature is exact, and `iter` has no effect. `out` and `stream` are as for `inverse`.
+        `iter` refinements ``flm += forward(f - inverse(flm))`` follow, unless the quadrature is exact.
+        `out` and `stream` are as for `inverse`.
 
         Examples
         --------

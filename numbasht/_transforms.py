@@ -7,6 +7,15 @@ from typing import Any
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime.call import cached_call
+from numbasht.grids import Grid
+
+
+def _transform(array: Any, method: Any, sampling: Any, nest: Any, **arguments: Any) -> Any:
+    if not isinstance(sampling, Grid):
+        return dispatch(cached_call("harmonic", method, sampling=sampling, nest=nest, **arguments), array)
+    grid, positions = sampling._for(array)
+    call = cached_call("harmonic", method, grid=grid, nest=sampling._is_nested(nest), **arguments)
+    return dispatch(call, array, *positions)
 
 
 def forward(
@@ -14,7 +23,7 @@ def forward(
     L: int,
     spin: int = 0,
     nside: int | None = None,
-    sampling: str = "mw",
+    sampling: str | Grid = "mw",
     method: str = "auto",
     reality: bool = False,
     precomps: Any = None,
@@ -39,8 +48,8 @@ def forward(
         Of either sign, with ``abs(spin) < L``.
     nside : int, optional
         The HEALPix resolution, which need not be a power of 2. Other samplings ignore it.
-    sampling : {"mw", "mwss", "dh", "gl", "healpix"}
-        In any letter case.
+    sampling : {"mw", "mwss", "dh", "gl", "healpix"} or Grid
+        A name, in any letter case, or one of `numbasht.grids`.
     method : {"auto", "cuda", "cpu"}
         "auto" runs a device array on its own GPU, and a host array on a GPU where one is usable and
         pays. Of s2fft's names, "numpy" is "cpu"; "jax", "torch", "jax_ssht" and "jax_healpy" are "auto";
@@ -53,7 +62,7 @@ def forward(
     L_lower : int
         Degrees below this count as zero.
     iter : int, optional
-        Refinements on HEALPix, as in healpy, with no effect elsewhere. The default is 0, or 3 with
+        Refinements as in healpy, with no effect where the quadrature is exact. The default is 0, or 3 with
         ``method="jax_healpy"``.
     nest : bool
         Whether HEALPix maps are in NESTED order.
@@ -82,11 +91,10 @@ def forward(
     """
     if iter is None:
         iter = 3 if isinstance(method, str) and method.lower() == "jax_healpy" else 0
-    call = cached_call(
-        "harmonic", method, direction=FORWARD, iter=iter, dtype=dtype,
-        L=L, spin=spin, nside=nside, sampling=sampling, reality=reality, L_lower=L_lower, nest=nest,
+    return _transform(
+        f, method, sampling, nest, direction=FORWARD, iter=iter,
+        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower,
     )  # fmt: skip
-    return dispatch(call, f)
 
 
 def inverse(
@@ -94,7 +102,7 @@ def inverse(
     L: int,
     spin: int = 0,
     nside: int | None = None,
-    sampling: str = "mw",
+    sampling: str | Grid = "mw",
     method: str = "auto",
     reality: bool = False,
     precomps: Any = None,
@@ -122,8 +130,7 @@ def inverse(
     >>> print(numbasht.inverse(flm, 4, nside=1, sampling="healpix", reality=True).round(12))
     [1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1.]
     """
-    call = cached_call(
-        "harmonic", method, direction=INVERSE, dtype=dtype,
-        L=L, spin=spin, nside=nside, sampling=sampling, reality=reality, L_lower=L_lower, nest=nest,
+    return _transform(
+        flm, method, sampling, nest, direction=INVERSE,
+        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower,
     )  # fmt: skip
-    return dispatch(call, flm)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._geometry.grids import Floats
+from numbasht._geometry.rings import Floats
 from numbasht.kernels.pixels import UNSEEN
 
 _INDEX = re.compile("(I|HP|HPX|HEAL)?_?PIX(ELS?)?(_?(INDEX|ID|NUM))?", re.IGNORECASE)

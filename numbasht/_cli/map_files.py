@@ -15,7 +15,7 @@ import numpy as np
 from numbasht._backends.cpu.memory import free_host_bytes
 from numbasht._cli import columns
 from numbasht._cli.skies import Sky
-from numbasht._geometry.grids import Floats
+from numbasht._geometry.rings import Floats
 from numbasht._plan import Plan
 
 _BYTES_A_VALUE = 80  # at the peak of a check: the maps, their coefficients, and healpy's copies of both

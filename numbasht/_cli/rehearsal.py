@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 
-from numbasht import healpy, wigner
+from numbasht import grids, healpy, wigner
 from numbasht._arrays.memory import View
 from numbasht._backends.building.batch import Capability
 from numbasht._backends.cpu import teams
@@ -30,6 +30,7 @@ from numbasht.healpy import _placement
 from numbasht.kernels.binding import Build, Kernel, Memory
 from numbasht.kernels.cpu import compiler as cpu
 from numbasht.kernels.cuda import compiler as cuda
+from numbasht.kernels.points import RUN
 from numbasht.utils.rotation import rotate_flms
 
 _NSIDE, _L = 8, 8  # the smallest nside that has a ring whose FFT is a convolution
@@ -72,6 +73,9 @@ def everything(method: str) -> None:
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
     plan.solve(np.ones(12 * _NSIDE**2), maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))
+    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), method=method)
+    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), method=method)
+    points.inverse_adjoint(points.inverse(flm))
     rotate_flms(flm, _L, (0.1, 0.2, 0.3), method=method)
     f = wigner.inverse(np.stack(3 * [flm]), _L, 2, method=method)
     wigner.forward(np.ones(f.shape), _L, 2, method=method)

@@ -104,6 +104,11 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Array, Array]:
     if moves_operands and (swapped := rules.swapped(call, rules.is_single(result))):
         moved = _bind(swapped, rules.for_each_map(call, array, tangents[1]), array)
         return result, moved if type(tangents[0]) is ad.Zero else moved + _bind(call, tangents[0], *operands)
+    if moves_operands and rules.sloped(call):
+        given = [None if type(each) is ad.Zero else each for each in tangents]
+        terms = [] if given[0] is None else [_bind(call, given[0], *operands)]
+        first, *others = terms + rules.moved_with_points(call, _bind, primals, given[1:])
+        return result, sum(others, first).astype(result.dtype)
     tangent, *changes = map(ad.instantiate_zeros, tangents)
     if call.operator.skips_unseen:
         tangent = rules.where_seen(array, tangent)

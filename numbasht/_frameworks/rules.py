@@ -49,6 +49,51 @@ def for_each_map(call: Call, array: Array, change: Array) -> Array:
     return namespace(change).broadcast_to(change, batch + call.operator.operands[0].shape)
 
 
+@lru_cache(256)
+def sloped(call: Call) -> tuple[Call, ...]:
+    return tuple(replace(call, operator=each) for each in call.operator.sloped)
+
+
+def _gives_values(call: Call) -> bool:
+    return call.operator.target is call.operator.problem.maps
+
+
+def moved_with_points(
+    call: Call, run: Callable[..., Array], arrays: Sequence[Array], changes: Sequence[Array | None]
+) -> list[Array]:
+    """What each change of the positions adds to the result of `run(call, *arrays)`."""
+    (array, *positions), problem, terms = arrays, call.operator.problem, []
+    for slope, change in zip(sloped(call), changes, strict=True):
+        if change is not None:
+            if problem.components:
+                change = change[(..., None, *[slice(None)] * len(problem.grid.shape))]
+            terms.append(
+                run(slope, *arrays) * change
+                if _gives_values(call)
+                else run(slope, array * change, *positions)
+            )
+    return terms
+
+
+def slopes_at_points(
+    call: Call, run: Callable[..., Array], arrays: Sequence[Array], cotangent: Array, wanted: Sequence[bool]
+) -> list[Array | None]:
+    """The transpose of that, for each map."""
+    (array, *positions), problem = arrays, call.operator.problem
+    flm, values = (array, cotangent) if _gives_values(call) else (cotangent, array)
+    values = values.real if has_complex_dtype(values) and not problem.maps.is_complex else values
+
+    def product(slope: Call) -> Array:
+        terms = (
+            run(slope if _gives_values(call) else transposed(slope, False), flm, *positions) * values.conj()
+        ).real
+        return terms.sum(-1 - len(problem.grid.shape)) if problem.components else terms
+
+    return [
+        product(slope) if is_wanted else None for slope, is_wanted in zip(sloped(call), wanted, strict=True)
+    ]
+
+
 def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """A mapped call's arrays as those of one call, whose batch has the mapped axis first."""
     xp, operator = namespace(arrays[0]), call.operator

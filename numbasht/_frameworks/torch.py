@@ -124,11 +124,21 @@ def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
         (operand,) = operands
         slope = run(rules.transposed(swapped, rules.is_single(operand)), (cotangent, array), None)
         slopes = [_as_dtype(slope.sum_to_size(operand.shape), operand.dtype)]
-        if not ctx.needs_input_grad[1]:
-            return None, None, *slopes
+    elif moves_operands and operator.sloped:
+        arrays, wanted = (array, *operands), ctx.needs_input_grad[2:4]
+        found = rules.slopes_at_points(
+            ctx.call, lambda call, *own: run(call, own, None), arrays, cotangent, wanted
+        )
+        slopes = [
+            None if slope is None else slope.sum_to_size(operand.shape).to(operand)
+            for slope, operand in zip(found, operands, strict=True)
+        ]
+    has_slopes = any([slope is not None for slope in slopes])
+    if has_slopes and not ctx.needs_input_grad[1]:
+        return None, None, *slopes
     transposed = rules.transposed(ctx.call, ctx.dtype in (torch.float32, torch.complex64))
     gradient = run(transposed, (cotangent, *operands), ctx.tables and ctx.tables())
-    if moves_operands and swapped is None:
+    if moves_operands and not has_slopes:
         change, pull_back = torch.func.vjp(
             lambda *changes: operator.source_change(array, tuple(operands), changes),
             *map(torch.zeros_like, operands),
@@ -145,6 +155,11 @@ def _backward(ctx: Any, cotangent: Array | None) -> tuple[Array | None, ...]:
 operator.register_autograd(
     _backward, setup_context=lambda ctx, inputs, output: _keep(ctx, from_token(inputs[0]), inputs[1:])
 )
+
+
+def _apply_to_primals(call: Call, *arrays: Array) -> Array:
+    with _forward_mode(False):  # or their own tangents would be worked out again, without end
+        return apply(call, arrays)
 
 
 class _Derivatives(torch.autograd.Function):
@@ -169,7 +184,7 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _token: None, tangent: Array | None, *changes: Array | None) -> Array:
         operator, (array, *operands) = ctx.call.operator, ctx.saved_tensors or _NOTHING
-        terms, moves = [], any(change is not None for change in changes)
+        terms, moved, moves = [], [], any(change is not None for change in changes)
         swapped = moves and rules.swapped(ctx.call, rules.result_type(ctx.call, array)[1].char in "fF")
         with _forward_mode(True):  # PyTorch turns it off here, which would drop an outer derivative
             if tangent is not None:
@@ -178,15 +193,18 @@ class _Derivatives(torch.autograd.Function):
             if swapped:
                 change = rules.for_each_map(ctx.call, array, plain_tensor("a tangent", changes[0]))
                 terms.append((swapped, (change, array)))
+            elif moves and operator.sloped:
+                dtype = as_torch(rules.result_type(ctx.call, array)[1])
+                found = rules.moved_with_points(ctx.call, _apply_to_primals, (array, *operands), changes)
+                moved = [term.to(dtype) for term in found]
             elif moves:
                 pairs = zip(operands, changes, strict=True)
                 given = tuple(torch.zeros_like(each) if change is None else change for each, change in pairs)
                 tangent = operator.source_change(array, tuple(operands), given) + (
                     0 if tangent is None else tangent
                 )
-        first, *others = starmap(
-            apply, terms if tangent is None else [*terms, (ctx.call, (tangent, *operands))]
-        )
+        terms += [] if tangent is None else [(ctx.call, (tangent, *operands))]
+        first, *others = *moved, *starmap(apply, terms)
         with _forward_mode(True):
             return sum(others, first)
 

@@ -1,40 +1,31 @@
-"""Grids as values. This is the only module that knows what a sampling's name means."""
+"""Grids as values: any table of rings, and HEALPix."""
 
 from __future__ import annotations
 
+import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from numbasht._checks import choice
-from numbasht._geometry.gauss import gauss_legendre
+from numbasht._checks import MAX_GRID_SIDE, MAX_RINGS
 from numbasht._geometry.ring_weights import ring_weights
-from numbasht._geometry.rings import (
-    Circle,
-    Colatitudes,
-    Floats,
-    Integers,
-    Quadrature,
-    Resampling,
-    interpolate,
-)
-
-SAMPLINGS = ("mw", "mwss", "dh", "gl", "healpix", "cc", "f1")
-_SHAPED = ("gl", "cc", "f1")  # on the others, L or nside fixes the shape
+from numbasht._geometry.rings import Colatitudes, Floats, Integers, Quadrature
 
 
 @dataclass(frozen=True)
-class Grid:
-    """A table of rings of equally spaced pixels, and a quadrature. A map holds one ring after another.
+class RingGrid:
+    """A table of rings of equally spaced pixels, and a quadrature.
 
-    Its fields say which grid it is. The table is only worked out when it is needed.
+    Its fields say which grid it is, and so does its `repr`. The table is only worked out when it is needed.
     """
 
     sampling: str
     shape: tuple[int, ...]
+    _: KW_ONLY
+    westward: bool = False  # whether longitude falls along a ring
 
     exact = False  # whether analysis inverts synthesis, so that iterating changes nothing
 
@@ -43,9 +34,9 @@ class Grid:
         return None
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """Those of `make_problem` that give this grid, apart from L."""
-        return {"sampling": self.sampling} | ({"shape": self.shape} if self.sampling in _SHAPED else {})
+    def description(self) -> dict[str, Any]:
+        """The plain data from which `samplings.described` makes it. Pickles and saved graphs hold them."""
+        raise NotImplementedError
 
     @cached_property
     def rings(self) -> Colatitudes:
@@ -53,7 +44,7 @@ class Grid:
 
     @cached_property
     def lengths(self) -> Integers:
-        return np.full(self.shape[0], self.shape[1])
+        raise NotImplementedError
 
     @cached_property
     def phi0(self) -> Floats:
@@ -61,16 +52,32 @@ class Grid:
         return np.zeros(len(self.lengths))
 
     @cached_property
+    def weights(self) -> Floats | None:
+        """Of a pixel on each ring, in the plain sum that stands for an integral."""
+        return None
+
+    @property
+    def turns(self) -> Floats:
+        """φ₀ in the direction in which the pixels run."""
+        return -self.phi0 if self.westward else self.phi0
+
+    @cached_property
     def shifted(self) -> Integers:
-        """1 where φ₀ is half a step, which the ring FFTs allow for at no cost."""
-        return (self.phi0 == np.pi / self.lengths).astype(np.int64)
+        """1 where that is half a step, which the ring FFTs allow for at no cost."""
+        return (self.turns == np.pi / self.lengths).astype(np.int64)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def extent(self) -> int:
+        """The pixels in the array that the ring FFTs write."""
+        return self.size
+
     @cached_property
     def offsets(self) -> Integers:
+        """Where each ring starts in that array."""
         return np.cumsum(self.lengths) - self.lengths
 
     @property
@@ -82,51 +89,56 @@ class Grid:
         return None
 
     def quadrature(self, L: int) -> Quadrature:
-        raise NotImplementedError
+        assert self.weights is not None
+        return Quadrature(self.rings, self.weights)
 
 
 @dataclass(frozen=True)
-class Tabulated(Grid):
-    """Any rings. `rows` holds each one's cos θ, sin θ, length, φ₀, and the weight of a pixel."""
+class Tabulated(RingGrid):
+    """Any rings. A row holds one's cos θ, sin θ, length and φ₀, and the weight of a pixel if it has one."""
 
-    rows: bytes
+    digest: str
+    rows: Floats = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, rings: Any) -> Tabulated:
+    def of(cls, rings: Any, flat: bool = True, westward: bool = False) -> Tabulated:
         rows = np.array(rings, float) + 0.0  # no -0.0, so that equal tables have equal bytes
-        cos, sin, lengths, _, _ = rows.T
+        cos, sin, lengths = rows.T[:3]
         on_sphere = (sin >= 0) & (abs(cos**2 + sin**2 - 1) < 1e-14)
-        if not (
-            np.isfinite(rows).all() and on_sphere.all() and np.array_equal(lengths, lengths.clip(1).round())
-        ):
-            raise ValueError("each ring must have cos θ, sin θ, a whole number of pixels, φ₀ and a weight")
-        return cls("rings", (int(lengths.sum()),), rows.tobytes())
+        whole = np.array_equal(lengths, lengths.clip(1, MAX_GRID_SIDE).round())
+        if not (rows.shape[1] in (4, 5) and np.isfinite(rows).all() and on_sphere.all() and whole):
+            raise ValueError("each ring must have cos θ, sin θ, a whole number of pixels, φ₀ and any weight")
+        if len(rows) > MAX_RINGS or not (flat or np.ptp(lengths) == 0):
+            raise ValueError(f"a grid must have at most {MAX_RINGS} rings, of one length unless it is flat")
+        shape = (int(lengths.sum()),) if flat else (len(rows), int(lengths[0]))
+        digest = hashlib.sha256(repr(rows.shape).encode() + rows.tobytes()).hexdigest()
+        return cls("rings", shape, digest, rows, westward=westward)
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {"rings": np.frombuffer(self.rows).reshape(-1, 5).tolist()}
-
-    def _column(self, number: int) -> Floats:
-        return np.frombuffer(self.rows)[number::5]
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        rows, flat = self.rows.tolist(), len(self.shape) == 1
+        return {"kind": self.sampling, "rings": rows, "flat": flat, "westward": self.westward}
 
     @cached_property
     def rings(self) -> Colatitudes:
-        return Colatitudes(self._column(0), self._column(1), (self.lengths, self.phi0, self._column(4)))
+        cos, sin, *traits = self.rows.T
+        return Colatitudes(cos, sin, tuple(traits))
 
     @cached_property
     def lengths(self) -> Integers:
-        return self._column(2).astype(np.int64)
+        return self.rows[:, 2].astype(np.int64)
 
     @cached_property
     def phi0(self) -> Floats:
-        return self._column(3)
+        return self.rows[:, 3]
 
-    def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, self._column(4))
+    @cached_property
+    def weights(self) -> Floats | None:
+        return self.rows[:, 4] if self.rows.shape[1] == 5 else None
 
 
 @dataclass(frozen=True)
-class Healpix(Grid):
+class Healpix(RingGrid):
     weighted: bool = False  # analysed with ring weights, as healpy's `use_weights` asks
 
     @property
@@ -134,8 +146,8 @@ class Healpix(Grid):
         return math.isqrt(self.size // 12)
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return {"sampling": self.sampling, "nside": self.nside, "ring_weights": self.weighted}
+    def description(self) -> dict[str, Any]:
+        return {"kind": self.sampling, "nside": self.nside}
 
     @property
     def _from_pole(self) -> Integers:
@@ -160,111 +172,7 @@ class Healpix(Grid):
         into_belt = self._from_pole - self.nside
         return np.where((into_belt < 0) | (into_belt % 2 == 0), np.pi / self.lengths, 0.0)
 
-    def quadrature(self, L: int) -> Quadrature:
+    @cached_property
+    def weights(self) -> Floats:
         factors = ring_weights(self.rings.cos, self.lengths) if self.weighted else np.ones(len(self.rings))
-        return Quadrature(self.rings, 4 * np.pi / self.size * factors)
-
-
-class Rectangular(Grid):
-    """A grid of shape (ntheta, nphi)."""
-
-    exact = True
-
-    @property
-    def phi_step(self) -> float:
-        return 2 * np.pi / self.shape[1]
-
-    @property
-    def band_limit_in_theta(self) -> int:
-        return self.shape[0]
-
-    def largest_band_limit(self, mmax: int) -> int:
-        orders = (self.shape[1] + 1) // 2
-        return self.band_limit_in_theta if mmax < orders else min(self.band_limit_in_theta, orders)
-
-
-class GaussLegendre(Rectangular):
-    @cached_property
-    def _rule(self) -> tuple[Floats, Floats, Floats]:
-        return gauss_legendre(self.shape[0])
-
-    @cached_property
-    def rings(self) -> Colatitudes:
-        return Colatitudes(*self._rule[:2])
-
-    def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, self.phi_step * self._rule[2])
-
-
-class Equiangular(Rectangular):
-    """Clenshaw–Curtis (both poles) or Fejér (shifted) rings, analysed as ducc0's `analysis_2d` does."""
-
-    @property
-    def circle(self) -> Circle:
-        poles = {"mw": 1, "mwss": 2, "cc": 2}.get(self.sampling, 0)
-        return Circle(2 * self.shape[0] - poles, poles < 2)
-
-    @cached_property
-    def rings(self) -> Colatitudes:
-        return self.circle.colatitudes()
-
-    @property
-    def band_limit_in_theta(self) -> int:
-        return (self.circle.points + 1) // 2
-
-    def quadrature(self, L: int) -> Quadrature:
-        from scipy.fft import next_fast_len
-
-        if not self.circle.shifted and len(self.rings) >= 2 * L:
-            return Quadrature(self.rings, self.phi_step * self.circle.sine_weights(self.circle.points // 2))
-        fine = Circle(4 * next_fast_len(L), False)
-        return self._resampled(fine, fine.points // 2, np.zeros((2, fine.ring_count)))
-
-    def _resampled(self, fine: Circle, degree: int, pole_response: Floats) -> Quadrature:
-        weights = self.phi_step * fine.sine_weights(degree)
-        return Quadrature(fine.colatitudes(), weights, Resampling(self.circle, fine, pole_response))
-
-
-class DriscollHealy(Equiangular):
-    def quadrature(self, L: int) -> Quadrature:
-        return Quadrature(self.rings, self.phi_step * self.circle.sine_weights(2 * L - 1))
-
-
-class McEwenWiaux(Equiangular):
-    """MW and MWSS rings, analysed as s2fft does: by way of the MWSS rings, on twice as many."""
-
-    def quadrature(self, L: int) -> Quadrature:
-        symmetric, fine = Circle(2 * L, False), Circle(4 * L, False)
-        response = np.zeros((2, fine.ring_count))
-        for ring in np.flatnonzero(self.circle.on_pole):
-            spike = np.arange(len(self.rings)) == ring
-            on_symmetric = interpolate(spike.astype(float), self.circle, symmetric, odd=True)
-            response[int(self.rings.cos[ring] < 0)] = interpolate(on_symmetric, symmetric, fine, odd=True)
-        return self._resampled(fine, 2 * L - 1, response)
-
-
-def make_grid(
-    sampling: Any,
-    L: int,
-    nside: int | None = None,
-    shape: tuple[int, int] | None = None,
-    ring_weights: bool = False,
-) -> Grid:
-    if isinstance(sampling, Grid):
-        return sampling
-    name = choice("sampling", sampling, SAMPLINGS)
-    if shape is not None:
-        if name not in _SHAPED:
-            raise ValueError(f"shape is for the samplings gl, cc and f1; got shape={shape} with {name}")
-        if name == "cc" and shape[0] < 2:
-            raise ValueError(f"shape must have at least 2 rings for sampling cc; got {shape}")
-    elif name == "healpix":
-        if nside is None:
-            raise ValueError("nside must be given for sampling healpix; got None")
-        return Healpix(name, (12 * nside * nside,), ring_weights)
-    elif name in ("cc", "f1"):
-        raise ValueError(f"sampling {name} needs Plan(L, sampling={name!r}, shape=(ntheta, nphi))")
-    kind = {"gl": GaussLegendre, "dh": DriscollHealy, "mw": McEwenWiaux, "mwss": McEwenWiaux}.get(
-        name, Equiangular
-    )
-    return kind(name, shape or {"mwss": (L + 1, 2 * L), "dh": (2 * L, 2 * L - 1)}.get(name, (L, 2 * L - 1)))
+        return 4 * np.pi / self.size * factors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._checks import MAX_GRID_SIDE, MAX_L, MAX_NSIDE, choice, flag, integer
-from numbasht._geometry.grids import Grid, Tabulated, make_grid
+from numbasht._checks import MAX_L, MAX_NSIDE, choice, flag, integer
+from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.ring_weights import EXACT_DEGREES
+from numbasht._geometry.samplings import SAMPLINGS, arguments_of, described, grid_shape, make_grid
 
 _LAYOUTS = "2d", "packed"
+_LATLON_ADVICE = ". For a latitude-longitude array, pass sampling=numbasht.grids.latlon(lat, lon)"
 _DTYPES = tuple(map(np.dtype, "dfDF"))
 
 
@@ -43,7 +46,9 @@ class Space:
         axes = len(self.shape)
         if shape[-axes:] != self.shape:
             expected = ", ".join(map(str, self.shape))
-            raise ValueError(f"{self.name} must have shape (..., {expected}) for {self.origin}; got {shape}")
+            message = f"{self.name} must have shape (..., {expected}) for {self.origin}; got {shape}"
+            is_rectangle = self.name == "f" and len(shape) > 1 and 3 < shape[-2] <= shape[-1] <= 4 * shape[-2]
+            raise ValueError(message + _LATLON_ADVICE * is_rectangle)
         return shape[:-axes]
 
 
@@ -53,7 +58,7 @@ class Problem:
 
     L: int
     spin: int
-    grid: Grid
+    grid: RingGrid
     real: bool
     L_lower: int
     mmax: int
@@ -70,12 +75,18 @@ class Problem:
             "layout": _LAYOUTS[self.packed],
             "nest": self.nest,
         }
-        return {"L": self.L, "spin": self.spin, **self.grid.arguments, "reality": self.real, **options}
+        grid = arguments_of(self.grid, self.L)
+        return {"L": self.L, "spin": self.spin, **grid, "reality": self.real, **options}
 
     @property
     def signs(self) -> int:
         """The channels of one map: m >= 0, and unless it is real, m <= 0 as well."""
         return 1 if self.real else 2
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether the ring FFTs' pixels are complex numbers. Points are read from each part's own array."""
+        return self.maps.is_complex and self.grid.sampling != "points"
 
     @property
     def components(self) -> tuple[int, ...]:
@@ -92,7 +103,8 @@ class Problem:
         grid, is_complex = self.grid, not (self.real or self.packed)
         by_L = grid.sampling in ("mw", "mwss", "dh") or grid.shape == (self.L, 2 * self.L - 1)
         size = f"nside={grid.nside}" if grid.nside else f"L={self.L}" if by_L else f"shape={grid.shape}"
-        return Space("f", self.components + grid.shape, is_complex, f"sampling {grid.sampling} with {size}")
+        origin = f"sampling {grid.sampling} with {size}" if grid.sampling in SAMPLINGS else "this grid"
+        return Space("f", self.components + grid.shape, is_complex, origin)
 
     @cached_property
     def coefficients(self) -> Space:
@@ -103,23 +115,25 @@ class Problem:
             "flm", (*self.components, size), True, f"the packed layout with L={self.L}, mmax={self.mmax}"
         )
 
-    def check_analysis(self) -> None:
-        largest = self.grid.largest_band_limit(self.mmax)
+    @property
+    def no_analysis(self) -> str | None:
+        """Why the grid has no quadrature for this problem, if it has none."""
+        grid, largest = self.grid, self.grid.largest_band_limit(self.mmax)
         if largest is not None and largest < self.L:
-            raise ValueError(
-                f"L must be at most {largest} to analyse a {self.grid.sampling} grid of shape "
-                f"{self.grid.shape}; got {self.L}"
+            return (
+                f"L must be at most {largest} to analyse a {grid.sampling} grid of shape {grid.shape}; "
+                f"got {self.L}"
             )
-
-
-def _grid_shape(shape: Any) -> tuple[int, int] | None:
-    if shape is None:
+        if grid.sampling in ("rings", "points") and grid.weights is None:
+            return (
+                f"forward needs quadrature weights, and these {grid.sampling} have none; "
+                "use Plan.solve for a fit, or Plan.inverse_adjoint for the plain sum"
+            )
         return None
-    try:
-        ntheta, nphi = shape
-    except (TypeError, ValueError):
-        raise TypeError(f"shape must be a pair (ntheta, nphi); got {shape!r}") from None
-    return integer("shape[0]", ntheta, 1, MAX_GRID_SIDE), integer("shape[1]", nphi, 1, MAX_GRID_SIDE)
+
+    def check_analysis(self) -> None:
+        if reason := self.no_analysis:
+            raise ValueError(reason)
 
 
 def make_problem(
@@ -135,8 +149,9 @@ def make_problem(
     layout: Any = "2d",
     mmax: Any = None,
     ring_weights: Any = False,
-    rings: Any = None,
+    grid: Any = None,
 ) -> Problem:
+    """`grid`, a description or its JSON text, stands for `sampling` and `shape`."""
     L, spin = integer("L", L, 1, MAX_L), integer("spin", spin)
     if abs(spin) >= L:
         raise ValueError(f"abs(spin) must be less than L={L}; got spin={spin}")
@@ -146,9 +161,16 @@ def make_problem(
     if reality and spin and not packed:
         raise ValueError(f"reality=True needs spin 0, as a spin field is complex; got spin={spin}")
     nside = None if nside is None else integer("nside", nside, 0, MAX_NSIDE)
-    sampling = sampling if rings is None else Tabulated.of(rings)
-    grid = make_grid(sampling, L, nside, _grid_shape(shape), flag("ring_weights", ring_weights))
-    nside = None if grid.nside is None else integer("nside", nside, 1)
+    if grid is None:
+        shape = None if shape is None else grid_shape(shape)
+        grid = make_grid(sampling, L, nside, shape, flag("ring_weights", ring_weights))
+    else:
+        grid = described(L, **(json.loads(grid) if isinstance(grid, str) else grid))
+        if nside is not None and grid.nside not in (None, nside):
+            raise ValueError(f"nside must be None or the grid's own, {grid.nside}; got {nside}")
+        if shape is not None and grid_shape(shape) != grid.shape:
+            raise ValueError(f"shape must be None or the grid's own, {grid.shape}; got {shape}")
+    nside = None if grid.nside is None else integer("nside", grid.nside, 1)
     nest = flag("nest", nest)
     if nest and (nside is None or nside & (nside - 1)):
         raise ValueError(

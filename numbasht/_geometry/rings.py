@@ -85,11 +85,14 @@ class Resampling:
 
     An order that is odd in θ should vanish on the poles. Where it does not, `pole_response[pole, ring]`
     is what a unit value on the north (0) or south (1) pole adds to each target ring.
+    With a `taper`, frequency k of order m is multiplied by `gain` taper[k] taper[m].
     """
 
     source: Circle
     target: Circle
     pole_response: Floats
+    taper: Floats | None = None
+    gain: float = 1.0
 
     @property
     def band(self) -> int:

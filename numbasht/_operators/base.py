@@ -113,8 +113,13 @@ class Operator(ABC):
 
     @property
     def swapped(self) -> Operator | None:
-        """With the source and the operand exchanged, if it is linear in both. Else see `source_change`."""
+        """With the source and the operand exchanged, if it is linear in both. Else see the next two."""
         return None
+
+    @property
+    def sloped(self) -> tuple[Operator, ...]:
+        """If its operands are the positions of a map's values: with those values differentiated in each."""
+        return ()
 
     def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:
         """The change of the source that has the effect of small `changes` of the operands, in array code."""

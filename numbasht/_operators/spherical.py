@@ -4,6 +4,7 @@
 
 `inverse` is that chain, and `inverse_adjoint` its adjoint. `forward` is the adjoint with quadrature
 weights, on finer rings where the grid needs them, and `forward_adjoint` is the adjoint of that.
+Scattered points are interpolated from a map on oversampled rings.
 """
 
 from __future__ import annotations
@@ -15,14 +16,18 @@ from typing import Any
 from numbasht._backends.base import Backend, Launch
 from numbasht._backends.cuda.backend import CudaBackend
 from numbasht._checks import flag, integer
+from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem, Space, make_problem
 from numbasht._geometry.rings import Floats
 from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
 from numbasht._stages.coefficients import Coefficients
 from numbasht._stages.dense_resampling import DenseResampler
+from numbasht._stages.points import Interpolator
 from numbasht._stages.resampling import Resampler
 from numbasht._stages.rings import Rings
+from numbasht._tables.taps import sharpening
 from numbasht.kernels.binding import Memory
+from numbasht.kernels.records import numbers
 
 
 class Route:
@@ -53,8 +58,14 @@ class SphereTables:
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self.problem, self.backend = problem, backend
         self.coefficients = Coefficients(problem, backend)
-        rings = Rings(self.coefficients, problem.grid.rings)
-        self.unweighted = Route(rings, rings)
+        self.interpolator: Interpolator | None = None
+        if isinstance(grid := problem.grid, Scattered):
+            self.interpolator, resampling = Interpolator(problem, grid, backend), sharpening(grid)
+            own = Rings(self.coefficients, grid.rings, resampled=True)
+            working = Rings(self.coefficients, resampling.target.colatitudes())
+            self.unweighted = Route(own, working, None, Resampler(own, working, resampling))
+        else:
+            self.unweighted = Route(rings := Rings(self.coefficients, grid.rings), rings)
 
     @cached_property
     def weighted(self) -> Route:
@@ -76,7 +87,7 @@ class SphereTables:
 
 @dataclass(frozen=True)
 class Harmonic(Operator):
-    """The last three fields are for the packed layout, and save passes over memory."""
+    """`window`, `curl` and `cut` are for the packed layout, and save passes over memory."""
 
     name = "harmonic"
     problem: Problem
@@ -87,6 +98,7 @@ class Harmonic(Operator):
     )
     curl: bool = True  # whether a spin field's coefficients have B as well as E
     cut: range = range(0)  # rings that count as zero
+    slopes: tuple[int, int] = 0, 0  # at points: the orders of derivatives in θ and φ
 
     @classmethod
     def checked(
@@ -97,6 +109,7 @@ class Harmonic(Operator):
         curl: Any = True,
         cut_start: Any = 0,
         cut_stop: Any = 0,
+        slopes: Any = (0, 0),
         **arguments: Any,
     ) -> Harmonic:
         problem, direction = (
@@ -115,7 +128,10 @@ class Harmonic(Operator):
         )
         if (window or cut or not curl) and not problem.packed:
             raise ValueError("window, curl and a cut need the packed layout; got the 2d layout")
-        return cls(problem, direction, iterations, window, curl, cut)
+        in_theta, in_phi = (integer("slopes", each, 0) for each in slopes)
+        if (window or cut) if isinstance(problem.grid, Scattered) else (in_theta or in_phi):
+            raise ValueError("slopes are for points, and a window or a cut for rings")
+        return cls(problem, direction, iterations, window, curl, cut, (in_theta, in_phi))
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -123,6 +139,7 @@ class Harmonic(Operator):
         own |= {"window": True} if self.window else {}
         own |= {} if self.curl else {"curl": False}
         own |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
+        own |= {"slopes": self.slopes} if any(self.slopes) else {}
         return own | self.problem.arguments
 
     @cached_property
@@ -132,6 +149,8 @@ class Harmonic(Operator):
 
     @cached_property
     def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
+        if isinstance(grid := self.problem.grid, Scattered) and not grid.held:
+            return tuple(Space(name, grid.shape, grid.split, "these points") for name in ("theta", "phi"))
         shape = *self._coefficients.shape[:-1], self.problem.L
         return (Space("window", shape, False, f"L={self.problem.L}"),) * self.window
 
@@ -150,6 +169,12 @@ class Harmonic(Operator):
     @property
     def transposed(self) -> Harmonic:
         return replace(self, direction=self.direction.transposed)
+
+    @property
+    def sloped(self) -> tuple[Harmonic, ...]:
+        in_theta, in_phi = self.slopes
+        orders = ((in_theta + 1, in_phi), (in_theta, in_phi + 1)) if len(self.operands) == 2 else ()
+        return tuple(replace(self, slopes=each) for each in orders)
 
     @property
     def tables_key(self) -> Problem:
@@ -185,12 +210,18 @@ class Harmonic(Operator):
             sum(self._buffer_bytes(tables, maps).values())
             + others * maps
             + tables.backend.scratch_bytes(*sizes)
+            + (
+                tables.interpolator.workspace_bytes(maps, self.direction.analyses)
+                if tables.interpolator
+                else 0
+            )
         )
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         directions = (False, True) if self.iterations else (self.direction.analyses,)
         route = self._route(tables)
-        return route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(directions)
+        of_points = tables.interpolator.missing_table_bytes() if tables.interpolator else 0
+        return of_points + route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(directions)
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
         """a += first - forward(inverse(a)), in which the ring FFTs cancel but for their aliasing.
@@ -227,6 +258,10 @@ class Harmonic(Operator):
         (flm, f), (outer, inner) = (
             ((target, source), (after, before)) if adjoint else ((source, target), (before, after))
         )
+        pixels, to_points = f, []
+        if interpolator := tables.interpolator:
+            pixels = numbers(cells := tables.backend.workspace("cells", interpolator.cell_bytes * maps))
+            to_points = interpolator.launches(cells, f, operands, self.slopes, maps, adjoint)
         stages = [
             [
                 coefficients.pack(
@@ -247,6 +282,7 @@ class Harmonic(Operator):
             ],
             [route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)],
             route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
-            route.pixels.fft(pixel_modes, f, maps, adjoint, self.skips_unseen, self.cut),
+            route.pixels.fft(pixel_modes, pixels, maps, adjoint, self.skips_unseen, self.cut),
+            to_points,
         ]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

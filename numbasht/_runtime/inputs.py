@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ def _warn_if_imaginary(name: str, values: np.ndarray[Any, Any]) -> None:
 
 def _converter(backend: Backend, space: Space, values: Any, batch: tuple[int, ...], single: bool) -> Place:
     is_flat = len(batch) < 2 or (isinstance(values, np.ndarray) and values.flags.c_contiguous)
-    rows = values.reshape(-1, *space.shape) if is_flat else None
+    rows = values.reshape(math.prod(batch), *space.shape) if is_flat else None
     held: list[Any] = []  # until the next chunk
 
     def fill(end: Any, first: int, maps: int, stream: int) -> None:

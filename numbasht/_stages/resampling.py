@@ -1,4 +1,4 @@
-"""Resampling in θ, from a grid's own rings to the finer ones of its quadrature, by the line FFTs."""
+"""Resampling in θ, from a grid's own rings to those of the Legendre product, by the line FFTs."""
 
 from __future__ import annotations
 
@@ -65,6 +65,10 @@ class Resampler:
         self.map_bytes = self._circle_bytes + 16 * self._spectra_size * self._problem.signs
 
     @cached_property
+    def _taper(self) -> Memory:
+        return self._backend.upload(np.asarray(self._resampling.taper))
+
+    @cached_property
     def _pole_tables(self) -> tuple[Memory, Memory]:
         rings, source = self._fine.rings.table.rings, self._resampling.source
         response = np.where(rings >= 0, self._resampling.pole_response[:, rings], 0.0)
@@ -84,7 +88,12 @@ class Resampler:
         (source, source_modes), (target, target_modes) = sides[::-1] if adjoint else sides
 
         launches = source.to_spectra(source_modes, circles, mode_rows, maps, adjoint=False)
-        if min(resampling.source.points, resampling.target.points) % 2 == 0:
+        if resampling.taper is not None:
+            tapering = meridians.Tapering(
+                mode_rows, self._taper, resampling.gain, self._fine.rings.coefficients.spins
+            )
+            launches.append(backend.each(meridians.taper, tapering, (resampling.band + 1, count, channels)))
+        elif min(resampling.source.points, resampling.target.points) % 2 == 0:
             args = meridians.Nyquist(mode_rows, resampling.band)
             launches.append(backend.each(meridians.halve_nyquist, args, (2 * count, 1, channels)))
         launches += target.to_spectra(target_modes, circles, mode_rows, maps, adjoint=True)

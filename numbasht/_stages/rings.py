@@ -11,7 +11,7 @@ from numbasht._backends.base import Launch, LineFfts
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht._stages.coefficients import Coefficients
 from numbasht._tables.lines import column, ring_lines, turns_of
-from numbasht._tables.pairs import PairTable, Tiling, first_polar_pair, tile_ranges
+from numbasht._tables.pairs import PairTable, Tiling, tile_ranges
 from numbasht.kernels import modes, nested, recurrence
 from numbasht.kernels import pixels as pixel_kernels
 from numbasht.kernels.angles import exact_angle
@@ -31,7 +31,8 @@ class Rings:
             coefficients.problem,
             coefficients.backend,
         )
-        self.table = PairTable(self.problem, colatitudes, resampled)
+        runs = tuple(self.backend.tiling(adjoint).pairs_in_step for adjoint in (False, True))
+        self.table = PairTable(self.problem, colatitudes, resampled, runs)
         self.map_bytes = 16 * self.table.channel_size * self.problem.signs
         self._starts: dict[Tiling, Starts] = {}
 
@@ -85,7 +86,7 @@ class Rings:
                 tiling.pairs,
                 tiling.stretches,
                 tiling.wake_interval,
-                first_polar_pair(self.table, tiling),
+                self.table.first_polar(tiling.pairs_in_step),
             )
             args = recurrence.StartTable(
                 self.coefficients.groups, self.pairs, starts, backend.upload(groups.norms)
@@ -126,19 +127,29 @@ class Rings:
         exact = np.array([exact_angle(angle, 0.0, 0) for angle in angles[turned].tolist()])
         return self.backend.upload(self._lines[turned]), self.backend.upload(exact), len(exact)
 
+    @cached_property
+    def _every_line(self) -> Memory:
+        return self.backend.upload(self._lines)
+
     def _turn(self, ring_modes: Memory, maps: int, adjoint: bool) -> list[Launch]:
-        if self._turned_lines is None:
-            return []
-        lines, angles, count = self._turned_lines
-        args = modes.Turning(lines, angles, self._mode_rows(ring_modes), adjoint)
-        return [self.backend.each(modes.turn_modes, args, (self.problem.mmax + 1, count, maps))]
+        """Between the rings' modes and those that the FFTs see, for any φ₀ and direction."""
+        each, mode_rows, launches = self.backend.each, self._mode_rows(ring_modes), []
+        if self.problem.grid.westward and not (adjoint or self.problem.real):
+            box = len(self._lines), 1, maps
+            launches.append(each(modes.restore_order_zero, modes.Aliasing(self._every_line, mode_rows), box))
+        if self._turned_lines is not None:
+            lines, angles, count = self._turned_lines
+            args = modes.Turning(lines, angles, mode_rows, adjoint)
+            launches.append(each(modes.turn_modes, args, (self.problem.mmax + 1, count, maps)))
+        return launches
 
     def fft(
         self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool, cut: range
     ) -> list[Launch]:
         space, nest = self.problem.maps, self.problem.nest
         in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
-        pixels = Pixels(in_ring_order, space.is_complex, space.parts, skip_unseen, self._cut(cut))
+        map_stride = self.problem.signs * self.problem.grid.extent
+        pixels = Pixels(in_ring_order, self.problem.interleaved, map_stride, skip_unseen, self._cut(cut))
         ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
         if cut and not adjoint:
             box = pixels.cut.length, self.problem.signs, maps

@@ -23,15 +23,18 @@ def column(lines: Integers, name: str) -> Integers:
 def ring_lines(problem: Problem, pairs: PairTable) -> Integers:
     grid, width = problem.grid, 2 * pairs.half_width
     if problem.real:
-        pair, ring, partner = np.arange(len(pairs)), pairs.rings[:, 0], pairs.rings[:, 1]
+        pair = np.flatnonzero(pairs.rings[:, 0] >= 0)
+        ring, partner = pairs.rings[pair].T
         plus, minus = 2 * pair * width, (2 * pair + 1) * width
         real_part, imaginary_part = grid.offsets[ring], np.where(partner < 0, -1, grid.offsets[partner])
     else:
         row = np.flatnonzero(pairs.rings.ravel() >= 0)
         pair, ring = row // 2, pairs.rings.ravel()[row]
         plus, minus = row * width, row * width + pairs.channel_size
-        real_part = grid.offsets[ring] * (1 + problem.maps.is_complex)
-        imaginary_part = real_part + (1 if problem.maps.is_complex else grid.size)
+        real_part = grid.offsets[ring] * (1 + problem.interleaved)
+        imaginary_part = real_part + (1 if problem.interleaved else grid.extent)
+    if grid.westward:  # a ring read backwards has its orders' signs changed
+        plus, minus = minus, plus
     return _table(
         length=grid.lengths[ring],
         shifted=grid.shifted[ring],
@@ -46,8 +49,9 @@ def ring_lines(problem: Problem, pairs: PairTable) -> Integers:
 def turns_of(problem: Problem, lines: Integers) -> Floats:
     """What remains of each line's φ₀, beyond the half step that its FFT allows for."""
     grid = problem.grid
-    ring = np.searchsorted(grid.offsets, column(lines, "real_part") // (1 + problem.maps.is_complex))
-    return np.where(grid.shifted, 0.0, grid.phi0)[ring]
+    in_order, first_pixels = np.argsort(grid.offsets), column(lines, "real_part") // (1 + problem.interleaved)
+    ring = in_order[np.searchsorted(grid.offsets, first_pixels, sorter=in_order)]
+    return np.where(grid.shifted, 0.0, grid.turns)[ring]
 
 
 def circle_lines(circle: Circle, count: int, band: int) -> Integers:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht._tables.groups import GroupTable
 
 _MARGIN, _SKIRT = 4.0, 11.0
+_WORST_LOSS = 1 << 14  # roundings
 
 
 def half_width(highest_order: int) -> int:
@@ -25,10 +27,13 @@ class PairTable:
     """Pairs from the equator to the poles. `rings[pair]` is its ring and that ring's partner, or -1.
 
     With `resampled`, the rings only feed a resampling in θ: any two can share an FFT, and none may drop
-    an order.
+    an order. The kernels give `runs` of so many pairs one form of the recurrence. Where that would cost
+    digits, pairs with no rings fill up the last equatorial run.
     """
 
-    def __init__(self, problem: Problem, colatitudes: Colatitudes, resampled: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, colatitudes: Colatitudes, resampled: bool = False, runs: tuple[int, ...] = ()
+    ) -> None:
         count = len(colatitudes)
         if resampled:
             first = np.arange((count + 1) // 2)[::-1]
@@ -45,6 +50,26 @@ class PairTable:
         bound = np.maximum.accumulate(bound[::-1])[::-1] + (problem.L if resampled else 0)
         self.limits: Integers = np.minimum(bound.astype(np.int64), problem.mmax)
         self.half_width = half_width(problem.mmax)
+        if not resampled and any(self._loses_digits(problem.L, run) for run in runs):
+            gap = np.full(-self._equatorial % math.lcm(*runs), self._equatorial)
+            self.rings, self.limits = np.insert(self.rings, gap, -1, 0), np.insert(self.limits, gap, -1)
+            self.cos, self.sin = (np.insert(own, gap, own[gap - 1]) for own in (self.cos, self.sin))
+
+    @property
+    def _equatorial(self) -> int:
+        return int(np.count_nonzero(self.sin**2 >= 0.5))
+
+    def first_polar(self, run: int) -> int:
+        """Where the recurrence changes from cos²θ to sin²θ: as near to 45° as runs of this length allow."""
+        if self._equatorial in (0, len(self)):
+            return run * -(-self._equatorial // run)
+        return run * max(1, round(self._equatorial / run))
+
+    def _loses_digits(self, L: int, run: int) -> bool:
+        """In the wrong form, a ring within x of a pole or the equator loses a factor of L / x, up to L²."""
+        right, chosen = self._equatorial, self.first_polar(run)
+        nearest = min(self.sin[right:chosen].min(initial=1), abs(self.cos[chosen:right]).min(initial=1))
+        return bool(nearest < 0.5 and L / max(nearest, 1 / L) > _WORST_LOSS)
 
     def __len__(self) -> int:
         return len(self.rings)
@@ -76,11 +101,6 @@ def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[I
     firsts = np.clip((degree - bases) // 2 - 1, 0, steps).astype(np.int64)
     firsts = np.maximum.accumulate(firsts, axis=1)
     lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
-    held = groups.orders.min(axis=(0, 2))[:, None] <= pairs.limits[:: tiling.pairs]
+    limits = np.maximum.accumulate(pairs.limits[::-1])[::-1]  # a tile may start with no rings
+    held = groups.orders.min(axis=(0, 2))[:, None] <= limits[:: tiling.pairs]
     return firsts, np.where(held, lengths, -1)
-
-
-def first_polar_pair(pairs: PairTable, tiling: Tiling) -> int:
-    """Where the recurrence changes from cos²θ to sin²θ: as near to 45° as the tiling allows."""
-    equatorial = np.count_nonzero(pairs.sin**2 >= 0.5)
-    return tiling.pairs_in_step * max(1, round(equatorial / tiling.pairs_in_step))

@@ -10,7 +10,7 @@ import numpy as np
 
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, device_of
-from numbasht._geometry.grids import make_grid
+from numbasht._geometry.samplings import make_grid
 from numbasht._runtime.call import constant_when_compiled
 from numbasht.healpy._arguments import real
 from numbasht.healpy._fields import is_nested

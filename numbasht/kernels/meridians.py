@@ -50,6 +50,13 @@ class Nyquist(NamedTuple):
     frequency: int
 
 
+class Tapering(NamedTuple):
+    mode_rows: ModeRows
+    factors: Doubles  # by frequency, in θ or φ
+    gain: float
+    spins: Spins
+
+
 class Poles(NamedTuple):
     """The odd orders' values on the poles of `coarse`, and what they add to the rings of `fine`."""
 
@@ -145,6 +152,20 @@ def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
     at = channel * mode_rows.map_stride + 2 * row * mode_rows.half_width
     at += column_of(args.frequency, mode_rows.half_width)
     store(mode_rows.modes, at, scaled(load(mode_rows.modes, at), 0.5))
+
+
+@inline
+def taper(args: Tapering, frequency: int, circle: int, channel: int) -> None:
+    """A circle's two orders have factors of their own, and are the even and odd parts of its spectrum."""
+    mode_rows, factor = args.mode_rows, 0.5 * args.gain * args.factors[frequency]
+    plus = channel * mode_rows.map_stride + 4 * circle * mode_rows.half_width
+    plus += column_of(frequency, mode_rows.half_width)
+    minus = plus + 2 * mode_rows.half_width
+    here, there = load(mode_rows.modes, plus), load(mode_rows.modes, minus)
+    even = scaled(here + there, factor * args.factors[_order(args.spins, channel, circle, 0)])
+    odd = scaled(here - there, factor * args.factors[_order(args.spins, channel, circle, 1)])
+    store(mode_rows.modes, plus, even + odd)
+    store(mode_rows.modes, minus, even - odd)
 
 
 @inline

@@ -173,6 +173,13 @@ def alias_modes(args: Aliasing, bin_index: int, line_number: int, map_index: int
 
 
 @inline
+def restore_order_zero(args: Aliasing, line_number: int, _row: int, map_index: int) -> None:
+    """A westward line's rows are exchanged, but a complex map has order 0 only in its first channel."""
+    rows = rows_of(args.mode_rows, line_at(advance(args.lines, LINE_FIELDS * line_number)), map_index)
+    store(rows.plus, 0, load(rows.minus, 0))
+
+
+@inline
 def turn_modes(args: Turning, m: int, line_number: int, map_index: int) -> None:
     """Multiply Z_m and Z_-m by exp(±i m φ₀), for a line whose first pixel lies at any φ₀."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))

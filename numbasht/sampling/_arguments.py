@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numbasht._arrays.namespace import Array, as_complex
 from numbasht._checks import MAX_L, MAX_NSIDE, integer
-from numbasht._geometry.grids import make_grid
+from numbasht._geometry.samplings import make_grid
 
 
 def band_limit(value: object, name: str = "L") -> int:

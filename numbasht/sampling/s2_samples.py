@@ -16,8 +16,8 @@ import numpy as np
 
 from numbasht._arrays.namespace import Array, constant, device_of, namespace, take
 from numbasht._checks import MAX_NSIDE, integer
-from numbasht._geometry.grids import make_grid
 from numbasht._geometry.rings import Floats, Integers
+from numbasht._geometry.samplings import make_grid
 from numbasht.sampling._arguments import band_limit, coefficients, grid_arguments
 
 __all__ = [

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from numbasht._checks import integer
-from numbasht._geometry.grids import make_grid
 from numbasht._geometry.rings import Floats
+from numbasht._geometry.samplings import make_grid
 from numbasht.sampling._arguments import grid_arguments
 
 __all__ = ["quad_weights", "quad_weights_transform"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._geometry.grids import make_grid
+from numbasht._geometry.samplings import make_grid
 from tests.helpers import references
 from tests.helpers.references import error, noise, random_flm
 

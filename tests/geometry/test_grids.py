@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbasht._geometry.grids import make_grid
+from numbasht._geometry.samplings import make_grid
 
 EPS = np.finfo(float).eps
 

@@ -21,6 +21,7 @@ from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection, strided, timing
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.cuda.compiler import compile_kernel
+from numbasht.kernels.points import RUN
 from numbasht.kernels.records import Operand, numbers
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.scripts import run_script
@@ -50,7 +51,10 @@ def launches(card):
                 ),
                 (make_problem(8, sampling="mwss"), config),
                 (make_problem(8, sampling="mwss"), dataclasses.replace(config, dense_rings=0)),
-                (make_problem(4, rings=[(0, 1, 5, 0.3, 1)]), config),
+                (
+                    make_problem(4, grid={"kind": "rings", "rings": [(0, 1, 5, 0.3, 1)], "westward": True}),
+                    config,
+                ),
             ]
             for problem, own in cases:
                 sphere = SphereTables(problem, selection.make_backend(device.ordinal, own))
@@ -71,6 +75,8 @@ def launches(card):
             operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
         packed = make_problem(4, 0, 2, "healpix", layout="packed")
         Harmonic(packed, FORWARD_ADJOINT, cut=range(2, 4)).launches(SphereTables(packed, backend), ends)
+        points = numbasht.Plan(2, sampling=numbasht.grids.points(np.ones(RUN), 0.0), method="cuda")
+        points.inverse_adjoint(points.inverse(np.ones((2, 3))))
         numbasht.wigner.forward(
             numbasht.wigner.inverse(np.ones((3, 4, 7)), 4, 2, method="cuda"), 4, 2, method="cuda"
         )

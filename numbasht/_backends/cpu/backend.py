@@ -23,12 +23,12 @@ from numbasht._tables.pairs import Tiling
 from numbasht._tables.passes import fft_size
 from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.cpu import elements, legendre, pages, rings, rotation, sweeps
-from numbasht.kernels.cpu.simd import host_registers
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.rotation import QuarterTurn
+from numbasht.kernels.simd import host_registers
 
 _ALIGNMENT = 64
 _WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages

@@ -6,10 +6,10 @@ A task owns one channel of one group of 8 orders, so each row of amplitudes is 3
 from collections.abc import Callable
 
 from numbasht.kernels.cpu.quads import load_quad, store_quad
-from numbasht.kernels.cpu.simd import load_vector, multiply_add, prefetch, store_vector
 from numbasht.kernels.language import Doubles, Longs, advance, divide, inline, load, local_doubles
 from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_from_parts, store_parts
 from numbasht.kernels.records import NEVER, Legendre, orders_of
+from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
 
 GROUP_SIZE, COLUMNS = 8, 32
 _ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even ones

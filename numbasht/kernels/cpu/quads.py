@@ -11,8 +11,8 @@ from numba import types
 from numba.extending import models, register_model
 
 from numbasht.kernels.arithmetic import conj, scaled, times_i
-from numbasht.kernels.cpu.simd import spread, vector_multiply_add
 from numbasht.kernels.language import F64, I32, Complexes, compiles, local_array, local_signature
+from numbasht.kernels.simd import spread, vector_multiply_add
 
 _VECTOR = ir.VectorType(F64, 8)
 

@@ -6,9 +6,9 @@ each term.
 
 from collections.abc import Callable
 
-from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
 from numbasht.kernels.language import divide, inline, load, local_doubles
 from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
+from numbasht.kernels.simd import load_vector, multiply_add, store_vector
 
 
 def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int], None]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.cpu.legendre import GROUP_SIZE
 from numbasht.kernels.cpu.quads import load_quad, store_quad
-from numbasht.kernels.cpu.simd import load_vector, multiply_add, store_vector
 from numbasht.kernels.language import (
     Complexes,
     advance,
@@ -17,6 +16,7 @@ from numbasht.kernels.language import (
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
+from numbasht.kernels.simd import load_vector, multiply_add, store_vector
 from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises

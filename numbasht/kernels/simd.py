@@ -1,9 +1,10 @@
-"""Explicit vectors of float64. LLVM splits one of any length over the host's registers."""
+"""Explicit vectors of float64. LLVM splits one of any length over the device's registers."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
@@ -43,7 +44,7 @@ def _address(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
 
 def load_vector(pointer: Doubles, index: int, lanes: int) -> Any:
     """`lanes` must be a bare constant."""
-    return pointer[index : index + lanes].copy()
+    return np.array([pointer[index + lane] for lane in range(lanes)])
 
 
 def _load_signature(pointer: Any, index: Any, lanes: Any) -> Any:
@@ -59,7 +60,8 @@ def _load_vector(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def store_vector(pointer: Doubles, index: int, vector: Any) -> None:
-    pointer[index : index + len(vector)] = vector
+    for lane, value in enumerate(vector):
+        pointer[index + lane] = value
 
 
 @compiles(store_vector, lambda pointer, index, vector: types.void(pointer, types.int64, vector))

@@ -1,0 +1,171 @@
+"""The stage from the oversampled rings' cells to scattered points, a chunk of the points at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.points import Positions, Scattered
+from numbasht._geometry.problem import Problem
+from numbasht._tables.taps import tap_polynomials
+from numbasht.kernels import points, sorting
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.points import HALO, PATCH, RUN, TAPS, TILE_LOG2, Cells, Sorted
+from numbasht.kernels.records import Numbers, Operand, numbers
+from numbasht.kernels.sorting import Angles
+
+CHUNK = 1 << points.INDEX_BITS
+
+
+class Interpolator:
+    def __init__(self, problem: Problem, grid: Scattered, backend: Backend) -> None:
+        self._problem, self._grid, self._backend = problem, grid, backend
+        self._rings = grid.circle.ring_count
+        # Whole blocks of 2 x 2, so that each colour has as many tiles.
+        self._down, self._across = (
+            2 * ((cells >> TILE_LOG2 + 1) + 1) for cells in (self._rings + HALO, 2 * self._rings)
+        )
+        self._chunks = [range(first, min(first + CHUNK, grid.size)) for first in range(0, grid.size, CHUNK)]
+        self._taps: dict[int, Memory] = {}
+        self.cell_bytes = 8 * problem.signs * grid.extent
+
+    def _sorted_bytes(self, size: int) -> tuple[int, int, int]:
+        return 8 * size, 16 * size, 4 * (self._down + 1) * self._across
+
+    def _count_bytes(self, size: int) -> int:
+        return 4 * self._across * (-(-size // sorting.BLOCK) + 1)
+
+    def _patch_bytes(self, maps: int) -> int:
+        return 8 * PATCH**2 * self._problem.signs * maps * max(1, min(self._grid.size, CHUNK) // RUN)
+
+    def workspace_bytes(self, maps: int, adjoint: bool) -> int:
+        size = min(self._grid.size, CHUNK)
+        order = 0 if self._grid.held else sum(self._sorted_bytes(size)) + self._count_bytes(size)
+        return self.cell_bytes * maps + order + adjoint * self._patch_bytes(maps)
+
+    def missing_table_bytes(self) -> int:
+        if not self._grid.held or "_held" in vars(self):
+            return 0
+        return sum(sum(self._sorted_bytes(len(chunk))) for chunk in self._chunks) + 16 * min(
+            self._grid.size, CHUNK
+        )
+
+    def _sort(
+        self, theta: Angles, phi: Angles, size: int, memory: Callable[[str, int], Memory]
+    ) -> tuple[Sorted, list[Launch]]:
+        each, blocks = self._backend.each, -(-size // sorting.BLOCK)
+        entries, places, starts = map(memory, ("entries", "places", "starts"), self._sorted_bytes(size))
+        totals = memory("counts", self._count_bytes(size))
+        counts = Memory(totals.address + 4 * self._across, 0, totals)
+        order = Sorted(entries, places, starts, size, self._across)
+        placing = sorting.Placing(theta, phi, order, self._rings, self._grid.width)
+        launches = [each(sorting.label_point, placing, (size, 1, 1))]
+        for source, target, digits, shift in (
+            (entries, places, self._across, points.INDEX_BITS),
+            (places, entries, self._down, points.INDEX_BITS + points.DIGIT_BITS),
+        ):
+            args = sorting.Pass(source, target, counts, totals, size, blocks, digits, shift)
+            steps = sorting.count_block, sorting.sum_blocks, sorting.sum_digits, sorting.move_block
+            boxes = (blocks, 1, 1), (digits, 1, 1), (1, 1, 1), (blocks, 1, 1)
+            launches += (each(step, args, box, slow=True) for step, box in zip(steps, boxes, strict=True))
+        launches.append(each(sorting.place_point, placing, (size, 1, 1)))
+        return order, [*launches, each(sorting.find_start, order, (self._across, self._down + 1, 1))]
+
+    @cached_property
+    def _held(self) -> list[Sorted]:
+        backend, positions, chunks = self._backend, Positions.named(str(self._grid.held)), []
+
+        def memory(name: str, nbytes: int) -> Memory:
+            return backend.allocate(nbytes) if name == "counts" else backend.table(nbytes)
+
+        for chunk in self._chunks:
+            theta, phi = (
+                Angles(numbers(backend.upload(angles.reshape(-1)[chunk.start : chunk.stop])), 0, 0)
+                for angles in (positions.theta, positions.phi)
+            )
+            backend.table_bytes -= 16 * len(chunk)  # they go as soon as they are sorted
+            order, launches = self._sort(theta, phi, len(chunk), memory)
+            backend.fill_tables(launches)
+            chunks.append(order)
+        return chunks
+
+    def _ordered(
+        self, chunk: range, positions: tuple[Operand, ...], map_index: int
+    ) -> tuple[Sorted, list[Launch]]:
+        if self._grid.held:
+            return self._held[chunk.start // CHUNK], []
+        split = int(self._grid.split)
+        theta, phi = (
+            Angles(own.numbers, map_index * own.stride + (chunk.start << split), split) for own in positions
+        )
+        return self._sort(
+            theta, phi, len(chunk), lambda name, nbytes: self._backend.workspace(f"points' {name}", nbytes)
+        )
+
+    def _polynomials(self, slope: int) -> Memory:
+        if slope not in self._taps:
+            self._taps[slope] = self._backend.upload(tap_polynomials(self._grid, slope))
+        return self._taps[slope]
+
+    def _spread(self, args: points.Interpolation, maps: int) -> list[Launch]:
+        each, runs, tiles = (
+            self._backend.each,
+            args.points.size // RUN,
+            (self._across // 2, self._down // 2, maps),
+        )
+        crowded = [each(points.spread_run, args, (runs, 1, maps), slow=True)] if runs else []
+        return crowded + [
+            each(points.spread_tile, args._replace(colour=colour), tiles, slow=True) for colour in range(4)
+        ]
+
+    def launches(
+        self,
+        memory: Memory,
+        f: Numbers,
+        positions: tuple[Operand, ...],
+        slopes: tuple[int, int],
+        maps: int,
+        adjoint: bool,
+    ) -> list[Launch]:
+        """Between the cells in `memory` and `f`. `slopes` are the orders of derivatives in θ and φ."""
+        backend, grid, space, parts = self._backend, self._grid, self._problem.maps, self._problem.signs
+        cells = Cells(memory, self._rings, grid.stride, grid.extent, parts)
+        patches = backend.workspace("patches", self._patch_bytes(maps)) if adjoint else None
+        taps, launches = [self._polynomials(slope) for slope in slopes], []
+        strides = (2, 1) if space.is_complex else (1, grid.size)
+        at_once = 1 if any(own.stride for own in positions) else maps  # each map may have points of its own
+        for first in range(0, maps, at_once):
+            own = cells._replace(values=Memory(memory.address + first * self.cell_bytes, 0, memory))
+            for chunk in self._chunks:
+                order, sort = self._ordered(chunk, positions, first)
+                values = points.Values(
+                    f, first * space.parts + chunk.start * strides[0], *strides, space.parts
+                )
+                args = points.Interpolation(own, order, values, taps[0], taps[1], grid.width, patches, 0)
+                launches += sort
+                launches += (
+                    self._spread(args, at_once)
+                    if adjoint
+                    else [backend.each(points.interpolate, args, (len(chunk), 1, at_once))]
+                )
+        sign = (-1.0) ** self._problem.spin
+        halos = [
+            backend.each(
+                points.halo,
+                points.Halo(cells, sign, True, adjoint),
+                (2 * self._rings, 2 * HALO, parts * maps),
+            ),
+            backend.each(
+                points.halo,
+                points.Halo(cells, 1.0, False, adjoint),
+                (TAPS, self._rings + 2 * HALO, parts * maps),
+            ),
+        ]
+        if adjoint:
+            return [
+                backend.each(points.clear_cells, cells, (grid.extent, 1, parts * maps)),
+                *launches,
+                *halos[::-1],
+            ]
+        return halos + launches

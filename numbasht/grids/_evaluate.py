@@ -1,0 +1,115 @@
+"""Synthesis at points that change from call to call."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from numbasht._arrays.door import host_array, plain_tensor
+from numbasht._arrays.memory import is_instance, is_tensor
+from numbasht._arrays.namespace import Array, constant, device_of, namespace
+from numbasht._checks import has_complex_dtype
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._frameworks.tracking import is_watched
+from numbasht._geometry import samplings
+from numbasht._operators.base import INVERSE
+from numbasht._runtime.call import Call, cached_call, constant_when_compiled
+from numbasht.grids._coordinates import check_colatitudes, check_finite, real_array
+from numbasht.grids._grid import in_two_parts, needs_split
+from numbasht.grids._points import common_shape
+
+
+def _angles(name: str, value: Any) -> Array:
+    """Of its own library. What can be read now is checked now; the kernels give NaN for the rest."""
+    readable: Array
+    if namespace(value) is np:
+        value = readable = real_array(name, value)
+    elif has_complex_dtype(value):
+        raise TypeError(f"{name} must hold real numbers; got dtype {value.dtype}")
+    elif is_tensor(value):
+        readable = None if is_watched(value := plain_tensor(name, value)) else value.detach()
+    else:
+        readable = None if is_instance(value, "jax.core", "Tracer") else value
+    if readable is not None:
+        with device_of(readable):
+            check_finite(name, readable)
+            if name == "theta":
+                check_colatitudes(readable)
+    return value
+
+
+def _home(flm: Any, theta: Any, phi: Any) -> Any:
+    """The first that is not on the host in NumPy's hands, whose kind the result takes."""
+    home = flm
+    for name, own in ("theta", theta), ("phi", phi):
+        if namespace(home) is np and namespace(own) is not np:
+            home = own
+        elif namespace(own) is not np and namespace(own) is not namespace(home):
+            raise TypeError(
+                f"{name} must be of the other arrays' library, or NumPy's; got {type(own).__name__}"
+            )
+    return home
+
+
+@constant_when_compiled
+def _call(method: Any, epsilon: Any, split: bool, *shape: int, **arguments: Any) -> Call:
+    grid = json.dumps(samplings.points(shape, 1, epsilon, split=split).description)
+    return cached_call("harmonic", method, direction=INVERSE, grid=grid, **arguments)
+
+
+def evaluate(
+    flm: Any,
+    theta: Any,
+    phi: Any,
+    L: int,
+    spin: int = 0,
+    *,
+    reality: bool = False,
+    layout: str = "2d",
+    epsilon: float = 1e-10,
+    method: str = "auto",
+) -> Any:
+    """Synthesise at scattered points, which may be device arrays, traced and differentiated.
+
+    For points that serve many calls, `numbasht.grids.points` sorts them only once. The parameters that are
+    not listed here are those of `Plan`.
+
+    Parameters
+    ----------
+    flm : array
+        Coefficients, with any leading batch axes.
+    theta, phi : array
+        Colatitudes from 0 to π, and any longitudes, in radians. They broadcast against each other. Other
+        values are refused, or give NaN if they are traced.
+    epsilon : float
+        Bounds the interpolation's relative L2 error. From 1e-13 to 1e-3.
+
+    Returns
+    -------
+    array
+        The batch's axes, (Q, U) for spin in the packed layout, and then the points' axes. If `flm` is a
+        NumPy array, it is of the positions' kind.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> dipole = np.array([[0, 0, 0], [0, np.sqrt(4 * np.pi / 3), 0]])
+    >>> print(numbasht.evaluate(dipole, [0.0, 2.0], 1.0, 2, reality=True).round(8))
+    [ 1.         -0.41614684]
+    """
+    shape, home = common_shape(theta, phi), _home(flm, theta, phi)
+    whole, split = shape or (1,), needs_split(home)
+    call = _call(method, epsilon, split, *whole, L=L, spin=spin, reality=reality, layout=layout)
+    angles = []
+    for own in _angles("theta", theta), _angles("phi", phi):
+        with device_of(own):
+            own = in_two_parts(own) if split else own
+            angles.append(own if tuple(own.shape) == whole else namespace(own).broadcast_to(own, whole))
+    flm = flm if home is flm else constant(host_array("flm", flm), home)
+    values = dispatch(call, flm, *angles)
+    return values if shape else values[..., 0]
+
+
+evaluate.__module__ = "numbasht"  # for its pickles

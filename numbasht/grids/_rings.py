@@ -1,0 +1,156 @@
+"""Grids that are tables of rings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numbasht._checks import MAX_GRID_SIDE, MAX_NSIDE, MAX_RINGS, integer
+from numbasht._geometry.gauss import gauss_legendre
+from numbasht._geometry.grids import Tabulated
+from numbasht._geometry.problem import make_problem
+from numbasht._geometry.rings import Floats
+from numbasht.grids._coordinates import check_colatitudes, real_array
+from numbasht.grids._grid import Grid
+
+_ANGLE_ROUNDING, _WEIGHT_ROUNDING = 1e-15, 1e-14  # in radians, and relative
+
+
+def check_count(name: str, values: Floats, most: int = MAX_RINGS) -> None:
+    if values.ndim != 1 or not 1 <= len(values) <= most:
+        raise ValueError(f"{name} must have one axis, of 1 to {most} entries; got shape {values.shape}")
+
+
+def _for_each_ring(name: str, values: Floats, count: int) -> Floats:
+    if values.shape not in ((), (1,), (count,), (count, 1)):
+        raise ValueError(
+            f"{name} must be one number, or one for each of {count} rings; got shape {values.shape}"
+        )
+    return np.broadcast_to(values.reshape(-1), count).copy()
+
+
+def _lengths(nphi: Any) -> Floats:
+    lengths = real_array("nphi", nphi, "")
+    if not np.array_equal(lengths, lengths.round().clip(1, MAX_GRID_SIDE)):
+        raise ValueError(f"nphi must be whole numbers from 1 to {MAX_GRID_SIDE}; got {nphi!r}")
+    return lengths
+
+
+def table(theta: Floats, lengths: Floats, phi0: Floats, weights: Floats | None) -> Floats:
+    """Rings that are mirror images but for rounding become exact ones, which halves their work."""
+    theta, half_step = theta.clip(max=np.pi), np.pi / lengths
+    phi0 = np.where(abs(phi0 - half_step) <= _ANGLE_ROUNDING * half_step, half_step, phi0)
+    rows = np.column_stack(
+        [np.cos(theta), np.sin(theta), lengths, phi0, *([] if weights is None else [weights])]
+    )
+    north, south = np.flatnonzero(theta < np.pi / 2), np.flatnonzero(theta > np.pi / 2)
+    if north.size:
+        north, images = north[np.argsort(theta[north], kind="stable")], np.pi - theta[south]
+        nearest = north[np.searchsorted(theta[north], images - _ANGLE_ROUNDING).clip(max=north.size - 1)]
+        alike = np.isclose(rows[south, 2:], rows[nearest, 2:], rtol=_WEIGHT_ROUNDING, atol=0).all(axis=1)
+        alike &= abs(theta[nearest] - images) <= _ANGLE_ROUNDING
+        rows[south[alike]] = rows[nearest[alike]]
+        rows[south[alike], 0] *= -1
+    return rows
+
+
+def rings(theta: Any, nphi: Any, phi0: Any = 0.0, weights: Any = None) -> Grid:
+    """Any rings of equally spaced pixels, in any order.
+
+    Parameters
+    ----------
+    theta : array
+        Each ring's colatitude, from 0 to π radians.
+    nphi : int or array
+        The pixels in a ring. With one number a map has shape ``(len(theta), nphi)``. With one for each ring
+        it is flat, ring after ring.
+    phi0 : float or array
+        The longitude of a ring's first pixel, in radians.
+    weights : float or array, optional
+        The weight of one pixel on each ring. `forward` is the weighted sum, so it needs them.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> band = numbasht.grids.rings(np.radians([80, 81, 82]), 360)
+    >>> numbasht.inverse(np.ones((8, 15)), 8, sampling=band).shape
+    (3, 360)
+    """
+    check_count("theta", theta := np.atleast_1d(real_array("theta", theta)))
+    check_colatitudes(theta)
+    lengths, count = _lengths(nphi), len(theta)
+    phi0 = _for_each_ring("phi0", real_array("phi0", phi0), count)
+    if weights is not None:
+        weights = _for_each_ring("weights", real_array("weights", weights, "sr"), count)
+        if weights.min() < 0:
+            raise ValueError(f"weights must not be negative; got {weights.min()}")
+    rows = table(theta, _for_each_ring("nphi", lengths, count), phi0, weights)
+    return Grid._of(Tabulated.of(rows, flat=lengths.ndim > 0))
+
+
+def reduced_gaussian(nphi: Any) -> Grid:
+    """Gauss–Legendre rings of these lengths, from north to south, each starting at longitude 0.
+
+    Maps are flat, as in a GRIB file, whose ``pl`` array is `nphi`.
+
+    Examples
+    --------
+    >>> import numbasht
+    >>> numbasht.grids.reduced_gaussian([8, 12, 12, 8]).shape
+    (40,)
+    """
+    check_count("nphi", lengths := _lengths(nphi), MAX_GRID_SIDE)
+    cos, sin, weights = gauss_legendre(len(lengths))
+    return Grid._of(
+        Tabulated.of(np.column_stack([cos, sin, lengths, 0 * cos, 2 * np.pi * weights / lengths]))
+    )
+
+
+def octahedral(N: int) -> Grid:
+    """The reduced Gaussian grid O\\ *N*, whose ring i from either pole has ``16 + 4 i`` pixels.
+
+    `forward` is exact to rounding for ``L <= N``.
+
+    Examples
+    --------
+    >>> import numbasht
+    >>> numbasht.grids.octahedral(96).shape
+    (40320,)
+    """
+    lengths = 16 + 4 * np.arange(1, integer("N", N, 1, (MAX_GRID_SIDE - 16) // 4) + 1)
+    return reduced_gaussian(np.concatenate([lengths, lengths[::-1]]))
+
+
+def healpix(nside: int, *, nest: bool = False, rings: range | None = None) -> Grid:
+    """HEALPix, or some of its rings.
+
+    Parameters
+    ----------
+    nside : int
+    nest : bool
+        Whether maps are in NESTED order.
+    rings : range, optional
+        Counted from 0 at the north pole, up to ``4 * nside - 2``. A map then holds only their pixels, in RING
+        order.
+
+    Examples
+    --------
+    >>> import numbasht
+    >>> numbasht.grids.healpix(4, rings=range(3)).shape
+    (24,)
+    """
+    problem = make_problem(1, 0, integer("nside", nside, 1, MAX_NSIDE), "healpix", nest=nest)
+    whole = problem.grid
+    if rings is not None:
+        every = range(len(whole.lengths))
+        if not isinstance(rings, range):
+            raise TypeError(f"rings must be a range; got {rings!r}")
+        if not rings or rings[0] not in every or rings[-1] not in every:
+            raise ValueError(f"rings must be some of {every}; got {rings}")
+        if problem.nest:
+            raise ValueError("rings needs RING order; got nest=True")
+        if rings != every:
+            columns = whole.rings.cos, whole.rings.sin, whole.lengths, whole.phi0, whole.quadrature(1).weights
+            return Grid._of(Tabulated.of(np.column_stack(columns)[np.array(rings)]))
+    return Grid._of(whole, problem.nest)
