@@ -10,13 +10,19 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbasht._arrays import memory
+from numbasht._arrays.door import admitted
+from numbasht._arrays.holes import masked_entries
 from numbasht._checks import flag, integer, warn
 from numbasht._frameworks.dispatch import dispatch, dispatch_now
+from numbasht._frameworks.host_copies import on_host
+from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
 from numbasht._operators.least_squares import LeastSquares, Outcome
+from numbasht._operators.objective import Objective, check_prior, check_weights
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
@@ -31,12 +37,13 @@ class Solution(NamedTuple):
     flm : array
         The coefficients, as the input's kind of array. If several fit equally well, those of least norm.
     residual : numpy array of the batch's shape
-        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in double precision.
+        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in double precision. Both norms
+        have the weights, if there are any, and neither has the prior's term.
     iterations : int
         The most that any map of the batch took.
     converged : numpy array of the batch's shape
         Whether the residual, or that of the normal equations, fell below `tol`. Data that are not
-        band-limited converge with a large residual.
+        band-limited, or are fitted with a prior, converge with a large residual.
     """
 
     flm: Any
@@ -187,6 +194,34 @@ class Plan:
         self._token = call.token
 
     @property
+    def L(self) -> int:
+        """The band limit."""
+        return self._problem.L
+
+    @property
+    def spin(self) -> int:
+        """The spin of the maps."""
+        return self._problem.spin
+
+    @property
+    def degrees(self) -> NDArray[np.int64]:
+        """The degree l of each entry of the layout, as a new NumPy array that broadcasts to the coefficients.
+
+        Examples
+        --------
+        >>> import numbasht
+        >>> plan = numbasht.Plan(3, layout="packed")
+        >>> print(plan.degrees, plan.orders)
+        [0 1 2 1 2 2] [0 0 0 1 1 2]
+        """
+        return degrees_and_orders(self._problem)[0]
+
+    @property
+    def orders(self) -> NDArray[np.int64]:
+        """The order m of each entry, likewise. In the 2d layout, entries with ``abs(m) > l`` are unused."""
+        return degrees_and_orders(self._problem)[1]
+
+    @property
     def backend(self) -> str:
         """Where the plan runs, which is "cuda" or "cpu"."""
         return self._tables.backend.name
@@ -287,15 +322,47 @@ class Plan:
         """
         return self._apply(FORWARD_ADJOINT, flm, iter, out, stream)
 
-    def solve(self, f: Any, *, tol: float = 1e-10, maxiter: int = 500, progress: bool = False) -> Solution:
-        """Find the coefficients that minimise ``norm(f - inverse(flm))``, by conjugate gradients.
+    def _objective(self, maps: Any, masked: Any, weights: Any, prior: Any) -> Objective:
+        problem, backend, library = self._problem, self._tables.backend, memory.device_library(maps)
+        shape = tuple(maps.shape if hasattr(maps, "shape") or not library else library.view(maps).shape)
+        batch = problem.maps.batch_of(shape)
+        if weights is not None:
+            check_weights(weights := on_host("weights", weights, backend), shape)
+            weights = np.broadcast_to(weights, shape)
+        if prior is not None:
+            check_prior(
+                prior := on_host("prior", prior, backend), shape := (*batch, *problem.components, self.L)
+            )
+            prior = np.broadcast_to(prior, shape)
+        return Objective(batch, weights, masked, prior)
 
-        Unlike `iter`, this converges at any L. It waits for the device, and warns if it runs out of
-        iterations. UNSEEN and masked pixels count as zero.
+    def solve(
+        self,
+        f: Any,
+        *,
+        weights: Any = None,
+        prior: Any = None,
+        tol: float = 1e-10,
+        maxiter: int = 500,
+        progress: bool = False,
+    ) -> Solution:
+        """Fit coefficients to maps by conjugate gradients: least squares, or with a prior a Wiener filter.
+
+        It minimises ``sum(weights * abs(f - inverse(flm))**2) + sum(abs(flm)**2 / prior[l])``. The second sum
+        is over all orders, so in the packed layout m > 0 counts twice. Unlike `iter`, this converges at any
+        L. It waits for the device, and warns if it runs out of iterations.
 
         Parameters
         ----------
         f : array
+        weights : array, optional
+            Such as a mask, or the inverse of the noise's variance. They are finite, at least 0, and broadcast
+            to the shape of `f`. A pixel is left out if its weight is zero, whatever it holds, and if it is
+            UNSEEN or masked. With no `weights`, UNSEEN and masked pixels count as zeros, with a warning.
+        prior : array, optional
+            The power spectrum of the coefficients. It broadcasts to their shape with one axis of L degrees in
+            place of the layout's: with spin in the packed layout, ``(2, L)`` is E and B. Zero holds a degree
+            at zero, and infinity leaves it free.
         tol : float
             For the relative residual, or that of the normal equations.
         maxiter : int
@@ -305,23 +372,29 @@ class Plan:
         Examples
         --------
         >>> import numpy as np, numbasht
-        >>> solution = numbasht.Plan(20, nside=8, sampling="healpix", reality=True).solve(np.ones(768))
-        >>> print(solution.converged, solution.flm[0, 19].real.round(8))
-        True 3.5449077
+        >>> plan = numbasht.Plan(8, nside=8, sampling="healpix", reality=True)
+        >>> seen = np.arange(768) >= 40
+        >>> solution = plan.solve(np.where(seen, 1, np.nan), weights=seen)
+        >>> print(solution.converged, solution.flm[0, 7].real.round(6))
+        True 3.544908
         """
         if isinstance(tol, bool) or not isinstance(tol, numbers.Real):
             raise TypeError(f"tol must be a number; got {tol!r}")
         if not 0 <= float(tol) < 1:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
+        masked = masked_entries("f", f, maps := admitted("f", f))
+        objective, outcome = self._objective(maps, masked, weights, prior), Outcome()
         with _progress_bar(flag("progress", progress)) as report:
-            solver = LeastSquares(self._problem, float(tol), maxiter, report, outcome := Outcome())
-            flm = dispatch_now(solver, self._tables, f, self._single)
-        batch = tuple(flm.shape)[: -len(solver.target.shape)]
-        residual, converged = (
-            np.reshape(outcome.residuals, batch),
-            np.array(outcome.converged, bool).reshape(batch),
-        )
+            solver = LeastSquares(self._problem, objective, float(tol), maxiter, report, outcome)
+            flm = dispatch_now(solver, self._tables, maps, self._single)
+        residual = np.reshape(outcome.residuals, objective.batch)
+        converged = np.array(outcome.converged, bool).reshape(objective.batch)
+        if weights is None and (masked is not None or outcome.zeroes_unseen):
+            warn(
+                "UNSEEN or masked pixels were fitted as zeros; to leave them out, pass weights=1, or each "
+                "pixel's own weight"
+            )
         if not converged.all():
             warn(
                 f"Plan.solve did not converge to tol={tol} in {outcome.iterations} iterations; the largest "

@@ -1,21 +1,24 @@
 """Least squares by conjugate gradients on the normal equations (CGLS).
 
 The vectors stay on the plan's device. Only norms come to the host, which decides when each map is done.
+Of the grid it needs only synthesis and its adjoint.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import Problem, Space
 from numbasht._geometry.rings import Floats
 from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends, Operator, Repeated
+from numbasht._operators.objective import Objective, preconditioner
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
@@ -35,6 +38,7 @@ class _Vector:
         self, backend: Backend, name: str, space: Space, maps: int, components: int = 1, counted_once: int = 0
     ) -> None:
         self._backend, self._maps, self._size = backend, maps, space.parts
+        self._box, self._is_complex = (space.parts, 1, maps), space.is_complex
         self.memory = backend.workspace(name, 8 * space.parts * maps)
         self.numbers = numbers(self.memory)
         self._scalars = backend.workspace("scalars", 16 * maps)
@@ -59,18 +63,30 @@ class _Vector:
         """Set this to keep * this + step * direction."""
         if direction.memory not in self._updates:
             args = vectors.Update(self.memory, direction.memory, self._scalars, self._size)
-            box = self._size, 1, self._maps
-            self._updates[direction.memory] = self._backend.each(vectors.update, args, box)
+            self._updates[direction.memory] = self._backend.each(vectors.update, args, self._box)
         scalars = np.empty((self._maps, 2))
         scalars[:, 0], scalars[:, 1] = keep, step
         self._backend.copy_in(self._scalars, scalars.ctypes.data, scalars.nbytes, stream)
         self._updates[direction.memory](stream)
 
-    def copier(self, outside: Numbers, inwards: bool) -> Launch:
-        """A launch that copies a caller's maps in, with UNSEEN as zero, or this vector out."""
-        ends = (self.numbers, outside) if inwards else (outside, self.numbers)
-        args = vectors.Copy(*ends, self._size, inwards)
-        return self._backend.each(vectors.copy, args, (self._size, 1, self._maps))
+    def fill(self, values: Floats, stream: int) -> None:
+        self._backend.copy_in(self.memory, values.ctypes.data, values.nbytes, stream)
+
+    def loader(self, source: Numbers, skip_unseen: bool = True) -> Launch:
+        args = vectors.Copy(self.numbers, source, self._size, skip_unseen)
+        return self._backend.each(vectors.copy, args, self._box)
+
+    def storer(self, target: Numbers) -> Launch:
+        return self._backend.each(
+            vectors.copy, vectors.Copy(target, self.numbers, self._size, False), self._box
+        )
+
+    def weigher(self, factors: _Vector, source: _Vector, keep: float = 0.0, step: float = 1.0) -> Launch:
+        """A launch that sets this to keep * this + step * factors * source, for real `factors`."""
+        args = vectors.Weighing(
+            self.memory, source.memory, factors.memory, keep, step, self._size, self._is_complex
+        )
+        return self._backend.each(vectors.weigh, args, self._box)
 
 
 def _ratio(a: Floats | float, b: Floats, where: Flags | bool = True) -> Floats:
@@ -78,36 +94,102 @@ def _ratio(a: Floats | float, b: Floats, where: Flags | bool = True) -> Floats:
 
 
 class _Descent:
-    """One chunk's iteration. `misfit` is |f - A x|², `slope` is |Aᴴ(f - A x)|², and `gain` nears |A|²."""
+    """One chunk's iteration on |b - A x|², where
 
-    def __init__(self, sphere: SphereTables, ends: Ends) -> None:
+        flm = scales x,    A = [roots inverse scales; dampings],    b = [roots f; 0].
+
+    `roots` are those of the weights, and the other two come with a prior. `misfit` is |b - A x|², of which
+    `map_misfit` is the first block's part. `slope` is |Aᴴ(b - A x)|², and `gain` nears |A|².
+    """
+
+    def __init__(self, sphere: SphereTables, ends: Ends, objective: Objective) -> None:
         backend, problem, (source, target, maps, _) = sphere.backend, sphere.problem, ends
+        self._problem, self._objective, self._maps = problem, objective, maps
         metric = (problem.signs, 2 * problem.L) if problem.packed else (1, 0)  # m > 0 stands for -m too
-        self._residual, self._image = (
+        self._residual, self._image = residual, image = [
             _Vector(backend, name, problem.maps, maps) for name in ("residual", "image")
-        )
-        self._solution, self._direction, self._gradient = (
+        ]
+        self._solution, self._direction, self._gradient = solution, direction, gradient = [
             _Vector(backend, name, problem.coefficients, maps, *metric)
             for name in ("solution", "direction", "gradient")
+        ]
+
+        def transform(direction: Direction, read: _Vector, written: _Vector) -> list[Launch]:
+            return Harmonic(problem, direction).launches(sphere, Ends(read.numbers, written.numbers, maps))
+
+        def factors(name: str, space: Space) -> _Vector:
+            return _Vector(backend, name, replace(space, is_complex=False), maps)
+
+        # `image` is spare while the gradient is found, and `gradient` while the image is.
+        is_weighted, has_prior = objective.weights is not None, objective.prior is not None
+        find_gradient = transform(INVERSE_ADJOINT, image if is_weighted else residual, gradient)
+        find_image = transform(INVERSE, gradient if has_prior else direction, image)
+        load, store = [residual.loader(source)], [solution.storer(target)]
+        if is_weighted:
+            self._roots = roots = factors("weights", problem.maps)
+            holes = vectors.Holes(roots.memory, source, problem.maps.size, problem.maps.is_complex)
+            self._leave_out_unseen = backend.each(vectors.leave_out_unseen, holes, (holes.pixels, 1, maps))
+            load.append(residual.weigher(roots, residual))
+            find_image.append(image.weigher(roots, image))
+            find_gradient.insert(0, image.weigher(roots, residual))
+        else:
+            self._load_with_unseen = image.loader(source, skip_unseen=False)
+        self._damped = None
+        if has_prior:
+            self._damped = damped = _Vector(backend, "damped", problem.coefficients, maps, *metric)
+            self._scales, self._dampings = scales, dampings = [
+                factors(name, problem.coefficients) for name in ("scales", "dampings")
+            ]
+            self._clear_solution = solution.weigher(scales, solution, step=0.0)
+            find_image.insert(0, gradient.weigher(scales, direction))
+            find_image.append(damped.weigher(dampings, direction))
+            find_gradient += [
+                damped.weigher(dampings, solution),
+                gradient.weigher(scales, gradient),
+                gradient.weigher(dampings, damped, keep=1.0, step=-1.0),
+            ]
+            store.insert(0, solution.weigher(scales, solution))
+        self._find_gradient, self._find_image, self._load, self._store = (
+            Repeated(backend.fused(launches), 1) for launches in (find_gradient, find_image, load, store)
         )
 
-        def transform(direction: Direction, read: _Vector, written: _Vector) -> Launch:
-            launches = Harmonic(problem, direction).launches(
-                sphere, Ends(read.numbers, written.numbers, maps)
-            )
-            return Repeated(backend.fused(launches), 1)
-
-        self._find_gradient = transform(INVERSE_ADJOINT, self._residual, self._gradient)
-        self._find_image = transform(INVERSE, self._direction, self._image)
-        self._load, self._store = self._residual.copier(source, True), self._solution.copier(target, False)
-        self.gain = np.zeros(maps)
+    def _penalty(self, stream: int) -> Floats | float:
+        """The second block's squared norm, for the image or the residual that was last worked on."""
+        return 0.0 if self._damped is None else self._damped.squared_norms(stream)
 
     def _measure(self, stream: int) -> None:
         self._find_gradient(stream)
-        self.misfit, self.slope = self._residual.squared_norms(stream), self._gradient.squared_norms(stream)
+        self.map_misfit = self._residual.squared_norms(stream)
+        self.misfit = self.map_misfit + self._penalty(stream)
+        self.slope = self._gradient.squared_norms(stream)
 
-    def start(self, stream: int) -> None:
+    def _set_factors(self, first: int, stream: int) -> None:
+        problem, (roots, prior) = self._problem, self._objective.of_maps(range(first, first + self._maps))
+        total_weight = np.full(self._maps, float(problem.maps.size))
+        if roots is not None:
+            self._roots.fill(roots, stream)
+            self._leave_out_unseen(stream)
+            total_weight = self._roots.squared_norms(stream)
+        if prior is not None:
+            degrees, _ = degrees_and_orders(problem)
+            by_degree = preconditioner(prior, total_weight / prior.shape[1])  # Q and U share a pixel
+            for vector, values in zip((self._scales, self._dampings), by_degree, strict=True):
+                vector.fill(values.take(degrees, axis=-1), stream)
+            self._clear_solution(stream)
+
+    def _zeroes_unseen(self, stream: int) -> bool:
+        """Whether the maps just loaded have UNSEEN pixels that count as data."""
+        if self._objective.weights is not None:
+            return False
+        self._load_with_unseen(stream)
+        self._image.update(1.0, -1.0, self._residual, stream)
+        return bool((self._image.squared_norms(stream) > 0).any())
+
+    def start(self, first: int, stream: int) -> None:
+        """`first` is the chunk's place in the batch."""
+        self._set_factors(first, stream)
         self._load(stream)
+        self.zeroes_unseen, self.gain = self._zeroes_unseen(stream), np.zeros(self._maps)
         # Powers of 2 keep the squares of very large or very small data within range.
         size = self._residual.squared_norms(stream)
         self._scale = np.where(size < 1e-200, 2.0**600, np.where(size > 1e200, 2.0**-600, 1.0))
@@ -118,7 +200,8 @@ class _Descent:
 
     def advance(self, active: Flags, stream: int) -> None:
         self._find_image(stream)
-        step, before = _ratio(self.slope, self._image.squared_norms(stream), active), self.slope
+        curvature = self._image.squared_norms(stream) + self._penalty(stream)
+        step, before = _ratio(self.slope, curvature, active), self.slope
         self._solution.update(1.0, step, self._direction, stream)
         self._residual.update(1.0, -step, self._image, stream)
         self._measure(stream)
@@ -146,14 +229,16 @@ class Outcome:
     residuals: list[float] = field(default_factory=list)
     converged: list[bool] = field(default_factory=list)
     iterations: int = 0
+    zeroes_unseen: bool = False
 
 
 @dataclass(frozen=True)
 class LeastSquares(Operator):
-    """Minimises norm(f - inverse(flm)). It is not linear, and serves one call."""
+    """Minimises its `objective`. It is not linear, and serves one call."""
 
     name, key = "least squares", None
     problem: Problem
+    objective: Objective
     tolerance: float
     most_iterations: int
     report: Callable[[float], None]
@@ -168,8 +253,10 @@ class LeastSquares(Operator):
         return self.problem.coefficients
 
     def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
-        own = 8 * maps * (2 * self.source.parts + 3 * self.target.parts)
-        return own + Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
+        parts = 2 * self.source.parts + 3 * self.target.parts
+        parts += 0 if self.objective.weights is None else self.source.size
+        parts += 0 if self.objective.prior is None else self.target.parts + 2 * self.target.size
+        return 8 * maps * parts + Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         return sum(
@@ -177,11 +264,11 @@ class LeastSquares(Operator):
         )
 
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
-        return [_Named(partial(self._solve, _Descent(tables, ends)))]
+        return [_Named(partial(self._solve, _Descent(tables, ends, self.objective)))]
 
     @np.errstate(all="ignore")
     def _solve(self, descent: _Descent, stream: int) -> None:
-        descent.start(stream)
+        descent.start(len(self.outcome.residuals), stream)
         data, first_slope, count = descent.misfit, descent.slope, 0
         bound, floor = self.tolerance**2, _ROUNDING**2
 
@@ -196,7 +283,7 @@ class LeastSquares(Operator):
             while count < self.most_iterations and (active := ~converged & unfinished()).any():
                 descent.advance(active, stream)
                 count += 1
-                self.report(float(np.sqrt(_ratio(descent.misfit, data, active).max())))
+                self.report(float(np.sqrt(_ratio(descent.map_misfit, data, active).max())))
             descent.restart(stream)
             # For data at right angles to every harmonic, the first slope is itself only rounding.
             level = descent.slope <= bound * np.maximum(first_slope, descent.gain * descent.misfit)
@@ -205,8 +292,9 @@ class LeastSquares(Operator):
                 break
         descent.finish(stream)
         self.outcome.iterations = max(self.outcome.iterations, count)
-        self.outcome.residuals += np.sqrt(_ratio(descent.misfit, data)).tolist()
+        self.outcome.residuals += np.sqrt(_ratio(descent.map_misfit, data)).tolist()
         self.outcome.converged += converged.tolist()
+        self.outcome.zeroes_unseen |= descent.zeroes_unseen
 
 
 class _Named:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.language import Complexes, Doubles, inline, load, store
-from numbasht.kernels.pixels import read_real, seen_part, write_real
+from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE, read_real, seen_part, write_real
 from numbasht.kernels.records import Numbers
 
 
@@ -32,6 +32,25 @@ class Update(NamedTuple):
     direction: Doubles
     scalars: Doubles  # [map, 2]: keep, step
     size: int
+
+
+class Weighing(NamedTuple):
+    """out = keep * out + step * factors * source, where a term with a zero is not read."""
+
+    out: Doubles
+    source: Doubles
+    factors: Doubles
+    keep: float
+    step: float
+    size: int
+    is_complex: int  # then two real numbers share a factor
+
+
+class Holes(NamedTuple):
+    factors: Doubles  # [map, pixel]
+    maps: Numbers
+    pixels: int
+    is_complex: int
 
 
 class Squares(NamedTuple):
@@ -69,6 +88,22 @@ def update(args: Update, index: int, _row: int, map_index: int) -> None:
         args.scalars[2 * map_index + 1],
     )
     args.out[at] = (keep * args.out[at] if keep != 0 else 0.0) + step * args.direction[at]
+
+
+@inline
+def weigh(args: Weighing, index: int, _row: int, map_index: int) -> None:
+    at = map_index * args.size + index
+    factor = args.step * args.factors[at >> args.is_complex]
+    kept = args.keep * args.out[at] if args.keep != 0 else 0.0
+    args.out[at] = kept + (factor * args.source[at] if factor != 0 else 0.0)
+
+
+@inline
+def leave_out_unseen(args: Holes, pixel: int, _row: int, map_index: int) -> None:
+    at = map_index * args.pixels + pixel
+    for part in range(1 + args.is_complex):
+        if abs(read_real(args.maps, (at << args.is_complex) + part) - UNSEEN) <= UNSEEN_TOLERANCE:
+            args.factors[at] = 0.0
 
 
 @inline

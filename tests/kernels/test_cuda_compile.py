@@ -16,6 +16,7 @@ from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
 from numbasht._operators.marks import Marks
+from numbasht._operators.objective import Objective
 from numbasht._operators.products import Product
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection, strided, timing
@@ -56,7 +57,8 @@ def launches(card):
                 sphere = SphereTables(problem, selection.make_backend(device.ordinal, own))
                 for direction in FORWARD, FORWARD_ADJOINT:
                     Harmonic(problem, direction, int(not problem.grid.exact)).launches(sphere, ends)
-        _Descent(sphere, ends).start(0)
+        objective = Objective((), np.ones(problem.maps.shape), None, np.ones(problem.L))
+        _Descent(sphere, ends, objective).start(0, 0)
         backend, spare = sphere.backend, sphere.backend.allocate(1 << 20)
         strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(
             spare, 0, 1, 0

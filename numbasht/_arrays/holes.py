@@ -1,0 +1,29 @@
+"""The entries that a caller's array masks, which the door turns into zeros."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbasht._arrays.door import admitted
+from numbasht._arrays.memory import is_instance
+
+
+def masked_entries(name: str, value: Any, array: Any = None) -> NDArray[np.bool_] | None:
+    """Of the shape of `value`, which the door has accepted, or None if nothing is masked.
+
+    `array` is what the door gave for it, which saves reading a lazy container again.
+    """
+    if isinstance(value, list | tuple) or (type(value) is np.ndarray and value.dtype.kind == "O"):
+        masks = [None if np.isscalar(item) else masked_entries(name, item) for item in value]
+        if (known := next((mask for mask in masks if mask is not None), None)) is None:
+            return None
+        return np.stack([np.zeros_like(known) if mask is None else mask for mask in masks])
+    if is_instance(value, "torch.masked", "MaskedTensor"):
+        mask = ~value.get_mask().cpu().numpy()
+    else:
+        array = admitted(name, value) if array is None else array
+        mask = array.mask if isinstance(array, np.ma.MaskedArray) else np.False_
+    return mask if mask.any() else None
