@@ -70,7 +70,7 @@ def everything(method: str) -> None:
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, method=method)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
-    plan.solve(np.ones(12 * _NSIDE**2), maxiter=1)
+    plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))
     rotate_flms(flm, _L, (0.1, 0.2, 0.3), method=method)
     f = wigner.inverse(np.stack(3 * [flm]), _L, 2, method=method)

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace, zeros
+from numbasht._arrays.holes import masked_entries
+from numbasht._arrays.namespace import Array, as_double, constant, device_of, join, namespace, zeros
 from numbasht._operators.base import FORWARD
+from numbasht._operators.objective import check_weights
 from numbasht._plan import Plan
 from numbasht._runtime.selection import placement_of
 from numbasht.healpy._arguments import bound, real, truth
 from numbasht.healpy._fields import (
+    alike,
+    as_array,
     as_fields,
     as_list,
     is_polarised,
@@ -24,6 +28,7 @@ from numbasht.healpy._masks import rings_to_cut, unseen
 from numbasht.healpy._placement import placed_once
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
 from numbasht.healpy._triangle import requested, to_analyse
+from numbasht.kernels.pixels import UNSEEN
 
 
 def analysis_setting(
@@ -147,11 +152,12 @@ def map2alm_spin(
     return as_list(placed_once(setting, partial(transform_pair, setting, FORWARD, spin=spin), fields))
 
 
-def _squared_norms(maps: Array) -> np.ndarray[Any, Any]:
+def _squared_norms(maps: Array, weights: Array | None) -> np.ndarray[Any, Any]:
     """Of each field's seen pixels, on the host."""
     with device_of(maps):
-        seen = namespace(maps).where(unseen(maps), 0, as_double(maps).real)
-        return np.reshape((seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
+        weights = 1 if weights is None else as_double(alike("weights", weights, maps))
+        seen = namespace(maps).where(unseen(maps) | (weights == 0), 0, as_double(maps).real)
+        return np.reshape((weights * seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
 
 
 def map2alm_lsq(
@@ -162,6 +168,7 @@ def map2alm_lsq(
     tol: float = 1e-10,
     maxiter: int | None = 20,
     *,
+    weights: Any = None,
     nest: bool = False,
     method: str = "auto",
 ) -> tuple[Any, Any, int]:
@@ -171,11 +178,18 @@ def map2alm_lsq(
     or that of the normal equations, falls below `tol`, and warns if `maxiter` iterations are too few. The
     other parameters are those of `map2alm`.
 
+    Parameters
+    ----------
+    weights : array, optional
+        Of each pixel's squared misfit, such as a mask. They broadcast to the shape of `maps`. Pixels of
+        weight zero, and UNSEEN and masked ones, are then left out, which may need a higher `maxiter`. With
+        no `weights`, UNSEEN and masked pixels count as zeros, with a warning.
+
     Returns
     -------
     alms : complex128 array
     residual : float, or a NumPy array of the batch's shape
-        That norm over ``norm(maps)``, for all fields together.
+        That norm over ``norm(maps)``, for all fields together, and with the weights.
     iterations : int
 
     Examples
@@ -193,7 +207,13 @@ def map2alm_lsq(
     nest, method, library = setting.nest, setting.method, memory.device_library(fields)
     device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
-    norms = _squared_norms(fields)  # first, so that its temporaries are gone before a plan is made
+    if weights is not None:
+        check_weights(weights := as_array("weights", weights), tuple(fields.shape))
+    norms = _squared_norms(fields, weights)  # first, so that its temporaries are gone before a plan is made
+    if (masked := masked_entries("maps", maps)) is not None:  # `as_fields` has made them zeros
+        with device_of(fields):
+            fields = namespace(fields).where(constant(masked, fields), UNSEEN, as_double(fields))
+    by_field = weights is not None and weights.ndim > 1 and weights.shape[-2] > 1
     parts: list[Array] = []
     residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
     for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
@@ -201,7 +221,8 @@ def map2alm_lsq(
             parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))
             continue
         plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, dtype=np.float64, **options)
-        solution = plan.solve(fields[..., chosen, :], tol=tol, maxiter=maxiter)
+        own_weights = weights[..., chosen, :] if by_field else weights
+        solution = plan.solve(fields[..., chosen, :], weights=own_weights, tol=tol, maxiter=maxiter)
         parts.append(solution.flm)
         residuals[..., chosen] = np.expand_dims(solution.residual, -1) if spin else solution.residual
         iterations = max(iterations, solution.iterations)
