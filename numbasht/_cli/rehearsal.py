@@ -71,7 +71,7 @@ def everything(method: str) -> None:
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, method=method)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
-    plan.solve(np.ones(12 * _NSIDE**2), maxiter=1)
+    plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))
     _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), method=method)
     points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), method=method)
