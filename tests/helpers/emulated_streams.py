@@ -7,6 +7,7 @@ Queued work keeps no memory alive and freeing waits for nothing, so work on memo
 
 import ctypes
 import gc
+import threading
 import weakref
 from collections import defaultdict
 from contextlib import contextmanager
@@ -20,22 +21,25 @@ from numbasht._backends.cuda import devices
 from numbasht.kernels.binding import Memory, Parameter, leaves
 from tests.helpers.emulator import EmulatedDevice, emulated
 
+_running = threading.RLock()
+
 
 class _Queue:
     def __init__(self):
         self.work, self.done = [], 0
 
     def run(self, end=None):
-        collecting = gc.isenabled()
-        gc.disable()  # a finalizer that waits would start the next task in the middle of this one
-        try:
-            while self.done < (len(self.work) if end is None else end):
-                task, self.work[self.done] = self.work[self.done], None
-                self.done += 1
-                task()
-        finally:
-            if collecting:
-                gc.enable()
+        with _running:  # the threads that stage a copy wait side by side, and the emulator runs one kernel
+            collecting = gc.isenabled()
+            gc.disable()  # a finalizer that waits would start the next task in the middle of this one
+            try:
+                while self.done < (len(self.work) if end is None else end):
+                    task, self.work[self.done] = self.work[self.done], None
+                    self.done += 1
+                    task()
+            finally:
+                if collecting:
+                    gc.enable()
 
 
 def _unowned(args):
