@@ -18,6 +18,7 @@ from numbasht._arrays.holes import masked_entries
 from numbasht._checks import flag, integer, warn
 from numbasht._frameworks.dispatch import dispatch, dispatch_now
 from numbasht._frameworks.host_copies import on_host
+from numbasht._frameworks.labels import warn_if_upside_down
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
@@ -389,6 +390,7 @@ class Plan:
         if not 0 <= float(tol) < 1:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
+        warn_if_upside_down(self._problem, f)
         masked = masked_entries("f", f, maps := admitted("f", f))
         objective, outcome = self._objective(maps, masked, weights, prior), Outcome()
         with _progress_bar(flag("progress", progress)) as report:

@@ -14,7 +14,7 @@ from .cases import Case, array_module, quick
 BACKENDS, DIRECTIONS = ["cpu", "cuda"], ["inverse", "forward"]
 
 
-def sized(*values: int) -> list[int]:
+def sized(*values: object) -> list[object]:
     return list(values[:1] if quick() else values)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from numbasht._arrays.door import admitted, plain_tensor
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
-from numbasht._checks import warn
+from numbasht._frameworks.labels import warn_if_upside_down
 from numbasht._frameworks.tracking import is_tracked
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import apply, run
@@ -51,26 +51,6 @@ def _under_autocast(tensor: Any) -> Any:
     return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
 
 
-def _warn_if_upside_down(operator: Operator, array: Any) -> None:
-    grid = operator.problem.grid
-    if (
-        not is_instance(array, "xarray", "DataArray")
-        or operator.source.name != "f"
-        or grid.sampling == "points"
-    ):
-        return
-    if len(grid.shape) != 2 or array.shape[-2:] != grid.shape or (axis := array.dims[-2]) not in array.coords:
-        return
-    labels = array.coords[axis]
-    if str(axis).lower().startswith("lat") or "north" in str(labels.attrs.get("units")):
-        heights, rise = grid.rings.cos[np.argsort(grid.offsets)], float(labels[-1]) - float(labels[0])
-        if rise * (heights[-1] - heights[0]) < 0:
-            warn(
-                f"f's latitudes {'rise' if rise > 0 else 'fall'}, but this grid's rings run the other way; "
-                "pass sampling=numbasht.grids.latlon(lat, lon) with its own coordinates"
-            )
-
-
 def dispatch(
     call: Call,
     array: Any,
@@ -88,8 +68,8 @@ def dispatch(
     if type(array) is np.ndarray or is_cupy(array):
         return run(call, (array, *operands), out, stream, tables)
     name = call.operator.source.name
-    if not is_tensor(array):
-        _warn_if_upside_down(call.operator, array)
+    if name == "f" and not is_tensor(array):
+        warn_if_upside_down(call.operator.problem, array)
     arrays = (
         _under_autocast(plain_tensor(name, array)) if is_tensor(array) else admitted(name, array, stream),
         *operands,
@@ -104,7 +84,6 @@ def dispatch(
 
 def dispatch_now(operator: Operator, tables: Tables, array: Any, single: bool | None) -> Any:
     """For an operator that is not linear and waits for its device, so that no framework can trace it."""
-    _warn_if_upside_down(operator, array)
     work, array = partial(apply, operator, stream=None, tables=tables), admitted(operator.source.name, array)
     if (framework := _framework((array,))) is None:
         return work((array,), single, None)

@@ -12,7 +12,8 @@ from numbasht.kernels.points import TAPS
 
 def tap_polynomials(grid: Scattered, slope: int) -> Floats:
     """[power, tap], highest power first, of the kernel's derivative of order `slope` in the angle."""
-    width, table = grid.width, np.zeros((grid.width, TAPS))
+    width, room = grid.width, np.zeros((grid.width + 1) * TAPS)
+    table = room[-room.ctypes.data % 64 // 8 :][: width * TAPS].reshape(width, TAPS)  # in whole cache lines
 
     nodes = chebyshev.chebpts1(width)
     for tap in range(width):
@@ -20,8 +21,8 @@ def tap_polynomials(grid: Scattered, slope: int) -> Floats:
         values = np.i0(grid.beta * np.sqrt(1 - distance**2)) / np.i0(grid.beta)
         powers = chebyshev.cheb2poly(chebyshev.chebfit(nodes, values, width - 1))
         powers = polynomial.polyder(powers, slope, grid.circle.points / np.pi)
-        table[: len(powers), tap] = powers
-    return table[::-1]
+        table[width - len(powers) :, tap] = powers[::-1]
+    return table
 
 
 def sharpening(grid: Scattered) -> Resampling:

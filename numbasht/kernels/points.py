@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, advance, inline, load, local_doubles
 from numbasht.kernels.pixels import read_real, write_real
 from numbasht.kernels.records import Numbers
-from numbasht.kernels.simd import load_vector, multiply_add, store_vector
+from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
 
 TAPS = 16  # along a ring; those beyond the kernel's width are zero
 HALO = TAPS // 2  # rows beyond each pole
 TILE_LOG2 = 5
 PATCH = (1 << TILE_LOG2) + TAPS  # the side of what a tile's points touch
 RUN = 4096  # so many points of one tile are spread apart from the rest, so that a crowded tile is shared out
+_AHEAD = 8  # points
 INDEX_BITS, DIGIT_BITS = 24, 16  # an entry is a tile's row, its column, and a point's index in its chunk
 
 
@@ -112,8 +113,24 @@ def _value_index(args: Interpolation, point: int, map_index: int) -> int:
 
 
 @inline
+def _fetch_ahead(args: Interpolation, point: int, map_index: int) -> None:
+    """A later point's value, and some of the next tile's cells. They follow no pattern that a CPU could see."""
+    cells, values, later = args.cells, args.values, min(point + _AHEAD, args.points.size - 1)
+    place, at = load(args.points.places, later), _value_index(args, later, map_index)
+    corner = cell_of(place.real) * cells.stride + min(cell_of(place.imag) + PATCH - 8, 2 * cells.rings)
+    for part in range(cells.parts):
+        own = advance(cells.values, (map_index * cells.parts + part) * cells.extent + corner)
+        prefetch(own)
+        prefetch(advance(own, (args.width - 1) * cells.stride))
+        prefetch(
+            advance(values.numbers.singles, (at + part * values.part_stride) << (1 - values.numbers.single))
+        )
+
+
+@inline
 def interpolate(args: Interpolation, point: int, _row: int, map_index: int) -> None:
     cells, place, down = args.cells, load(args.points.places, point), local_doubles(TAPS)
+    _fetch_ahead(args, point, map_index)
     along, at = _taps(args, place, down), _value_index(args, point, map_index)
     corner = cell_of(place.real) * cells.stride + cell_of(place.imag)
     for part in range(cells.parts):
@@ -131,6 +148,7 @@ def _spread(args: Interpolation, onto: Footprint, first: int, stop: int, map_ind
     down = local_doubles(TAPS)
     for point in range(first, stop):
         place = load(args.points.places, point)
+        _fetch_ahead(args, point, map_index)
         along, at = _taps(args, place, down), _value_index(args, point, map_index)
         corner = (cell_of(place.real) - onto.top) * onto.stride + cell_of(place.imag) - onto.left
         for part in range(args.cells.parts):

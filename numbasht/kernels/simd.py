@@ -70,11 +70,13 @@ def _store_vector(context: Any, builder: Any, signature: Any, args: Any) -> None
 
 
 def prefetch(pointer: Any) -> None:
-    """A hint to bring a cache line into L2."""
+    """A hint to bring a cache line into a CPU's L2."""
 
 
 @compiles(prefetch, lambda pointer: types.void(pointer))
 def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    if builder.module.triple.startswith("nvptx"):
+        return
     address = builder.bitcast(args[0], cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     builder.call(
