@@ -1,7 +1,7 @@
 """healpy's transform functions, on a GPU or a CPU: ``import numbasht.healpy as hp``.
 
-The functions in `__all__` are numbasht's own and need no healpy. Any other name, such as ``read_map`` or
-``mollview``, is taken from healpy on first use.
+The functions in `__all__` are numbasht's own and need no healpy. ``Rotator`` is a subclass of healpy's.
+Any other name, such as ``read_map`` or ``mollview``, is taken from healpy on first use.
 
 They take NumPy, CuPy, PyTorch and JAX arrays, and return the same kind on the same device. An array's last
 axis holds pixels, coefficients or degrees. The axis before it holds the fields, as in healpy: with
@@ -11,17 +11,30 @@ keep the axis of fields. So N temperature maps have the shape ``(N, 1, npix)``.
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
-from numbasht.healpy._analysis import map2alm, map2alm_lsq, map2alm_spin
-from numbasht.healpy._filters import almxfl, smoothalm
+from numbasht.healpy import _original
 from numbasht.healpy._key import Key
-from numbasht.healpy._original import from_healpy as _from_healpy
 from numbasht.healpy._rotation import rotate_alm
-from numbasht.healpy._simulation import synalm, synfast
-from numbasht.healpy._smoothing import smoothing
-from numbasht.healpy._spectra import alm2cl, anafast
-from numbasht.healpy._synthesis import alm2map, alm2map_der1, alm2map_spin
+from numbasht.healpy.sphtfunc import (
+    alm2cl,
+    alm2map,
+    alm2map_der1,
+    alm2map_spin,
+    almxfl,
+    anafast,
+    harmonic_ud_grade,
+    map2alm,
+    map2alm_lsq,
+    map2alm_spin,
+    pixwin,
+    resize_alm,
+    smoothalm,
+    smoothing,
+    synalm,
+    synfast,
+)
 from numbasht.kernels.pixels import UNSEEN
 
 __all__ = [
@@ -33,9 +46,12 @@ __all__ = [
     "alm2map_spin",
     "almxfl",
     "anafast",
+    "harmonic_ud_grade",
     "map2alm",
     "map2alm_lsq",
     "map2alm_spin",
+    "pixwin",
+    "resize_alm",
     "rotate_alm",
     "smoothalm",
     "smoothing",
@@ -45,7 +61,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Tools probe every module for private names, which must not load healpy.
-    if name.startswith("_") and name != "__version__":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _from_healpy(name, f"{__name__}.{name}", AttributeError)
+    if name not in ("Rotator", "rotator"):
+        return _original.borrowed("healpy", name)
+    _original.healpys("healpy", f"{__name__}.{name}", AttributeError)
+    rotator = importlib.import_module(f"{__name__}.rotator")
+    return rotator if name == "rotator" else rotator.Rotator

@@ -21,6 +21,7 @@ from numbasht.healpy._fields import (
     without_lone_field,
 )
 from numbasht.healpy._masks import rings_to_cut, unseen
+from numbasht.healpy._pixel_weights import pixel_weights
 from numbasht.healpy._placement import placed_once
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
 from numbasht.healpy._triangle import requested, to_analyse
@@ -36,20 +37,19 @@ def analysis_setting(
     iterations: Any = 0,
     use_weights: Any = False,
     use_pixel_weights: Any = False,
+    datapath: Any = None,
     gal_cut: Any = 0,
 ) -> Setting:
-    if truth("use_pixel_weights", use_pixel_weights):
-        raise ValueError(
-            "use_pixel_weights=True is not supported, as it needs downloaded files; for accurate "
-            "coefficients, pass use_weights=True (ring weights), a higher iter, or both"
-        )
+    """It may compute pixel weights, so callers check their other arguments first."""
+    if by_pixel := truth("use_pixel_weights", use_pixel_weights):
+        if truth("use_weights", use_weights):
+            raise ValueError("use_weights=True needs use_pixel_weights=False, as each replaces the other")
+        iterations = 0
     nside = nside_of(name, maps)
     setting = make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
-    return (
-        setting
-        if type(gal_cut) is int and not gal_cut
-        else setting._replace(cut=rings_to_cut(gal_cut, nside))
-    )
+    if type(gal_cut) is not int or gal_cut:
+        setting = setting._replace(cut=rings_to_cut(gal_cut, nside))
+    return setting._replace(weights=pixel_weights(nside, datapath, setting.method)) if by_pixel else setting
 
 
 def map2alm(
@@ -81,12 +81,15 @@ def map2alm(
         Whether three fields are I, Q, U and give T, E, B. Otherwise any number are scalar fields.
     use_weights : bool
         Use ring weights, which are computed. nside must be a power of 2, from 2 to 8192.
-    datapath, verbose
-        Accepted for healpy's sake, with no effect.
+    datapath : path, optional
+        A folder of HEALPix's tables. If it has the pixel weights, they are read.
     gal_cut : float
         Pixels within this many degrees of the equator count as zero.
     use_pixel_weights : bool
-        Must be False.
+        Use pixel weights, and no refinements. They make the result accurate up to ``lmax = 1.5 * nside``,
+        and are computed on first use and kept on disk.
+    verbose
+        Accepted for healpy's sake, with no effect.
     nest : bool
         Whether the maps are in NESTED order.
     method : {"auto", "cuda", "cpu"}
@@ -107,7 +110,7 @@ def map2alm(
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
     setting = analysis_setting(
-        "maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights, gal_cut
+        "maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights, datapath, gal_cut
     )
     return without_lone_field(
         placed_once(setting, partial(transform_fields, setting, FORWARD, polarised=polarised), fields)

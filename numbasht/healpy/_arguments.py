@@ -8,7 +8,11 @@ from numbers import Real
 from typing import Any
 
 from numbasht._arrays.memory import is_instance
-from numbasht._checks import angle, flag, integer
+from numbasht._checks import MAX_L, MAX_NSIDE, angle, flag, integer
+
+
+class Unsupported(NotImplementedError, ValueError):
+    """A call that healpy could serve, and numbasht cannot."""
 
 
 def has_unit(value: Any) -> bool:
@@ -59,6 +63,20 @@ def bound(name: str, value: Any, lowest: int | None = None, highest: int | None 
         value = _plain(name, value)
         value = math.floor(value) if isinstance(value, Real) and math.isfinite(value) else value
     return integer(name, value, lowest, highest)
+
+
+def _supported(name: str, value: int, highest: int) -> int:
+    if value > highest:
+        raise Unsupported(f"{name} must be at most {highest}; got {value}")
+    return value
+
+
+def checked_nside(name: str, value: Any) -> int:
+    return _supported(name, whole(name, value, 1), MAX_NSIDE)
+
+
+def checked_lmax(value: Any) -> int:
+    return _supported("lmax", bound("lmax", value, 0), MAX_L - 1)
 
 
 def limit(name: str, value: Any) -> int | None:

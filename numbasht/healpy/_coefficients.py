@@ -10,8 +10,18 @@ from numbasht._arrays.namespace import Array, as_double, constant, device_of, jo
 from numbasht.healpy._fields import alike, as_fields, first_foreign, is_nested, resized
 from numbasht.healpy._triangle import Triangle, held_by
 
-# The caller's number of axes, or for a list of different sizes, where each set lies in its padded row.
-Form = int | list[Array]
+# The caller's number of axes, or for a list of different sizes, the limits of each set.
+Form = int | list[Triangle]
+
+
+def refitted(alms: Array, held: Triangle, wanted: Triangle) -> Array:
+    """A copy within the `wanted` limits, with zeros for what was not `held`."""
+    lmax, source = min(held.lmax, wanted.lmax), np.full(wanted.size, held.size)  # the zero that is appended
+    for m in range(min(held.mmax, wanted.mmax) + 1):
+        source[wanted.origin(m) + m : wanted.origin(m) + lmax + 1] = held.origin(m) + np.arange(m, lmax + 1)
+    grows = wanted.lmax > held.lmax or wanted.mmax > held.mmax
+    with device_of(alms):
+        return take(resized(alms, held.size + grows), constant(source, alms))
 
 
 def _is_ragged(value: Any) -> bool:
@@ -27,15 +37,9 @@ def _padded(name: str, value: Any, lmax: Any, mmax: Any) -> tuple[Array, Triangl
     if any(alm.ndim != 1 for alm in sets):
         raise ValueError(f"{name} must be a list of 1-D arrays; got {[tuple(alm.shape) for alm in sets]}")
     triangles = [held_by(name, alm, lmax, mmax) for alm in sets]
-    largest, rows, places = max(triangles), [], []
-    for alm, own in zip(sets, triangles, strict=True):
-        at = np.concatenate([largest.origin(m) + np.arange(m, own.lmax + 1) for m in range(own.mmax + 1)])
-        source = np.full(largest.size, own.size)  # the zero that is appended
-        source[at] = np.arange(own.size)
-        with device_of(alm):
-            rows.append(take(resized(alm, own.size + 1), constant(source, alm))[None])
-        places.append(constant(at, alm))
-    return join(rows), largest, places
+    largest = max(triangles)
+    rows = [refitted(alm, own, largest)[None] for alm, own in zip(sets, triangles, strict=True)]
+    return join(rows), largest, triangles
 
 
 def read_alms(name: str, value: Any, lmax: Any, mmax: Any) -> tuple[Array, Triangle, Form]:
@@ -48,6 +52,5 @@ def read_alms(name: str, value: Any, lmax: Any, mmax: Any) -> tuple[Array, Trian
 
 def as_given(fields: Array, form: Form) -> Any:
     if isinstance(form, list):
-        with device_of(fields):
-            return [take(row, at) for row, at in zip(fields, form, strict=True)]
+        return [refitted(row, max(form), own) for row, own in zip(fields, form, strict=True)]
     return fields[0] if form == 1 else fields

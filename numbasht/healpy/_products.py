@@ -1,4 +1,4 @@
-"""Filters, spectra, colouring and marks. Each is one pass over its arrays, on the device where they lie."""
+"""Filters, spectra, colouring, weights and marks. Each is one pass over its arrays, where they lie."""
 
 from __future__ import annotations
 
@@ -72,6 +72,11 @@ def coloured(source: Array, operand: Array, triangle: Triangle, fields: int, sto
         triangle, given=given, wanted="left", weights="noise", storage=storage, in_place=in_place, **form
     )
     return dispatch(call, source, operand, into=source if in_place else None)
+
+
+def weighted(maps: Array, weights: Array, nside: int, nest: bool) -> Array:
+    """Times the pixel weights, with UNSEEN as zero."""
+    return dispatch(_call("pixel_weights", nside=nside, nest=nest), maps, weights)
 
 
 def mark_unseen(maps: Array, original: Array) -> None:

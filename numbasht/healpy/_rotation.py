@@ -1,14 +1,16 @@
-"""Rotate coefficients in place."""
+"""Rotate coefficients."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numbasht._arrays.door import host_array
 from numbasht._arrays.memory import is_instance, is_tensor
+from numbasht._arrays.namespace import Array
 from numbasht._checks import choice, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
@@ -17,6 +19,7 @@ from numbasht.healpy._arguments import real
 from numbasht.healpy._coefficients import as_given, read_alms
 from numbasht.healpy._fields import as_array, is_nested
 from numbasht.healpy._in_place import can_overwrite, write_back
+from numbasht.healpy._triangle import Triangle
 
 _ORTHOGONAL = 2e-3  # wide enough for a matrix printed with three decimals
 
@@ -28,7 +31,7 @@ def _check_writable(alm: Any) -> None:
     elif not (isinstance(alm, np.ndarray) or is_tensor(alm) or is_instance(alm, "cupy", "ndarray")):
         raise TypeError(
             f"alm is rotated in place, so it must be a NumPy, CuPy or PyTorch array, or a list of them; got "
-            f"{type(alm).__name__}. numbasht.rotate_flms returns a new array"
+            f"{type(alm).__name__}. numbasht.rotate_flms(..., layout='packed') returns a new array"
         )
     elif not has_complex_dtype(alm):
         raise TypeError(f"alm is rotated in place, so it must be complex; got dtype {alm.dtype}")
@@ -36,7 +39,7 @@ def _check_writable(alm: Any) -> None:
         raise ValueError("alm is rotated in place, so it must be writable; got a read-only array")
 
 
-def _euler_angles(matrix: Any) -> tuple[float, float, float]:
+def euler_angles(matrix: Any) -> tuple[float, float, float]:
     """(phi, theta, psi). Near a pole only phi ± psi is well defined, so psi comes from that."""
     r = host_array("matrix", as_array("matrix", matrix))
     if r.shape != (3, 3) or r.dtype.kind == "c":
@@ -50,6 +53,18 @@ def _euler_angles(matrix: Any) -> tuple[float, float, float]:
     if r[2, 2] >= 0:
         return phi, theta, math.atan2(r[1, 0] - r[0, 1], r[0, 0] + r[1, 1]) - phi
     return phi, theta, phi - math.atan2(-r[1, 0] - r[0, 1], r[1, 1] - r[0, 0])
+
+
+def turner(
+    triangle: Triangle, angles: tuple[float, float, float], method: Any, in_place: bool = False
+) -> Callable[[Array], Array]:
+    """The rotation of coefficients by (phi, theta, psi), once all is checked."""
+    lmax, mmax = triangle
+    if mmax != lmax:
+        raise ValueError(f"mmax must equal lmax={lmax}, as a rotation mixes all orders; got {mmax}")
+    method, operand = choice("method", method, METHODS), np.array([(each, 0.0) for each in angles])
+    call = cached_call("rotation", method, dtype="float64", L=lmax + 1, layout="packed", in_place=in_place)
+    return lambda fields: dispatch(call, fields, operand, into=fields if in_place else None)
 
 
 def rotate_alm(
@@ -90,18 +105,22 @@ def rotate_alm(
     angles = (
         (real("phi", phi, "rad"), real("theta", theta, "rad"), real("psi", psi, "rad"))
         if matrix is None
-        else _euler_angles(matrix)
+        else euler_angles(matrix)
     )
     _check_writable(alm)
-    method, (fields, triangle, form) = choice("method", method, METHODS), read_alms("alm", alm, lmax, mmax)
-    if triangle.mmax != triangle.lmax:
-        raise ValueError(f"mmax must equal lmax={triangle.lmax}, as a rotation mixes all orders; got {mmax}")
+    fields, triangle, form = read_alms("alm", alm, lmax, mmax)
     in_place = can_overwrite(alm, fields)
-    call = cached_call(
-        "rotation", method, dtype="float64", L=triangle.lmax + 1, layout="packed", in_place=in_place
-    )
-    rotated = dispatch(
-        call, fields, np.array([(each, 0.0) for each in angles]), into=fields if in_place else None
-    )
+    rotated = turner(triangle, angles, method, in_place)(fields)
     if not in_place:
         write_back(alm, as_given(rotated, form))
+
+
+def rotated_copy(alm: Any, matrix: Any, lmax: Any, mmax: Any, method: Any) -> Any:
+    """In the form of `alm`: a list gives a list, and NumPy's subclasses keep their unit or mask."""
+    if is_nested(alm):
+        return [rotated_copy(each, matrix, lmax, mmax, method) for each in alm]
+    if isinstance(alm, np.ndarray) and type(alm) is not np.ndarray:
+        rotate_alm(copy := alm.astype(complex), matrix=matrix, lmax=lmax, mmax=mmax, method=method)
+        return copy
+    fields, triangle, form = read_alms("alm", alm, lmax, mmax)
+    return as_given(turner(triangle, euler_angles(matrix), method)(fields), form)

@@ -12,11 +12,12 @@ from numbasht._arrays.namespace import Array, constant, device_of, namespace
 from numbasht._frameworks.dispatch import is_concrete
 from numbasht._operators.base import FORWARD, INVERSE, Direction
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._fields import as_fields, is_polarised
+from numbasht.healpy._fields import as_fields, is_polarised, nside_of
 from numbasht.healpy._masks import own_mask, unseen
 from numbasht.healpy._placement import placed_once
 from numbasht.healpy._products import mark_unseen
 from numbasht.healpy._transforms import Setting, transform, transform_fields
+from numbasht.healpy._triangle import to_analyse
 from numbasht.healpy._windows import beam
 from numbasht.kernels.pixels import UNSEEN
 
@@ -90,9 +91,10 @@ def smoothing(
     True
     """
     fields, axes = as_fields("map_in", map_in)
-    polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights)
+    polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights, datapath)
+    lmax, mmax = to_analyse(nside_of("map_in", fields), lmax, mmax)
+    window = beam(fields, lmax, polarised, fwhm, sigma, beam_window)
     setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
-    window = beam(fields, setting.triangle.lmax, polarised, fwhm, sigma, beam_window)
     maps = placed_once(setting, lambda own: _smoothed(setting, own, polarised, window), fields, window)
     if (mask := own_mask(map_in)) is not None:
         maps = _masked(maps, mask)

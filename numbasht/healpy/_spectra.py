@@ -125,7 +125,7 @@ def anafast(
             )
     polarised, with_alms = is_polarised("map1", first, pol), truth("alm", alm)
     lone = tuple(first.shape[:-1]) == (1,)
-    count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights, gal_cut)
+    count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights, datapath, gal_cut)
     settings = [analysis_setting(name, maps[name], lmax, mmax, nest, method, *options) for name in maps]
     triangle = settings[0].triangle
 

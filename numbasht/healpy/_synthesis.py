@@ -49,8 +49,8 @@ def alm2map(
     lmax, mmax : int, optional
         The limits of `alms`, which they cannot truncate. `mmax` is needed if it is less than `lmax`.
     pixwin : bool or array
-        The pixel window: ``(degrees,)``, or a pair for temperature and polarisation. True asks healpy for
-        it, and healpy may download it.
+        The pixel window: ``(degrees,)``, or a pair for temperature and polarisation. True takes that of
+        `pixwin`, and so drops the degrees above ``3 * nside - 1``.
     fwhm, sigma : float
         A Gaussian beam, as for `smoothalm`.
     pol : bool

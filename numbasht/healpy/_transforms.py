@@ -12,16 +12,16 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, device_of, join, zeros
 from numbasht._backends.recycling import new_result
-from numbasht._checks import MAX_NSIDE, choice, has_complex_dtype, warn
+from numbasht._checks import choice, has_complex_dtype, warn
 from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
 from numbasht._runtime.call import cached_call
 from numbasht._runtime.crossing import leave_early
-from numbasht.healpy._arguments import truth, whole
+from numbasht.healpy._arguments import Unsupported, checked_nside, truth, whole
 from numbasht.healpy._fields import check_count
-from numbasht.healpy._products import filtered, repeated
+from numbasht.healpy._products import filtered, repeated, weighted
 from numbasht.healpy._triangle import Triangle
 
 
@@ -35,17 +35,20 @@ class Setting(NamedTuple):
     iterations: int
     ring_weights: bool
     cut: tuple[int, int] = (0, 0)  # the range of rings that count as zero
+    weights: Any = None  # of the pixels, by orbits
 
 
 def make_setting(
     nside: Any, triangle: Triangle, nest: Any, method: Any, iterations: Any = 0, use_weights: Any = False
 ) -> Setting:
-    nside, iterations = whole("nside", nside, 1, MAX_NSIDE), whole("iter", iterations, 0)
+    nside, iterations = checked_nside("nside", nside), whole("iter", iterations, 0)
     nest, use_weights = truth("nest", nest), truth("use_weights", use_weights)
     if nest and nside & (nside - 1):
         raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
     if use_weights and nside not in EXACT_DEGREES:
-        raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
+        raise Unsupported(
+            f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}"
+        )
     if iterations and triangle.lmax >= 3 * nside:
         warn(
             f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
@@ -64,7 +67,9 @@ def transform(
     into: Any = None,
 ) -> Array:
     """With spin there are two fields, or E alone. ``window[1 or field, l]`` multiplies coefficients."""
-    nside, (lmax, mmax), nest, method, iterations, ring_weights, (cut_start, cut_stop) = setting
+    nside, (lmax, mmax), nest, method, iterations, ring_weights, (cut_start, cut_stop), weights = setting
+    if weights is not None and direction.analyses:
+        fields = weighted(fields, weights, nside, nest)
     if window is None:
         operands: list[Array] = []
     elif has_complex_dtype(window) or not is_concrete(window):  # no analysis has such a window

@@ -6,8 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from numbasht._arrays.namespace import Array
-from numbasht._checks import MAX_L
-from numbasht.healpy._arguments import bound, limit
+from numbasht.healpy._arguments import bound, checked_lmax, limit
 
 
 class Triangle(NamedTuple):
@@ -26,12 +25,12 @@ class Triangle(NamedTuple):
 def requested(lmax: Any, mmax: Any, default_lmax: int) -> Triangle:
     """Of coefficients to be drawn. As in healpy, an `mmax` above `lmax` means all orders."""
     lmax, mmax = limit("lmax", lmax), limit("mmax", mmax)
-    lmax = bound("lmax", default_lmax if lmax is None else lmax, 0, MAX_L - 1)
+    lmax = checked_lmax(default_lmax if lmax is None else lmax)
     return Triangle(lmax, lmax if mmax is None else min(mmax, lmax))
 
 
 def to_analyse(nside: int, lmax: Any, mmax: Any) -> Triangle:
-    lmax = 3 * nside - 1 if lmax is None else bound("lmax", lmax, 0, MAX_L - 1)
+    lmax = 3 * nside - 1 if lmax is None else checked_lmax(lmax)
     return Triangle(lmax, lmax if mmax is None else bound("mmax", mmax, 0, lmax))
 
 

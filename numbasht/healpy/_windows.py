@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, as_double, constant, device_of, namespace
+from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace
 from numbasht.healpy._arguments import real, truth
 from numbasht.healpy._fields import alike, as_array, first_foreign, resized
-from numbasht.healpy._original import from_healpy
+from numbasht.healpy._pixel_windows import pixel_windows
 from numbasht.healpy._transforms import Setting
 
 _FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
 
-def _spins(fields: int, polarised: bool) -> list[int]:
-    return [0] + [2 * polarised] * (fields - 1)
+def for_fields(pair: Array, polarised: bool) -> Array:
+    """From rows for temperature and polarisation: those for T, E and B, or one for all scalar fields."""
+    return join([pair[:2], pair[1:2]]) if polarised else pair[:1]
 
 
 def as_window(name: str, value: Any, beside: Array) -> Array:
@@ -32,7 +33,7 @@ def gaussian(fields: int, lmax: int, polarised: bool, fwhm: Any, sigma: Any) -> 
     width = real("fwhm", fwhm, "rad") / _FWHM_PER_SIGMA if sigma is None else real("sigma", sigma, "rad")
     if width == 0:
         return None
-    l, spin = np.arange(lmax + 1), np.array(_spins(fields, True) if polarised else [0])[:, None]
+    l, spin = np.arange(lmax + 1), np.array([0] + [2] * (fields - 1) * polarised)[:, None]
     return np.exp(-0.5 * width**2 * (l * (l + 1.0) - spin**2))
 
 
@@ -50,14 +51,12 @@ def beam(alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any, beam_wi
     return resized(window.T[:fields], lmax + 1)
 
 
-def _pixel_window(
-    fields: int, lmax: int, polarised: bool, pixwin: Any, nside: int, beside: Array
-) -> Array | None:
+def _pixel_window(lmax: int, polarised: bool, pixwin: Any, nside: int, beside: Array) -> Array | None:
     """`pixwin` is a flag, one window, or a pair for temperature and polarisation."""
     if pixwin is None or isinstance(pixwin, (int, float)) or getattr(pixwin, "ndim", None) == 0:
         if not truth("pixwin", pixwin):
             return None
-        pixwin = from_healpy("pixwin", "pixwin=True", ImportError)(nside, pol=True)
+        pixwin = pixel_windows(nside)[:, : 3 * nside]
     window = as_window("pixwin", pixwin, beside)
     if window.ndim == 1:
         return resized(window[None], lmax + 1)
@@ -65,9 +64,7 @@ def _pixel_window(
         raise ValueError(
             f"pixwin must be True, False, or of shape (degrees,) or (2, degrees); got {tuple(window.shape)}"
         )
-    rows = constant(np.array(_spins(fields, polarised)) // 2, window)
-    with device_of(window):
-        return resized(window[rows], lmax + 1)
+    return resized(for_fields(window, polarised), lmax + 1)
 
 
 def times(first: Array, second: Array) -> Array:
@@ -81,6 +78,6 @@ def instrument(
     setting: Setting, fields: int, polarised: bool, pixwin: Any, fwhm: Any, sigma: Any, beside: Array
 ) -> Array | None:
     """The beam times the pixel window, or None if there is neither."""
-    sizes = fields, setting.triangle.lmax, polarised
-    own, pixel = gaussian(*sizes, fwhm, sigma), _pixel_window(*sizes, pixwin, setting.nside, beside)
+    sizes = setting.triangle.lmax, polarised
+    own, pixel = gaussian(fields, *sizes, fwhm, sigma), _pixel_window(*sizes, pixwin, setting.nside, beside)
     return own if pixel is None else pixel if own is None else times(own, pixel)

@@ -48,7 +48,9 @@ def _operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
     return operand.reshape(3, 2)
 
 
-def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method: str = "auto") -> Any:
+def rotate_flms(
+    flm: Any, L: int, rotation: Any, dl_array: Any = None, *, layout: str = "2d", method: str = "auto"
+) -> Any:
     """Rotate fields on the sphere: ``Σ_n exp(-imα) d^l_mn(β) exp(-inγ) flm[..., l, L - 1 + n]``.
 
     The field turns by γ about z, then by β about y, and then by α about z, all of them fixed axes.
@@ -64,6 +66,9 @@ def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method
         that library too, and can then be traced and differentiated.
     dl_array
         Accepted for s2fft's sake, with no effect.
+    layout : {"2d", "packed"}
+        "packed" takes real fields in healpy's order, ``(..., L (L + 1) / 2)``, for half the work. T, E and B
+        all rotate alike. The imaginary parts at m = 0 count as zero.
     method : {"auto", "cuda", "cpu"}
         As for `numbasht.forward`.
 
@@ -87,4 +92,6 @@ def rotate_flms(flm: Any, L: int, rotation: Any, dl_array: Any = None, *, method
         alpha, beta, gamma = rotation
     except (TypeError, ValueError):
         raise TypeError(f"rotation must be three angles (alpha, beta, gamma); got {rotation!r}") from None
-    return dispatch(cached_call("rotation", method, L=L), flm, _operand((alpha, beta, gamma), flm))
+    return dispatch(
+        cached_call("rotation", method, L=L, layout=layout), flm, _operand((alpha, beta, gamma), flm)
+    )

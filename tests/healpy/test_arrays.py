@@ -122,6 +122,28 @@ def test_a_pair_of_pixel_windows(library, rng):
     library.check(found, healpy.alm2map(windowed, NSIDE))
 
 
+def test_pixel_weights_resolutions_and_rotations(library, rng):
+    maps, alms = (
+        np.where(rng.random((3, NPIX)) < 0.1, ours.UNSEEN, rng.normal(size=(3, NPIX))),
+        random_alms(rng, 3),
+    )
+    rotator = ours.Rotator(coord="GC")
+
+    def results(maps, alms):
+        return (
+            ours.smoothing(maps, 0.1, use_pixel_weights=True),
+            ours.harmonic_ud_grade(maps, 4, fwhm_out=None),
+            ours.harmonic_ud_grade(alms, 8, 4, lmax=9, input_type="alm"),
+            ours.resize_alm(alms, LMAX, LMAX, 20, 5),
+            rotator.rotate_alm(alms),
+            rotator.rotate_map_alms(maps),
+        )
+
+    library.check(whole(library, results)(library.put(maps), library.put(alms)), results(maps, alms))
+    single = whole(library, lambda maps: ours.harmonic_ud_grade(maps, 4, dtype="f4"))(library.put(maps))
+    library.check(single, ours.harmonic_ud_grade(maps, 4).astype(np.float32), 1e-6)
+
+
 def test_least_squares(library, rng):
     maps = rng.normal(size=(3, NPIX))
     alms, residual, _ = ours.map2alm_lsq(library.put(maps), LMAX, LMAX)

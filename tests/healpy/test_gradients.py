@@ -18,6 +18,12 @@ CASES = {
     "spectra": (hp.alm2cl, ALMS[0]),
     "a beam": (lambda f, beam: hp.smoothing(f, beam_window=beam, iter=0), MAPS, WINDOW),
     "a cut": (lambda f: hp.anafast(f, gal_cut=20, iter=1, nspec=4), MAPS),
+    "pixel weights": (lambda f: hp.map2alm(f, use_pixel_weights=True), MAPS),
+    "a new resolution": (
+        lambda f, beam: hp.harmonic_ud_grade(f, 2, pol=False, beam_window_in=beam),
+        MAPS,
+        1 + WINDOW,
+    ),
     "a gradient": (lambda alm: hp.alm2map_der1(alm, 1), ALMS[0, 0]),
     "a seed": (lambda cls: hp.synalm(cls, new=True, rng=0, batch=2), CLS),
     "a key": (
@@ -57,7 +63,7 @@ def test_torch(method, name):
     assert torch.autograd.gradgradcheck(function, own, check_fwd_over_rev=True, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["a complex filter", "spectra", "a beam"])
+@pytest.mark.parametrize("name", ["a complex filter", "spectra", "a beam", "pixel weights"])
 def test_torch_compiles_and_maps_them(method, name):
     torch, own = leaves(name, method)
 

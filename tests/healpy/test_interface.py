@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -31,27 +32,64 @@ def test_other_names_come_from_healpy():
     assert not hasattr(ours, "no_such_name")
 
 
+def test_sphtfunc_has_the_same_functions():
+    from numbasht.healpy.sphtfunc import gauss_beam, map2alm
+
+    assert (gauss_beam, map2alm) == (healpy.gauss_beam, ours.map2alm)
+    shared = [name for name in FUNCTIONS if hasattr(healpy.sphtfunc, name)]
+    assert [getattr(ours.sphtfunc, name) for name in ours.sphtfunc.__all__] == [
+        getattr(ours, name) for name in shared
+    ]
+
+
 WITHOUT_HEALPY = """
 import sys
 import numpy as np, numbasht
 hp = numbasht.healpy
 assert not hasattr(hp, "__wrapped__") and "healpy" not in sys.modules
-sys.modules["healpy"] = None
-maps = hp.smoothing(hp.synfast(np.ones((4, 9)), 4, new=True, rng=0), 0.1, use_weights=True)
-print(hp.anafast(maps, gal_cut=10, nest=True).shape)
-for attempt in lambda: hp.read_map, lambda: hp.alm2map(np.ones(3), 1, pixwin=True):
+sys.modules["healpy"] = sys.modules["astropy"] = sys.modules["tqdm"] = None
+from numbasht.healpy import *
+maps = hp.smoothing(hp.synfast(np.ones((4, 9)), 4, new=True, rng=0, pixwin=True), 0.1, use_weights=True)
+print(hp.anafast(hp.harmonic_ud_grade(maps, 2), gal_cut=10, nest=True).shape)
+for attempt in lambda: hp.read_map, lambda: hp.Rotator, lambda: hp.sphtfunc.Alm:
     try:
         attempt()
-    except (AttributeError, ImportError) as error:
+    except AttributeError as error:
         print(error)
 """
 
 
 def test_it_works_without_healpy():
-    shape, name, window = run_script(WITHOUT_HEALPY, NUMBASHT_METHOD="cpu").splitlines()
-    assert shape == "(6, 12)"
-    assert re.match("numbasht.healpy.read_map needs healpy.*pip install healpy", name)
-    assert re.match("pixwin=True needs healpy.*pip install healpy", window)
+    shape, *messages = run_script(WITHOUT_HEALPY, NUMBASHT_METHOD="cpu").splitlines()
+    assert shape == "(6, 6)"
+    for name, message in zip(("read_map", "Rotator", "sphtfunc.Alm"), messages, strict=True):
+        assert re.match(f"numbasht.healpy.{name} needs healpy.*pip install healpy", message)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["import healpy; healpy.read_map", "from healpy import nside2npix", "ours.Rotator", "ours.sphtfunc.Alm"],
+)
+def test_aliasing_the_module_is_an_error_that_names_patch(monkeypatch, statement):
+    monkeypatch.setitem(sys.modules, "healpy", ours)
+    with pytest.raises(ImportError, match=r"numbasht\.patch\(\)"):
+        exec(statement)
+    assert ours.map2alm(np.ones(12)).shape == (6,)
+
+
+def test_nothing_calls_healpys_transforms(monkeypatch, rng):
+    """So they may be replaced with numbasht's."""
+    rotator, maps = ours.Rotator(coord="GE"), rng.normal(size=NPIX)
+
+    def results():
+        coarse = ours.harmonic_ud_grade(rotator.rotate_map_alms(maps), 4)
+        return ours.alm2map(rotator.rotate_alm(ours.map2alm(coarse)), 2, pixwin=True)
+
+    expected = results()
+    for owner in healpy, healpy.sphtfunc, healpy.Rotator:
+        for name in [*FUNCTIONS, "rotate_map_alms"]:
+            monkeypatch.setattr(owner, name, None, raising=False)
+    np.testing.assert_array_equal(results(), expected)
 
 
 # The function, whether it takes maps, the numbers of fields to try, and the other arguments.
@@ -64,6 +102,8 @@ BATCHED = [
     ("alm2map", False, (1, 3), {"nside": NSIDE, "fwhm": 0.2}),
     ("alm2map_spin", False, (2,), {"nside": NSIDE, "spin": 3, "lmax": LMAX}),
     ("alm2map_der1", False, (1,), {"nside": NSIDE}),
+    ("harmonic_ud_grade", True, (1, 3), {"nside_out": 4, "pixwin": False, "use_pixel_weights": False}),
+    ("resize_alm", False, (1, 2), {"lmax": LMAX, "mmax": LMAX, "lmax_out": 20, "mmax_out": 3}),
     ("alm2cl", False, (1, 2), {}),
     ("smoothalm", False, (1, 3), {"fwhm": 0.2, "inplace": False}),
 ]
@@ -133,9 +173,31 @@ READ_ONLY = np.broadcast_to(ALM, (3, 45))
         (lambda: ours.map2alm(MAP, method="gpu"), ValueError, "method must be one of"),
         (lambda: ours.map2alm(np.ones(108), nest=True), ValueError, "nest=True needs.*nside=3"),
         (lambda: ours.map2alm(np.ones(108), use_weights=True), ValueError, "use_weights=True needs.*nside=3"),
-        (lambda: ours.map2alm(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
-        (lambda: ours.anafast(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
-        (lambda: ours.smoothing(MAP, use_pixel_weights=True), ValueError, "use_weights=True.*iter"),
+        (lambda: ours.map2alm(np.ones(108), use_weights=True), NotImplementedError, "use_weights=True needs"),
+        (lambda: ours.alm2map(ALM, 32768), NotImplementedError, "nside must be at most 16384"),
+        (lambda: ours.alm2map(ALM, 32768), ValueError, "nside must be at most 16384"),
+        (lambda: ours.synalm(CL, 70000, 0), NotImplementedError, "lmax must be at most 65535"),
+        (
+            lambda: ours.anafast(MAP, use_weights=1, use_pixel_weights=1),
+            ValueError,
+            "use_pixel_weights=False",
+        ),
+        (lambda: ours.smoothing(MAP, use_pixel_weights=True, datapath=3), TypeError, "datapath must be"),
+        (lambda: ours.pixwin(4, datapath=__file__), ValueError, "datapath must be a folder"),
+        (lambda: ours.pixwin(0), ValueError, "nside must be at least 1"),
+        (lambda: ours.pixwin(4, lmax=-1), ValueError, "lmax must be at least 0"),
+        (lambda: ours.resize_alm(ALM, 5, 5, 3, 3), ValueError, "alm has 45 coefficients"),
+        (lambda: ours.resize_alm(ALM, 8, 8, -1, 3), ValueError, "lmax_out must be at least 0"),
+        (lambda: ours.harmonic_ud_grade(MAP, 0), ValueError, "nside_out must be at least 1"),
+        (lambda: ours.harmonic_ud_grade(MAP, 2, lmax=9), ValueError, "lmax must be at most 8.*pixwin=False"),
+        (lambda: ours.harmonic_ud_grade(MAP, 2, fwhm_in=-1), ValueError, "fwhm_in must be at least 0"),
+        (lambda: ours.harmonic_ud_grade(MAP, 4, beam_window_out=CL), ValueError, "beam_window_out.*lmax=11"),
+        (lambda: ours.harmonic_ud_grade([MAP] * 3, 2, beam_window_in=CL), ValueError, "and polarisation"),
+        (lambda: ours.harmonic_ud_grade(MAP, 2, dtype="short float"), TypeError, "dtype must be"),
+        (lambda: ours.harmonic_ud_grade(MAP, 2, input_type="cl"), ValueError, "input_type must be one of"),
+        (lambda: ours.harmonic_ud_grade(ALM, 2, input_type="alm"), ValueError, "nside_in must be given"),
+        (lambda: ours.Rotator().rotate_alm(ALM[:17], 8, 1), ValueError, "mmax must equal lmax=8"),
+        (lambda: ours.Rotator().rotate_map_alms(MAP, mmax=3), ValueError, "mmax must equal lmax=23"),
         (lambda: ours.map2alm_spin(MAP, 1), ValueError, r"maps must have shape \(..., 2, n\)"),
         (lambda: ours.map2alm_spin([MAP, MAP], -1), ValueError, "spin must be at least 0"),
         (lambda: ours.map2alm_spin([MAP, MAP], 3, 2), ValueError, "spin must be at most lmax=2"),

@@ -162,6 +162,26 @@ ARGUMENTS = {
         BEAM | {"beam_window": WINDOW, "pol": FLAG, "mmax": limits(LMAX), "inplace": FLAG},
     ),
     "almxfl": ({"alm": ALM, "fl": WINDOW}, {"mmax": limits(LMAX), "inplace": FLAG}),
+    "resize_alm": (
+        {
+            "alm": ALMS,
+            "lmax": integers(LMAX),
+            "mmax": integers(LMAX, 9),
+            "lmax_out": integers(2, 7),
+            "mmax_out": integers(1, 9),
+        },
+        {"mmax_out": integers(0)},
+    ),
+    "harmonic_ud_grade": (
+        {"map_in": MAPS, "nside_out": NSIDES, "pixwin": OFF, "use_pixel_weights": OFF},
+        ANALYSIS
+        | {
+            "mmax": st.none(),
+            "fwhm_in": reals(0, 0.2),
+            "fwhm_out": st.none() | reals(0, 1),
+            "beam_window_out": WINDOW,
+        },
+    ),
     "rotate_alm": (
         {"alm": ROTATED | ragged()},
         {"psi": ANGLE, "theta": ANGLE, "phi": ANGLE, "matrix": st.none() | MATRIX},
@@ -191,7 +211,7 @@ def assert_alike(own, theirs, tolerance):
 
 
 def test_every_function_is_drawn():
-    assert ARGUMENTS.keys() == set(ours.__all__) - {"UNSEEN", "Key"}
+    assert ARGUMENTS.keys() == set(ours.__all__) - {"UNSEEN", "Key", "pixwin"}  # healpy would download that
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)

@@ -17,6 +17,12 @@ CASES = {
     "map2alm_spin": (lambda f, **how: hp.map2alm_spin(f, 0, **how), 2, NPIX),
     "anafast": (lambda f, **how: hp.anafast(f, alm=True, iter=0, **how), 3, NPIX),
     "smoothing": (lambda f, **how: hp.smoothing(np.where(f > 1, hp.UNSEEN, f), 0.5, iter=0, **how), 3, NPIX),
+    "harmonic_ud_grade": (lambda f, **how: hp.harmonic_ud_grade(f, 2, fwhm_in=0.3, **how), 3, NPIX),
+    "rotate_map_alms": (
+        lambda f, **how: hp.Rotator(coord="GE").rotate_map_alms(f, nest=True, **how),
+        3,
+        NPIX,
+    ),
     "alm2map": (lambda alm, **how: hp.alm2map(alm, 1, fwhm=0.5, **how), 3, NALM),
     "alm2map_spin": (lambda alm, **how: hp.alm2map_spin(alm, 1, 1, LMAX, **how), 2, NALM),
     "alm2map_der1": (lambda alm, **how: hp.alm2map_der1(alm, 1, **how), 1, NALM),

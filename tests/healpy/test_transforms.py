@@ -1,7 +1,5 @@
 """`numbasht.healpy` from maps to coefficients and back, against healpy."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
@@ -157,9 +155,6 @@ def test_pixel_windows(rng, pol):
     expected = healpy.alm2map(windowed, NSIDE, pol=pol, fwhm=0.1)
     assert_same(ours.alm2map(alms, NSIDE, pixwin=pair, pol=pol, fwhm=0.1), expected)
     assert_same(ours.alm2map(alms[0], NSIDE, pixwin=pair[0], fwhm=0.1), expected[0])
-    with mock.patch("healpy.pixwin", return_value=pair) as pixwin:  # the real one downloads
-        assert_same(ours.alm2map(alms, NSIDE, pixwin=True, pol=pol, fwhm=0.1), expected)
-    pixwin.assert_called_once_with(NSIDE, pol=True)
 
 
 def test_alm2map_in_place(rng):

@@ -1,0 +1,59 @@
+"""Weighs the pixels of HEALPix maps."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from numbasht._backends.base import Launch
+from numbasht._checks import MAX_NSIDE, flag, integer
+from numbasht._geometry.problem import Space
+from numbasht._operators.base import Ends, Light, Tables
+from numbasht.kernels import pixel_weights
+
+
+@dataclass(frozen=True)
+class PixelWeights(Light):
+    """Each pixel times 1 + w, with UNSEEN as zero. The operand, w by orbits, is never differentiated."""
+
+    name = "pixel_weights"
+    nside: int
+    nest: bool
+    skips_unseen = True
+
+    @classmethod
+    def checked(cls, nside: Any, nest: Any) -> PixelWeights:
+        nside, nest = integer("nside", nside, 1, MAX_NSIDE), flag("nest", nest)
+        if nest and nside & (nside - 1):
+            raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
+        return cls(nside, nest)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @cached_property
+    def source(self) -> Space:
+        return Space("f", (12 * self.nside**2,), False, f"nside={self.nside}")
+
+    @cached_property
+    def target(self) -> Space:
+        return self.source
+
+    @cached_property
+    def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
+        orbits = pixel_weights.first_orbit(self.nside, 2 * self.nside + 1)
+        return (Space("weights", (orbits,), False, f"nside={self.nside}"),)
+
+    @property
+    def transposed(self) -> PixelWeights:
+        return self
+
+    def workspace_bytes(self, tables: Tables, maps: int) -> int:
+        return 0
+
+    def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
+        source, target, maps, (weights,) = ends
+        args = pixel_weights.Weighting(source, weights, target, self.nside, self.nest)
+        return [tables.backend.each(pixel_weights.weigh, args, (self.source.size, 1, maps))]
