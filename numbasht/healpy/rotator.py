@@ -89,6 +89,8 @@ class Rotator(_Original):
         return _recast(_Original.get_inverse(self), Rotator)
 
     def __mul__(self, other: Any) -> Rotator:
+        # healpy looks its class up by name, which may have been set to this one.
+        other = _recast(other, Rotator) if isinstance(other, _Original) else other
         return _recast(_Original.__mul__(self, other), Rotator)
 
     def __rmul__(self, other: Any) -> Rotator:

@@ -82,6 +82,14 @@ def test_its_methods_serve_healpys_own_rotators(rng):
     assert_same(ours.Rotator.rotate_alm(rotator, alm), rotator.rotate_alm(alm))
 
 
+def test_it_may_take_the_place_of_healpys_class(monkeypatch):
+    own, older = ours.Rotator(rot=(1, 2, 3)), healpy.Rotator(rot=(40, 50, 0))
+    expected = [own * older, older * own, own.get_inverse()]
+    for module in healpy, healpy.rotator:
+        monkeypatch.setattr(module, "Rotator", ours.Rotator)
+    assert [own * older, older * own, own.get_inverse()] == expected
+
+
 def test_a_pickle_loads_in_a_new_process():
     script = """
         import pickle, sys
