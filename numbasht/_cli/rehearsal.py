@@ -22,6 +22,7 @@ from numbasht._backends.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD_ADJOINT
+from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
@@ -64,6 +65,9 @@ def everything(method: str) -> None:
     notebook(method)
     skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, method=method)
     healpy.map2alm(skies, gal_cut=10, method=method)
+    # Not through `use_pixel_weights`, which would store weights that no kernel has computed.
+    weighing = PixelWeights(_NSIDE, False)
+    dispatch(Call(weighing, method), skies, np.zeros(weighing.operands[0].shape))
     problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed")
     gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
     dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, as_double, indices, namespace
+from numbasht._arrays.namespace import Array, as_double, indices, namespace, take
 from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag
 from numbasht._geometry.problem import Problem, Space, make_problem
@@ -99,17 +99,32 @@ class Rotation(Operator):
         ]
 
     def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:
-        """-i ω·J on the 2d layout, where ω is the small rotation that comes before the given one."""
-        xp, L = namespace(array), self.problem.L
+        """-i ω·J, where ω is the small rotation that comes before the given one."""
+        xp, axes = namespace(array), (..., *[None] * len(self.source.shape))
         order, sign = ((2, 1, 0), -1) if self.backwards else ((0, 1, 2), 1)
         (_, beta, gamma), (d_alpha, d_beta, d_gamma) = (
-            [sign * angles[..., which, :].sum(-1)[..., None, None] for which in order]
+            [sign * angles[..., which, :].sum(-1)[axes] for which in order]
             for (angles,) in (operands, changes)
         )
         about_z = d_gamma + xp.cos(beta) * d_alpha
         across = xp.exp(-1j * gamma) * (1j * d_beta - xp.sin(beta) * d_alpha) / 2  # (ω_x + i ω_y) / 2
-        l, m = as_double(indices(0, L, array))[:, None], indices(1 - L, L, array)
-        flm = xp.where(abs(m) <= l, array, 0)
-        ladder = xp.sqrt(((l + m) * (l - m + 1)).clip(0))  # between m - 1 and m
-        raised, lowered = ladder * xp.roll(flm, 1, -1), xp.roll(ladder * flm, -1, -1)
-        return -1j * (about_z * m * flm + across.conj() * raised + across * lowered)
+        l, m, counts, below, flm, above = self._neighbours(array)
+        raised = xp.sqrt(((l + m) * (l - m + 1)).clip(0)) * below
+        lowered = xp.sqrt(((l - m) * (l + m + 1)).clip(0)) * above
+        return -1j * counts * (about_z * m * flm + across.conj() * raised + across * lowered)
+
+    def _neighbours(self, array: Array) -> tuple[Array, ...]:
+        """Each entry's l and m, how often the array counts it, and the coefficients at m - 1, m and m + 1."""
+        xp, L = namespace(array), self.problem.L
+        if not self.problem.packed:
+            l, m = as_double(indices(0, L, array))[:, None], indices(1 - L, L, array)
+            flm = xp.where(abs(m) <= l, array, 0)
+            return l, m, 1, xp.roll(flm, 1, -1), flm, xp.roll(flm, -1, -1)
+        at, orders = indices(0, self.source.size, array), indices(0, L, array)
+        firsts = (L - orders).cumsum(0) - (L - orders)
+        m = xp.searchsorted(firsts, at, side="right") - 1
+        counts = 1 + (m > 0) * int(self.backwards)  # a transpose's entries stand for -m too
+        flm = xp.where(m > 0, array, array.real + 0j) / counts
+        above = take(flm, at + L - 1 - m)
+        below = xp.where(m > 0, take(flm, (at - L + m).clip(0)), -above.conj())
+        return as_double(at - firsts[m] + m), m, counts, below, flm, above

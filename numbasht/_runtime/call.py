@@ -21,6 +21,7 @@ from numbasht._arrays.memory import is_instance, is_single
 from numbasht._checks import choice, integer, warn
 from numbasht._operators.base import Direction, Operator
 from numbasht._operators.marks import Marks
+from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.rotation import Rotation
 from numbasht._operators.spherical import Harmonic
@@ -32,7 +33,9 @@ Result = TypeVar("Result")
 FORMAT = 2
 _UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction
 DTYPES = {True: "float32", False: "float64", None: None}
-OPERATORS: dict[str, Any] = {each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks)}
+OPERATORS: dict[str, Any] = {
+    each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks, PixelWeights)
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
 from numbasht._operators.marks import Marks
+from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection, strided, timing
@@ -67,6 +68,7 @@ def launches(card):
             Product.checked(given="left", wanted="matrix", **PRODUCT),
             Product.checked(given="matrix", wanted="left", **PRODUCT),
             Marks(5),
+            PixelWeights(2, True),
         ):
             operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
         packed = make_problem(4, 0, 2, "healpix", layout="packed")
