@@ -114,7 +114,7 @@ def _value_index(args: Interpolation, point: int, map_index: int) -> int:
 
 @inline
 def _fetch_ahead(args: Interpolation, point: int, map_index: int) -> None:
-    """A later point's value, and some of the next tile's cells. They follow no pattern that a CPU could see."""
+    """A later point's value, and some of the next tile's cells, which a CPU cannot foresee."""
     cells, values, later = args.cells, args.values, min(point + _AHEAD, args.points.size - 1)
     place, at = load(args.points.places, later), _value_index(args, later, map_index)
     corner = cell_of(place.real) * cells.stride + min(cell_of(place.imag) + PATCH - 8, 2 * cells.rings)

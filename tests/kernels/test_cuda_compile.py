@@ -17,6 +17,7 @@ from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
 from numbasht._operators.marks import Marks
 from numbasht._operators.objective import Objective
+from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.spherical import Harmonic, SphereTables
 from numbasht._runtime import selection, strided, timing
@@ -73,6 +74,7 @@ def launches(card):
             Product.checked(given="left", wanted="matrix", **PRODUCT),
             Product.checked(given="matrix", wanted="left", **PRODUCT),
             Marks(5),
+            PixelWeights(2, True),
         ):
             operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
         packed = make_problem(4, 0, 2, "healpix", layout="packed")
