@@ -1,0 +1,137 @@
+"""A mask's mode-coupling matrices, which are linear in its spectrum. See `kernels/cpu/coupling.py`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numbasht._backends.base import Backend, Launch
+from numbasht._backends.cpu.teams import Tasks
+from numbasht._checks import MAX_L, flag, integer
+from numbasht._geometry.problem import Space, make_problem
+from numbasht._operators.base import Ends, Operator
+from numbasht.kernels.binding import Kernel, Memory
+from numbasht.kernels.cpu import coupling
+
+
+class CouplingTables:
+    """For a band limit that is padded to `side`, and spins s >= t."""
+
+    def __init__(self, side: int, s: int, t: int, backend: Backend) -> None:
+        self.side, self.s, self.t, self.backend = side, s, t, backend
+        self.sweeps = (s - t) // 2 + t
+
+    @cached_property
+    def factors(self) -> list[Memory]:
+        """The kernels' `epsilons`, `seeds` and `norms`."""
+        l, base = np.arange(2.0 * self.side), (self.s - self.t) % 2
+        epsilons = np.sqrt((l * l - base).clip(0) / abs(4 * l * l - 1))
+        seeds = np.sqrt(1.5 * l * (l + 1) / (2 * l + 1) if base else 2 * l + 1) / (4 * np.pi)
+        return [self.backend.upload(each) for each in (epsilons, seeds, np.sqrt(2 * l[: self.side] + 1))]
+
+    @cached_property
+    def rotations(self) -> coupling.Rotations:
+        backend = self.backend
+        args = coupling.Rotations(backend.table(16 * self.side * self.sweeps), self.side, self.s, self.t)
+        if self.sweeps:
+            backend.fill_tables([backend.each(coupling.fill_rotations, args, (self.side, self.sweeps, 1))])
+        return args
+
+
+@dataclass(frozen=True)
+class Coupling(Operator):
+    """From `degrees` of a mask's spectrum to its matrices for the spins s >= t, or the transpose of that."""
+
+    name = "coupling"
+    problem = make_problem(1)  # it has no choice of device or configuration to make
+    L: int
+    degrees: int
+    s: int
+    t: int
+    backwards: bool = False
+
+    @classmethod
+    def checked(cls, L: Any, degrees: Any, s: Any, t: Any, backwards: Any = False) -> Coupling:
+        L = integer("L", L, 1, MAX_L)
+        t, s = sorted(integer("each of spins", spin, 0, L - 1) for spin in (s, t))
+        return cls(L, integer("degrees", degrees, 1), s, t, flag("backwards", backwards))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def _parts(self) -> int:
+        return 2 if self.t else 1
+
+    @property
+    def _side(self) -> int:
+        return -(-self.L // coupling.WIDTH) * coupling.WIDTH
+
+    @cached_property
+    def _spaces(self) -> tuple[Space, Space]:
+        shape = (2, self.L, self.L) if self.t else (self.L, self.L)
+        return Space("mask_cl", (self.degrees,), False, "its length"), Space("M", shape, False, f"L={self.L}")
+
+    @property
+    def source(self) -> Space:
+        return self._spaces[self.backwards]
+
+    @property
+    def target(self) -> Space:
+        return self._spaces[not self.backwards]
+
+    @property
+    def transposed(self) -> Coupling:
+        return replace(self, backwards=not self.backwards)
+
+    @property
+    def tables_key(self) -> Hashable:
+        return self.name, self._side, self.s, self.t
+
+    def make_tables(self, backend: Backend) -> CouplingTables:
+        if backend.ordinal is not None:
+            raise ValueError("mask_cl must be a host array, as coupling matrices are computed on the CPU")
+        return CouplingTables(self._side, self.s, self.t, backend)
+
+    def _threads(self, maps: int) -> int:
+        return min(maps * self._side // coupling.WIDTH, os.cpu_count() or 1)
+
+    def _buffers(self, maps: int) -> dict[str, int]:
+        side = self._side
+        return {
+            "panels": 8 * maps * self._parts * coupling.matrix_size(side),
+            "rows": 16 * maps * coupling.row_size(side),
+            "scratch": 8 * self._threads(maps) * self._parts * side * coupling.WIDTH,
+        }
+
+    def workspace_bytes(self, tables: CouplingTables, maps: int) -> int:
+        return sum(self._buffers(maps).values())
+
+    def missing_table_bytes(self, tables: CouplingTables) -> int:
+        return 0 if tables.backend.table_bytes else 8 * tables.side * (5 + 2 * tables.sweeps)
+
+    def launches(self, tables: CouplingTables, ends: Ends) -> list[Launch]:
+        backend, maps, sizes = tables.backend, ends.maps, self._buffers(ends.maps)
+        spectra, matrices = (ends.target, ends.source) if self.backwards else (ends.source, ends.target)
+        memory = [*(backend.workspace(name, nbytes) for name, nbytes in sizes.items()), *tables.factors]
+        args = coupling.Coupling._make(
+            [spectra, matrices, *memory, tables.rotations, self.L, self.degrees, self._parts]
+        )
+        panels, entries = maps * self._side // coupling.WIDTH, sizes["panels"] // 8
+        stages: list[Launch] = [
+            Tasks(Kernel(factory, (self.backwards,)), args, count, nanoseconds * entries, self._threads(maps))
+            for factory, count, nanoseconds in (
+                (coupling.recur, maps, 1.0),
+                (coupling.mirror, panels, 1.0),
+                (coupling.sweep_columns, panels, 0.3 * tables.sweeps),
+                (coupling.sweep_rows, panels, 3.0 + 0.3 * tables.sweeps),
+            )
+        ]
+        touch = backend.first_touch(args.panels, sizes["panels"])
+        return touch + (stages[::-1] if self.backwards else stages)
