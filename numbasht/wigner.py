@@ -14,7 +14,18 @@ from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime.call import cached_call
 
-__all__ = ["forward", "inverse"]
+__all__ = [
+    "forward",
+    "forward_jax",
+    "forward_jax_ssht",
+    "forward_numpy",
+    "forward_torch",
+    "inverse",
+    "inverse_jax",
+    "inverse_jax_ssht",
+    "inverse_numpy",
+    "inverse_torch",
+]
 
 
 def forward(
@@ -108,3 +119,88 @@ def inverse(
     """
     sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
     return dispatch(cached_call("wigner", method, direction=INVERSE, dtype=dtype, **sizes), flmn)
+
+
+def forward_numpy(
+    f: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+) -> Any:
+    """`forward` with ``method="cpu"``."""
+    return forward(f, L, N, nside, sampling, "numpy", reality, L_lower=L_lower)
+
+
+def inverse_numpy(
+    flmn: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+) -> Any:
+    """`inverse` with ``method="cpu"``."""
+    return inverse(flmn, L, N, nside, sampling, "numpy", reality, L_lower=L_lower)
+
+
+def forward_jax(
+    f: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+) -> Any:
+    """`forward` with ``method="auto"``. It has the name `forward_torch` too."""
+    return forward(f, L, N, nside, sampling, "jax", reality, L_lower=L_lower)
+
+
+def inverse_jax(
+    flmn: Any,
+    L: int,
+    N: int,
+    nside: int | None = None,
+    sampling: str = "mw",
+    reality: bool = False,
+    precomps: Any = None,
+    L_lower: int = 0,
+) -> Any:
+    """`inverse` with ``method="auto"``. It has the name `inverse_torch` too."""
+    return inverse(flmn, L, N, nside, sampling, "jax", reality, L_lower=L_lower)
+
+
+def forward_jax_ssht(
+    f: Any,
+    L: int,
+    N: int,
+    L_lower: int = 0,
+    sampling: str = "mw",
+    reality: bool = False,
+    _ssht_backend: int = 1,
+) -> Any:
+    """`forward_jax`, with its arguments in another order."""
+    return forward_jax(f, L, N, None, sampling, reality, L_lower=L_lower)
+
+
+def inverse_jax_ssht(
+    flmn: Any,
+    L: int,
+    N: int,
+    L_lower: int = 0,
+    sampling: str = "mw",
+    reality: bool = False,
+    _ssht_backend: int = 1,
+) -> Any:
+    """`inverse_jax`, with its arguments in another order."""
+    return inverse_jax(flmn, L, N, None, sampling, reality, L_lower=L_lower)
+
+
+forward_torch, inverse_torch = forward_jax, inverse_jax

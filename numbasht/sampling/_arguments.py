@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from numbasht._arrays.door import host_array
 from numbasht._arrays.namespace import Array, as_complex
 from numbasht._checks import MAX_L, MAX_NSIDE, integer
 from numbasht._geometry.grids import make_grid
+from numbasht._geometry.rings import Floats
 
 
 def band_limit(value: object, name: str = "L") -> int:
@@ -20,6 +22,14 @@ def grid_arguments(sampling: str, L: int | None, nside: int | None) -> tuple[str
         if len(make_grid(sampling, L, nside).shape) > 1:
             raise ValueError(f"L must be given for sampling {sampling}; got None")
     return sampling, band_limit(L), nside
+
+
+def real_numbers(name: str, value: object) -> Floats:
+    """A number or an array of them, in double precision on the host."""
+    array = host_array(name, value)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must be real; got dtype {array.dtype}")
+    return array.astype(float)
 
 
 def coefficients(name: str, value: object, shape: tuple[int, ...]) -> Array:

@@ -9,16 +9,17 @@ array of the same kind on the same device: complex64 from single precision, and 
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from numbasht._arrays.namespace import Array, constant, device_of, namespace, take
-from numbasht._checks import MAX_NSIDE, integer
+from numbasht._checks import MAX_NSIDE, angle, choice, flag, integer
 from numbasht._geometry.grids import make_grid
 from numbasht._geometry.rings import Floats, Integers
-from numbasht.sampling._arguments import band_limit, coefficients, grid_arguments
+from numbasht.sampling._arguments import band_limit, coefficients, grid_arguments, real_numbers
 
 __all__ = [
     "elm2ind",
@@ -28,14 +29,23 @@ __all__ = [
     "flm_2d_to_hp",
     "flm_hp_to_2d",
     "flm_shape",
+    "ftm_shape",
+    "hp_ang2pix",
     "hp_getidx",
     "ind2elm",
+    "lm2lm_hp",
     "ncoeff",
     "nphi_equiang",
+    "nphi_equitorial_band",
     "nphi_ring",
     "ntheta",
+    "ntheta_extension",
+    "p2phi_equiang",
+    "p2phi_ring",
     "phis_equiang",
     "phis_ring",
+    "ring_phase_shift_hp",
+    "t2theta",
     "thetas",
 ]
 
@@ -73,6 +83,43 @@ def thetas(L: int | None = None, sampling: str = "mw", nside: int | None = None)
     return make_grid(*grid_arguments(sampling, L, nside)).thetas
 
 
+def t2theta(t: int | Integers, L: int | None = None, sampling: str = "mw", nside: int | None = None) -> Any:
+    """The colatitude of ring `t`, or of an array of rings: ``thetas(L, sampling, nside)[t]``.
+
+    Examples
+    --------
+    >>> print(np.degrees(t2theta(1, L=3)))
+    108.0
+    """
+    every, rings = thetas(L, sampling, nside), real_numbers("t", t)
+    if not np.isin(rings, np.arange(len(every))).all():
+        raise ValueError(f"t must hold whole numbers from 0 to {len(every) - 1}; got {t}")
+    return every[rings.astype(int)]
+
+
+def ntheta_extension(L: int, sampling: str = "mw") -> int:
+    """The number of points round a whole meridian, on "mw" or "mwss".
+
+    Examples
+    --------
+    >>> ntheta_extension(4), ntheta_extension(4, "mwss")
+    (7, 8)
+    """
+    return nphi_equiang(L, choice("sampling", sampling, ("mw", "mwss")))
+
+
+def ftm_shape(L: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, int]:
+    """The shape in which s2fft holds ring modes: a row for each ring, and 2L - 1 or 2L columns.
+
+    Examples
+    --------
+    >>> ftm_shape(4), ftm_shape(4, "healpix", nside=2)
+    ((4, 7), (7, 8))
+    """
+    shape = f_shape(L, sampling, nside)
+    return ntheta(L, sampling, nside), shape[1] if len(shape) == 2 else 2 * band_limit(L)
+
+
 def nphi_equiang(L: int, sampling: str = "mw") -> int:
     """The number of samples on every ring. For HEALPix, see `nphi_ring`.
 
@@ -100,6 +147,28 @@ def phis_equiang(L: int, sampling: str = "mw") -> Floats:
     return _longitudes(nphi_equiang(L, sampling), shifted=False)
 
 
+def p2phi_equiang(L: int, p: int | Integers, sampling: str = "mw") -> Any:
+    """The longitude of sample `p` on every ring, or of an array of samples.
+
+    Examples
+    --------
+    >>> print(np.degrees(p2phi_equiang(2, 1, "mwss")))
+    90.0
+    """
+    return _longitudes(nphi_equiang(L, sampling), False, real_numbers("p", p))
+
+
+def nphi_equitorial_band(nside: int) -> int:
+    """The number of pixels on HEALPix's longest rings. The spelling is s2fft's.
+
+    Examples
+    --------
+    >>> nphi_equitorial_band(2)
+    8
+    """
+    return 4 * integer("nside", nside, 1, MAX_NSIDE)
+
+
 def nphi_ring(t: int, nside: int | None = None) -> int:
     """The number of pixels on HEALPix ring `t`, which counts from 0 in the north.
 
@@ -120,6 +189,57 @@ def phis_ring(t: int, nside: int) -> Floats:
     array([ 45., 135., 225., 315.])
     """
     return _longitudes(*_healpix_ring(t, nside))
+
+
+def p2phi_ring(t: int, p: int | Integers, nside: int) -> Any:
+    """The longitude of pixel `p` on HEALPix ring `t`, or of an array of pixels.
+
+    Examples
+    --------
+    >>> print(np.degrees(p2phi_ring(0, 1, nside=2)))
+    135.0
+    """
+    return _longitudes(*_healpix_ring(t, nside), real_numbers("p", p))
+
+
+def ring_phase_shift_hp(L: int, t: int, nside: int, forward: bool = False, reality: bool = False) -> Any:
+    """exp(imφ) at the first pixel of HEALPix ring `t`, or with `forward` its conjugate.
+
+    The orders run up to L - 1, from 0 with `reality` and otherwise from 1 - L.
+
+    Examples
+    --------
+    >>> np.angle(ring_phase_shift_hp(2, 0, nside=2), deg=True).round(12)
+    array([-45.,   0.,  45.])
+    """
+    L = band_limit(L)
+    m = np.arange(0 if flag("reality", reality) else 1 - L, L)
+    return np.exp((-1j if flag("forward", forward) else 1j) * m * p2phi_ring(t, 0, nside))
+
+
+def hp_ang2pix(nside: int, theta: float, phi: float) -> int:
+    """The HEALPix pixel, in RING order, that holds one point. For arrays, use `healpy.ang2pix`.
+
+    Examples
+    --------
+    >>> hp_ang2pix(2, 0.1, 2.0)
+    1
+    """
+    nside, theta = integer("nside", nside, 1, MAX_NSIDE), angle("theta", theta)
+    if not 0 <= theta <= math.pi:
+        raise ValueError(f"theta must be from 0 to π; got {theta}")
+    z, quadrants = math.cos(theta), angle("phi", phi) / (math.pi / 2) % 4
+    # Pixels' edges are two families of lines. Count those of each that lie before the point.
+    if abs(z) <= 2 / 3:
+        rising, falling = (math.floor(nside * (quadrants + 0.5 + slope * z)) for slope in (-0.75, 0.75))
+        t = 2 * nside - 1 + rising - falling
+    else:
+        from_pole = nside * math.sqrt(6) * math.sin(min(theta, math.pi - theta) / 2)
+        t = int(from_pole * (quadrants % 1)) + int(from_pole * (1 - quadrants % 1))
+        t = t if z > 0 else 4 * nside - 2 - t
+    length, shifted = _healpix_ring(t, nside)
+    p = (rising + falling + 2 - nside - shifted) // 2 if abs(z) <= 2 / 3 else int(quadrants * length / 4)
+    return int(_last_grid("healpix", 1, nside).lengths[:t].sum()) + p % length
 
 
 def flm_shape(L: int) -> tuple[int, int]:
@@ -292,6 +412,17 @@ def flm_hp_to_2d(flm_hp: Array, L: int) -> Array:
     return _fill_triangle([flm_hp, mirrored], np.arange(L), hp_getidx(L, 0, abs(m)) + size * (m < 0))
 
 
+def lm2lm_hp(flm: Array, L: int) -> Array:
+    """Convert the coefficients of a real map from the 1-D layout to healpy's.
+
+    Examples
+    --------
+    >>> lm2lm_hp([1, 3j, 2, 3j], 2)
+    array([1.+0.j, 2.+0.j, 0.+3.j])
+    """
+    return flm_2d_to_hp(flm_1d_to_2d(coefficients("flm", flm, (ncoeff(L),)), L), L)
+
+
 def _gather_runs(flm_2d: Array, starts: Integers, lengths: Integers, step: int) -> Array:
     """Runs of entries `step` apart in the flattened 2-D layout, end to end."""
     *batch, L, width = flm_2d.shape
@@ -314,8 +445,8 @@ def _fill_triangle(parts: list[Array], by_degree: Array, by_order: Array) -> Arr
         return take(source, index)
 
 
-def _longitudes(count: int, shifted: bool) -> Floats:
-    return np.pi * (2.0 * np.arange(count) + shifted) / count
+def _longitudes(count: int, shifted: bool, samples: Floats | None = None) -> Floats:
+    return np.pi * (2.0 * (np.arange(count) if samples is None else samples) + shifted) / count
 
 
 # Scripts ask about each ring in turn.

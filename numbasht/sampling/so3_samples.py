@@ -6,11 +6,22 @@ are those of `s2_samples`.
 
 from __future__ import annotations
 
+from typing import Any
+
 from numbasht._arrays.namespace import Array
+from numbasht._geometry.rings import Integers
 from numbasht.sampling import s2_samples
 from numbasht.sampling._arguments import band_limit, coefficients
 
-__all__ = ["f_shape", "flmn_1d_to_3d", "flmn_3d_to_1d", "flmn_shape"]
+__all__ = [
+    "elmn2ind",
+    "f_shape",
+    "flmn_1d_to_3d",
+    "flmn_3d_to_1d",
+    "flmn_shape",
+    "flmn_shape_1d",
+    "fnab_shape",
+]
 
 
 def f_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, ...]:
@@ -33,6 +44,39 @@ def flmn_shape(L: int, N: int) -> tuple[int, int, int]:
     (3, 4, 7)
     """
     return (2 * band_limit(N, "N") - 1, *s2_samples.flm_shape(L))
+
+
+def flmn_shape_1d(L: int, N: int) -> int:
+    """The length of the 1-D layout.
+
+    Examples
+    --------
+    >>> flmn_shape_1d(4, 2)
+    48
+    """
+    return flmn_shape(L, N)[0] * s2_samples.ncoeff(L)
+
+
+def fnab_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, int, int]:
+    """`s2_samples.ftm_shape` for each of the 2N - 1 values of n.
+
+    Examples
+    --------
+    >>> fnab_shape(4, 2, "mwss")
+    (3, 5, 8)
+    """
+    return (2 * band_limit(N, "N") - 1, *s2_samples.ftm_shape(L, sampling, nside))
+
+
+def elmn2ind(el: int | Integers, m: int | Integers, n: int | Integers, L: int, N: int) -> Any:
+    """The index of (`el`, `m`, `n`) in the 1-D layout. Any of the three may be an array.
+
+    Examples
+    --------
+    >>> elmn2ind(2, -1, 0, L=4, N=2)
+    21
+    """
+    return (band_limit(N, "N") - 1 + n) * s2_samples.ncoeff(L) + s2_samples.elm2ind(el, m)
 
 
 def flmn_3d_to_1d(flmn_3d: Array, L: int, N: int) -> Array:

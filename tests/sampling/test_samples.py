@@ -126,11 +126,70 @@ def test_weights_integrate_powers_of_the_cosine(sampling, L):
         assert_allclose(integrals, 4 * np.pi / (powers + 1) * (powers % 2 == 0), rtol=0, atol=2e-14)
 
 
+@pytest.mark.parametrize("module", [s2_samples, so3_samples])
+def test_no_function_of_s2fft_is_missing(module):
+    theirs = pytest.importorskip(module.__name__.replace("numbasht", "s2fft"))
+    assert [name for name, _ in inspect.getmembers(theirs, inspect.isfunction) if name[0] != "_"] == sorted(
+        module.__all__
+    )
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_the_small_helpers_match_s2fft(sampling):
+    L, nside = 7, 3
+    assert_like_s2fft(s2_samples.ftm_shape, L, sampling, nside)
+    assert_like_s2fft(so3_samples.fnab_shape, L, 3, sampling, nside)
+    if sampling != "gl":  # which s2fft refuses
+        rings = np.arange(s2_samples.ntheta(L, sampling, nside), dtype=float)[::-1]
+        assert_like_s2fft(s2_samples.t2theta, rings, L, sampling, nside, tolerance=1e-15)
+    if sampling != "healpix":
+        assert_like_s2fft(s2_samples.p2phi_equiang, L, np.array([3, -1, 0.5, 40]), sampling, tolerance=1e-15)
+    if sampling in ("mw", "mwss"):
+        assert_like_s2fft(s2_samples.ntheta_extension, L, sampling)
+
+
+def test_the_small_healpix_helpers_match_s2fft():
+    assert_like_s2fft(s2_samples.nphi_equitorial_band, 3)
+    assert_like_s2fft(s2_samples.lm2lm_hp, coefficients_for(s2_samples.flm_1d_to_2d)[0], 4)
+    for t in range(11):
+        assert_like_s2fft(s2_samples.p2phi_ring, t, np.array([2, 0, 3]), 3, tolerance=1e-15)
+        for forward, reality in np.ndindex(2, 2):
+            assert_like_s2fft(s2_samples.ring_phase_shift_hp, 6, t, 3, forward, reality, tolerance=4e-15)
+
+
+@pytest.mark.parametrize("nside", [1, 2, 3, 64])
+def test_a_points_pixel_is_healpys(rng, nside):
+    healpy = pytest.importorskip("healpy")
+    points = [*zip(np.arccos(rng.uniform(-1, 1, 500)), rng.uniform(-7, 14, 500), strict=True)]
+    points += [(0.0, 0.0), (np.pi, 5.0), (1e-9, 2.0)]
+    assert [s2_samples.hp_ang2pix(nside, *each) for each in points] == [
+        healpy.ang2pix(nside, *each) for each in points
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "name"),
+    [
+        (s2_samples.t2theta, (-1, 4), "t"),
+        (s2_samples.t2theta, ([0, 1.5], 4), "t"),
+        (s2_samples.p2phi_ring, (0, 1j, 4), "p"),
+        (s2_samples.ntheta_extension, (4, "gl"), "sampling"),
+        (s2_samples.hp_ang2pix, (4, 90.0, 0.0), "theta"),
+        (s2_samples.lm2lm_hp, (np.ones(5), 2), "flm"),
+    ],
+)
+def test_the_small_helpers_name_a_bad_argument(function, arguments, name):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        function(*arguments)
+
+
 def test_indices_match_s2fft():
     L = 6
     assert_like_s2fft(s2_samples.ncoeff, L)
     assert_like_s2fft(s2_samples.flm_shape, L)
     assert_like_s2fft(so3_samples.flmn_shape, L, 3)
+    assert_like_s2fft(so3_samples.flmn_shape_1d, L, 3)
+    assert_like_s2fft(so3_samples.elmn2ind, 4, -3, np.arange(-2, 3), L, 3)
     for index in range(L * L):
         l, m = s2_samples.ind2elm(index)
         assert type(l) is type(m) is int
