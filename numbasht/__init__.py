@@ -15,16 +15,20 @@ from numbasht._s2fft_aliases import (
     inverse_jax,
     inverse_numpy,
 )
+from numbasht._s2fft_aliases.paths import base_transforms, precompute_transforms, recursions, transforms
 from numbasht._threads import set_num_threads
 from numbasht._transforms import forward, inverse
 from numbasht._version import __version__
+from numbasht.utils._coupling import coupling_matrix
 from numbasht.utils.rotation import rotate_flms
 
 __all__ = [
     "Plan",
     "Solution",
     "__version__",
+    "base_transforms",
     "clear_cache",
+    "coupling_matrix",
     "forward",
     "forward_jax",
     "forward_numpy",
@@ -37,10 +41,13 @@ __all__ = [
     "inverse",
     "inverse_jax",
     "inverse_numpy",
+    "precompute_transforms",
+    "recursions",
     "rotate_flms",
     "sampling",
     "set_num_threads",
     "show_config",
+    "transforms",
     "utils",
     "wigner",
 ]

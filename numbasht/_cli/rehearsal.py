@@ -22,6 +22,7 @@ from numbasht._backends.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD_ADJOINT
+from numbasht._operators.coupling import Coupling
 from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
@@ -75,6 +76,8 @@ def everything(method: str) -> None:
     rotate_flms(flm, _L, (0.1, 0.2, 0.3), method=method)
     f = wigner.inverse(np.stack(3 * [flm]), _L, 2, method=method)
     wigner.forward(np.ones(f.shape), _L, 2, method=method)
+    for coupling in Coupling(_L, _L, 2, 2), Coupling(_L, _L, 2, 2).transposed:
+        dispatch(Call(coupling, "cpu"), np.ones(coupling.source.shape))
     backend = plan._tables.backend
     spare = backend.allocate(1 << 12)
     strided.gatherer(backend, plan._problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(

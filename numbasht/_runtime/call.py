@@ -20,6 +20,7 @@ import numpy as np
 from numbasht._arrays.memory import is_instance, is_single
 from numbasht._checks import choice, integer, warn
 from numbasht._operators.base import Direction, Operator
+from numbasht._operators.coupling import Coupling
 from numbasht._operators.marks import Marks
 from numbasht._operators.products import Product
 from numbasht._operators.rotation import Rotation
@@ -32,7 +33,9 @@ Result = TypeVar("Result")
 FORMAT = 2
 _UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction
 DTYPES = {True: "float32", False: "float64", None: None}
-OPERATORS: dict[str, Any] = {each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks)}
+OPERATORS: dict[str, Any] = {
+    each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks, Coupling)
+}
 
 
 @dataclass(frozen=True, eq=False)
