@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.grids import Grid, Tabulated, make_grid
+from numbasht._geometry.grids import RingGrid, Tabulated
 from numbasht._geometry.problem import make_problem
 from numbasht._geometry.rings import Floats
+from numbasht._geometry.samplings import make_grid
 from numbasht._operators.base import FORWARD, INVERSE, Direction
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.call import Call, constant_when_compiled
@@ -41,7 +42,7 @@ def _effort(nside: int) -> tuple[int, int, float]:
     return 3 * nside, 96 if nside <= 256 else 64, 1e-10
 
 
-def _northern_rings(nside: int, longest: int) -> Grid:
+def _northern_rings(nside: int, longest: int) -> RingGrid:
     """With the weights of the whole sphere. Rings are cut down to `longest` pixels, which weigh more."""
     whole = make_grid("healpix", 1, nside)
     lengths = np.minimum(whole.lengths, longest)
@@ -72,9 +73,10 @@ def computed(nside: int, placement: str) -> Floats:
     free = np.flatnonzero((m % 4 == 0) & (l % 2 == 0))
     counts, alm = np.where(m[free], 2.0, 1.0), np.zeros(m.size, complex)
 
-    def call(grid: Grid, direction: Direction) -> Call:
+    def call(grid: RingGrid, direction: Direction) -> Call:
         return Call(
-            Harmonic(make_problem(lmax + 1, sampling=grid, layout="packed", mmax=mmax), direction), placement
+            Harmonic(make_problem(lmax + 1, grid=grid.description, layout="packed", mmax=mmax), direction),
+            placement,
         )
 
     def synthesised(by: Call, x: Floats) -> Floats:
