@@ -1,0 +1,69 @@
+"""Rotate coefficients into another array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numbasht._checks import angle, integer
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._runtime.call import cached_call
+from numbasht.ducc0._arguments import Values, check_output, source_array, threads
+from numbasht.ducc0._layouts import checked_lmax
+from numbasht.grids._coordinates import in_units
+
+
+def _size(lmax: int, name: str, mmax: Any) -> int:
+    mmax = lmax if mmax is None else integer(name, mmax, 0, lmax)
+    return (mmax + 1) * (2 * lmax + 2 - mmax) // 2
+
+
+def rotate_alm(
+    alm: Any,
+    lmax: int,
+    psi: float,
+    theta: float,
+    phi: float,
+    nthreads: int = 1,
+    *,
+    mmax_in: int | None = None,
+    mmax_out: int | None = None,
+    out: Any = None,
+) -> Values:
+    """Rotate by `psi` about z, by `theta` about y, and then by `phi` about z, in radians about fixed axes.
+
+    Parameters
+    ----------
+    alm : complex array
+        ``(..., entries)``, in healpy's order. The imaginary parts at m = 0 count as zero.
+    mmax_in, mmax_out : int, optional
+        The highest order in `alm`, and in the result. Both default to `lmax`.
+    out : array, optional
+        For the result. It may be `alm`.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht
+    >>> print(numbasht.ducc0.sht.rotate_alm([0, np.sqrt(2), 0], 1, 0, np.pi / 2, 0).real.round(12) + 0)
+    [ 0.  0. -1.]
+    """
+    named = ("phi", phi), ("theta", theta), ("psi", psi)
+    angles = np.array([(angle(name, in_units(name, value, "rad")), 0.0) for name, value in named])
+    alm, lmax = source_array("alm", alm, True), checked_lmax(lmax)
+    given, wanted = _size(lmax, "mmax_in", mmax_in), _size(lmax, "mmax_out", mmax_out)
+    if alm.shape[-1:] != (given,):
+        raise ValueError(f"alm must have shape (..., {given}) for this lmax and mmax_in; got {alm.shape}")
+    batch, whole = alm.shape[:-1], _size(lmax, "mmax", lmax)
+    if out is not None:
+        check_output("out", out, alm.dtype)
+        if out.shape != (*batch, wanted):
+            raise ValueError(f"out must have shape {(*batch, wanted)}; got {out.shape}")
+    if given < whole:
+        alm = np.concatenate([alm, np.zeros((*batch, whole - given), alm.dtype)], axis=-1)
+    with threads(nthreads):
+        rotated = dispatch(cached_call("rotation", "auto", L=lmax + 1, layout="packed"), alm, angles)
+    if out is None:
+        return rotated if wanted == whole else rotated[..., :wanted].copy()
+    np.asarray(out)[...] = rotated[..., :wanted]
+    return out
