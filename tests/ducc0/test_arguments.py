@@ -185,6 +185,15 @@ def test_the_gradient_has_spin_one_whatever_is_given(rng):
     assert np.array_equal(*(sht.synthesis_general(**keywords, spin=spin) for spin in (1, 2)))
 
 
+def test_analysis_takes_unseen_for_zero(rng):
+    keywords = valid(rng, "analysis_2d")[0] | {"alm": None}
+    results = []
+    for value in 0, numbasht.healpy.UNSEEN:
+        keywords["map"][0, 1, 2] = value
+        results.append(sht.analysis_2d(**keywords))
+    assert np.array_equal(*results)
+
+
 @pytest.mark.parametrize(("nthreads", "expected"), [(0, 3), (1, 1), (2, 2), (64, 3)])
 def test_nthreads_is_a_limit(rng, monkeypatch, nthreads, expected):
     seen = []
