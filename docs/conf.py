@@ -15,7 +15,18 @@ exclude_patterns = [".*", "build"]
 
 # Here, and not in the README, where a forge would show it as code.
 CONTENTS = {
-    "Using it": ["conventions", "s2fft", "healpy", "wigner", "jax", "pytorch", "dask", "fitting", "runtime"],
+    "Using it": [
+        "conventions",
+        "s2fft",
+        "healpy",
+        "ducc0",
+        "wigner",
+        "jax",
+        "pytorch",
+        "dask",
+        "fitting",
+        "runtime",
+    ],
     "Notebooks": [
         "notebooks/first_transform",
         "notebooks/cmb_analysis",

@@ -1,6 +1,6 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
-from numbasht import grids, healpy, sampling, utils, wigner
+from numbasht import ducc0, grids, healpy, sampling, utils, wigner
 from numbasht._cli.info import show_config
 from numbasht._plan import Plan, Solution
 from numbasht._runtime.plans import clear_cache
@@ -26,6 +26,7 @@ __all__ = [
     "Solution",
     "__version__",
     "clear_cache",
+    "ducc0",
     "evaluate",
     "forward",
     "forward_jax",

@@ -98,7 +98,7 @@ class Equiangular(Rectangular):
     def quadrature(self, L: int) -> Quadrature:
         from scipy.fft import next_fast_len
 
-        if not self.circle.shifted and len(self.rings) >= 2 * L:
+        if self.circle.on_pole.sum() == 2 and len(self.rings) >= 2 * L:
             return Quadrature(self.rings, self.weights)
         fine = Circle(4 * next_fast_len(L), False)
         return self._resampled(fine, fine.points // 2, np.zeros((2, fine.ring_count)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from numbasht._backends import recycling
 from numbasht._backends.base import Backend
@@ -14,13 +14,26 @@ from numbasht._runtime import selection
 from numbasht._runtime.call import Call
 from numbasht._threads import new_lock
 
+Result = TypeVar("Result")
+
 _HOST_BYTES = 4 << 30
 _GPU_SHARE = 8  # an eighth of the card
 _MOST_ENTRIES = 128
 
 _entries: dict[str, Tables] = {}  # least recently used first
 _of_plans: dict[str, list[weakref.ref[Tables]]] = {}
+_memos: list[Any] = []
 _lock = new_lock()
+
+
+def remembered(count: int) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """An `lru_cache` that `clear_cache` empties."""
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        _memos.append(memo := lru_cache(count)(function))
+        return memo
+
+    return decorate
 
 
 def _default_limit(backends: list[Backend]) -> int:
@@ -47,7 +60,7 @@ def _trim(newest: Tables) -> None:
                 room -= backend.nbytes
 
 
-@lru_cache(256)
+@remembered(256)
 def _key(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
     operator = call.operator
     config = selection.config_named(call.config) or selection.default_config(
@@ -107,6 +120,8 @@ def clear_cache() -> None:
     """
     with _lock:
         _entries.clear()
+    for memo in (*_memos, selection.default_config):
+        memo.cache_clear()
     recycling.clear()
 
 
