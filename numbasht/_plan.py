@@ -24,7 +24,8 @@ from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
 from numbasht._operators.least_squares import LeastSquares, Outcome
 from numbasht._operators.objective import Objective, check_prior, check_weights
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
 from numbasht._runtime.program import reserve

@@ -86,6 +86,11 @@ class Operator(ABC):
     def missing_table_bytes(self, tables: Any) -> int:
         return 0
 
+    @property
+    def leaner(self) -> Operator | None:
+        """A slower way to the same result, which may need less memory."""
+        return None
+
     @cached_property
     def key(self) -> str | None:
         """Names its launches, or is None if they cannot serve another call. Text is quick to look up."""

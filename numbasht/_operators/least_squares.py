@@ -19,7 +19,8 @@ from numbasht._geometry.problem import Problem, Space
 from numbasht._geometry.rings import Floats
 from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends, Operator, Repeated
 from numbasht._operators.objective import Objective, preconditioner
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers, numbers

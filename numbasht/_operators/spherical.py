@@ -14,75 +14,13 @@ from functools import cached_property
 from typing import Any
 
 from numbasht._backends.base import Backend, Launch
-from numbasht._backends.cuda.backend import CudaBackend
 from numbasht._checks import flag, integer
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem, Space, make_problem
-from numbasht._geometry.rings import Floats
 from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
-from numbasht._stages.coefficients import Coefficients
-from numbasht._stages.dense_resampling import DenseResampler
-from numbasht._stages.points import Interpolator
-from numbasht._stages.resampling import Resampler
-from numbasht._stages.rings import Rings
-from numbasht._tables.taps import sharpening
+from numbasht._operators.routes import Route, SphereTables
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import numbers
-
-
-class Route:
-    """The rings that an operator passes through: those with the pixels, and those of the Legendre product."""
-
-    def __init__(
-        self,
-        pixels: Rings,
-        legendre: Rings,
-        weights: Floats | None = None,
-        resampler: Resampler | DenseResampler | None = None,
-    ) -> None:
-        self.pixels, self.legendre, self._weights, self.resampler = pixels, legendre, weights, resampler
-
-    @cached_property
-    def scales(self) -> Memory:
-        return self.legendre.ones if self._weights is None else self.legendre.scales(self._weights)
-
-    @cached_property
-    def round_trip_scales(self) -> Memory:
-        assert self._weights is not None
-        return self.legendre.scales(self._weights * self.legendre.problem.grid.lengths)
-
-
-class SphereTables:
-    """One problem on one backend: the tables that its operators share."""
-
-    def __init__(self, problem: Problem, backend: Backend) -> None:
-        self.problem, self.backend = problem, backend
-        self.coefficients = Coefficients(problem, backend)
-        self.interpolator: Interpolator | None = None
-        if isinstance(grid := problem.grid, Scattered):
-            self.interpolator, resampling = Interpolator(problem, grid, backend), sharpening(grid)
-            own = Rings(self.coefficients, grid.rings, resampled=True)
-            working = Rings(self.coefficients, resampling.target.colatitudes())
-            self.unweighted = Route(own, working, None, Resampler(own, working, resampling))
-        else:
-            self.unweighted = Route(rings := Rings(self.coefficients, grid.rings), rings)
-
-    @cached_property
-    def weighted(self) -> Route:
-        grid = self.problem.grid
-        quadrature = grid.quadrature(self.problem.L)
-        if quadrature.resampling is None:
-            return Route(self.unweighted.pixels, self.unweighted.legendre, quadrature.weights)
-        coarse, backend = Rings(self.coefficients, grid.rings, resampled=True), self.backend
-        if (
-            isinstance(backend, CudaBackend)
-            and grid.rings.mirrored
-            and len(grid.rings) <= backend.config.dense_rings
-        ):
-            dense = DenseResampler(backend, coarse, quadrature)
-            return Route(coarse, dense.working, None, dense)
-        fine = Rings(self.coefficients, quadrature.rings)
-        return Route(coarse, fine, quadrature.weights, Resampler(coarse, fine, quadrature.resampling))
+from numbasht.kernels.records import Numbers, numbers
 
 
 @dataclass(frozen=True)
@@ -99,6 +37,7 @@ class Harmonic(Operator):
     curl: bool = True  # whether a spin field's coefficients have B as well as E
     cut: range = range(0)  # rings that count as zero
     slopes: tuple[int, int] = 0, 0  # at points: the orders of derivatives in θ and φ
+    banded: bool = False  # whether it goes through the rings in bands, for want of memory
 
     @classmethod
     def checked(
@@ -171,6 +110,14 @@ class Harmonic(Operator):
         return replace(self, direction=self.direction.transposed)
 
     @property
+    def leaner(self) -> Harmonic | None:
+        return None if self.banded else replace(self, banded=True)
+
+    @cached_property
+    def key(self) -> str:
+        return repr((self.name, self.arguments, self.banded))
+
+    @property
     def sloped(self) -> tuple[Harmonic, ...]:
         in_theta, in_phi = self.slopes
         orders = ((in_theta + 1, in_phi), (in_theta, in_phi + 1)) if len(self.operands) == 2 else ()
@@ -183,60 +130,93 @@ class Harmonic(Operator):
     def make_tables(self, backend: Backend) -> SphereTables:
         return SphereTables(self.problem, backend)
 
-    def _route(self, tables: SphereTables) -> Route:
-        return tables.weighted if self.direction.weighted else tables.unweighted
+    def _routes(self, tables: SphereTables) -> list[Route]:
+        return tables.routes(self.direction.weighted, self.banded)
+
+    @property
+    def _directions(self) -> tuple[bool, ...]:
+        """Those of the Legendre product: whether it is the adjoint."""
+        return (False, True) if self.iterations else (self.direction.analyses,)
 
     def _buffer_bytes(self, tables: SphereTables, maps: int) -> dict[str, int]:
-        route, coefficients = self._route(tables), tables.coefficients.map_bytes * maps
-        slabs = route.legendre.slabs(maps) if self.direction.analyses or self.iterations else 1
-        sizes = {"amplitudes": coefficients * slabs, "modes": route.legendre.map_bytes * maps}
+        routes, coefficients = self._routes(tables), tables.coefficients.map_bytes * maps
+        route, adds_up = routes[0], True in self._directions
+        sizes = {"amplitudes": coefficients * (route.legendre.slabs(maps) if adds_up else 1)}
+        sizes["modes"] = max(each.legendre.map_bytes for each in routes) * maps
         if route.resampler:
             sizes["coarse modes"] = route.pixels.map_bytes * maps
         if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
+        if route.legendre.is_band:
+            tilings = list(map(tables.backend.tiling, self._directions))
+            sizes["starts"] = max(each.legendre.start_bytes(tiling) for each in routes for tiling in tilings)
+            sizes |= dict.fromkeys(
+                ["one band"] * adds_up + ["all bands"] * bool(self.iterations), coefficients
+            )
+        if self.problem.nest:
+            sizes["ring order"] = 8 * self.problem.maps.parts * maps
+        if tables.interpolator:
+            sizes["cells"] = tables.interpolator.cell_bytes * maps
         return sizes
 
     def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
-        problem, resampler = self.problem, self._route(tables).resampler
-        others = (resampler.map_bytes if resampler else 0) + 8 * problem.maps.parts * problem.nest
-        longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
-        sizes = (
-            len(tables.coefficients.table),
-            maps * problem.signs,
-            max(map(abs, problem.spins)),
-            longest,
+        problem, resampler, interpolator = (
+            self.problem,
+            self._routes(tables)[0].resampler,
+            tables.interpolator,
         )
+        longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
+        sizes = len(tables.coefficients.table), maps * problem.signs, max(map(abs, problem.spins)), longest
         return (
             sum(self._buffer_bytes(tables, maps).values())
-            + others * maps
             + tables.backend.scratch_bytes(*sizes)
-            + (
-                tables.interpolator.workspace_bytes(maps, self.direction.analyses)
-                if tables.interpolator
-                else 0
-            )
+            + (resampler.map_bytes * maps if resampler else 0)
+            + (interpolator.workspace_bytes(maps, self.direction.analyses) if interpolator else 0)
         )
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
-        directions = (False, True) if self.iterations else (self.direction.analyses,)
-        route = self._route(tables)
-        of_points = tables.interpolator.missing_table_bytes() if tables.interpolator else 0
-        return of_points + route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(directions)
+        total = sum(
+            stage.missing_table_bytes() for stage in (tables.coefficients, tables.interpolator) if stage
+        )
+        for route in self._routes(tables):
+            total += route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(self._directions)
+        return total
+
+    def _summed(
+        self,
+        route: Route,
+        is_first: bool,
+        total: Memory,
+        buffers: dict[str, Memory],
+        scales: Memory,
+        maps: int,
+    ) -> list[Launch]:
+        """The adjoint Legendre product of one route's modes, added to those of the routes before it."""
+        rings, own = route.legendre, total if is_first else buffers["one band"]
+        product = rings.legendre(own, buffers["modes"], scales, maps, adjoint=True)
+        return product if is_first else [*product, rings.coefficients.add(total, own, maps)]
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
         """a += first - forward(inverse(a)), in which the ring FFTs cancel but for their aliasing.
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
-        coefficients, route, rings = tables.coefficients, self._route(tables), self._route(tables).legendre
+        coefficients, routes = tables.coefficients, self._routes(tables)
         amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
-        first, estimate = buffers["first estimate"], buffers["estimate"]
-        round_trip = [
-            rings.legendre(amplitudes, ring_modes, rings.ones, maps, adjoint=False),
-            *rings.alias(ring_modes, maps),
-            rings.legendre(amplitudes, ring_modes, route.round_trip_scales, maps, adjoint=True),
-            coefficients.sweep(amplitudes, amplitudes, maps, rings.slabs(maps), adjoint=True),
-        ]
+        first, estimate, total = (
+            buffers["first estimate"],
+            buffers["estimate"],
+            buffers.get("all bands", amplitudes),
+        )
+        round_trip: list[Launch] = []
+        for route in routes:
+            rings = route.legendre
+            round_trip += rings.legendre(amplitudes, ring_modes, rings.ones, maps, adjoint=False)
+            round_trip += rings.alias(ring_modes, maps)
+            round_trip += self._summed(
+                route, route is routes[0], total, buffers, route.round_trip_scales, maps
+            )
+        round_trip.append(coefficients.sweep(amplitudes, total, maps, rings.slabs(maps), adjoint=True))
 
         def improve(current: Memory) -> list[Launch]:
             sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
@@ -244,45 +224,60 @@ class Harmonic(Operator):
 
         return [*improve(first), Repeated(tables.backend.fused(improve(estimate)), self.iterations - 1)]
 
+    def _through_rings(
+        self, tables: SphereTables, buffers: dict[str, Memory], pixels: Numbers, maps: int
+    ) -> list[Launch]:
+        """Between the amplitudes and the pixels."""
+        adjoint, routes, launches = self.direction.analyses, self._routes(tables), []
+        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
+        pixel_modes = buffers.get("coarse modes", ring_modes)
+        for route in routes:
+            resampling = (
+                route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint)
+                if route.resampler
+                else []
+            )
+            ffts = route.pixels.fft(pixel_modes, pixels, maps, adjoint, self.skips_unseen, self.cut)
+            if adjoint:
+                launches += ffts + resampling
+                launches += self._summed(route, route is routes[0], amplitudes, buffers, route.scales, maps)
+            else:
+                launches += route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)
+                launches += resampling + ffts
+        return launches
+
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
         source, target, maps, operands = ends
-        coefficients, route, adjoint = tables.coefficients, self._route(tables), self.direction.analyses
+        coefficients, rings, adjoint = (
+            tables.coefficients,
+            self._routes(tables)[0].legendre,
+            self.direction.analyses,
+        )
         buffers = {
             name: tables.backend.workspace(name, size)
             for name, size in self._buffer_bytes(tables, maps).items()
         }
-        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
-        pixel_modes = buffers.get("coarse modes", ring_modes)
         # Refinement takes "first estimate" to "estimate", in either direction.
+        amplitudes = buffers["amplitudes"]
         before, after = buffers.get("first estimate", amplitudes), buffers.get("estimate", amplitudes)
-        (flm, f), (outer, inner) = (
-            ((target, source), (after, before)) if adjoint else ((source, target), (before, after))
-        )
-        pixels, to_points = f, []
-        if interpolator := tables.interpolator:
-            pixels = numbers(cells := tables.backend.workspace("cells", interpolator.cell_bytes * maps))
-            to_points = interpolator.launches(cells, f, operands, self.slopes, maps, adjoint)
+        flm, f, outer, inner = (target, source, after, before) if adjoint else (source, target, before, after)
+        pixels, to_caller = f, []
+        if tables.interpolator:
+            pixels = numbers(buffers["cells"])
+            to_caller = tables.interpolator.launches(
+                buffers["cells"], f, operands, self.slopes, maps, adjoint
+            )
+        elif self.problem.nest:
+            pixels = numbers(buffers["ring order"])
+            to_caller = [
+                rings.reorder(f, pixels, maps, True) if adjoint else rings.reorder(pixels, f, maps, False)
+            ]
+        window = operands[0] if self.window else None
         stages = [
-            [
-                coefficients.pack(
-                    flm,
-                    outer,
-                    maps,
-                    adjoint,
-                    self.direction.plain,
-                    operands[0] if self.window else None,
-                    self.curl,
-                )
-            ],
+            [coefficients.pack(flm, outer, maps, adjoint, self.direction.plain, window, self.curl)],
             self._refinement(tables, buffers, maps) if self.iterations else [],
-            [
-                coefficients.sweep(
-                    inner, amplitudes, maps, route.legendre.slabs(maps) if adjoint else 1, adjoint
-                )
-            ],
-            [route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)],
-            route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint) if route.resampler else [],
-            route.pixels.fft(pixel_modes, pixels, maps, adjoint, self.skips_unseen, self.cut),
-            to_points,
+            [coefficients.sweep(inner, amplitudes, maps, rings.slabs(maps) if adjoint else 1, adjoint)],
+            self._through_rings(tables, buffers, pixels, maps),
+            to_caller,
         ]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

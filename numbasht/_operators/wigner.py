@@ -18,7 +18,8 @@ from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag, integer
 from numbasht._geometry.problem import Problem, Space
 from numbasht._operators.base import Ends, Operator
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht.kernels import wigner
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import numbers

@@ -52,7 +52,8 @@ def run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | None
         return
     if ordinal != tables.backend.ordinal:
         check_gpu(call.operator.source, tables.backend, ordinal)
-    replay(call.operator, tables, batch, reserve(call.operator, tables, batch.maps, False, batch.stream))
+    operator, chunk = reserve(call.operator, tables, batch.maps, False, batch.stream)
+    replay(operator, tables, batch, chunk)
 
 
 def _join(backend: Backend, stream: int) -> None:
@@ -89,9 +90,10 @@ def apply(
     nbytes, new_bytes = count * target.size * dtype.itemsize, 0
     if out is None and library is None and (new_bytes := results.new_host_bytes(nbytes)) and on_gpu:
         results.check_host_memory(new_bytes)
-    chunk = count and reserve(
-        operator, tables, count, callable(source.place), handle, 0 if on_gpu else new_bytes
-    )
+    if count:
+        operator, chunk = reserve(
+            operator, tables, count, callable(source.place), handle, 0 if on_gpu else new_bytes
+        )
     if library is not None:
         result = library.empty(array, shape, dtype, handle, stream) if out is None else out
     else:

@@ -13,7 +13,8 @@ from numbasht._backends.cuda.backend import CudaBackend, limits_of
 from numbasht._backends.cuda.config import Blocks, CudaConfig, candidates
 from numbasht._geometry.problem import Problem
 from numbasht._operators.base import FORWARD, INVERSE
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.program import reserve
 from numbasht._runtime.timing import launch_times
 from numbasht._version import __version__
@@ -45,8 +46,7 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
     """The card's time for one map's inverse and, if the grid allows it, forward transform."""
     sphere, total = SphereTables(problem, CudaBackend(device, config)), 0.0
     for direction in (INVERSE,) if problem.no_analysis else (INVERSE, FORWARD):
-        operator = Harmonic(problem, direction)
-        maps = reserve(operator, sphere, batch, True, device.host_stream)
+        operator, maps = reserve(Harmonic(problem, direction), sphere, batch, True, device.host_stream)
         times = launch_times(operator, sphere, maps, repeats=9 if problem.L < 2048 else 1)
         total += sum(time for _, time in times) / maps
     return total

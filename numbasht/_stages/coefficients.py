@@ -15,7 +15,7 @@ from numbasht.kernels.records import Groups, Numbers, Operand, Spins, Sweeps
 
 
 class Coefficients:
-    """Packing, the sweeps, and the sums of `iter`."""
+    """Packing, the sweeps, and the sums of `iter` and of bands."""
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self.problem, self.backend = problem, backend
@@ -44,6 +44,13 @@ class Coefficients:
         args = recurrence.RecurrenceTable(groups)
         backend.fill_tables([backend.each(recurrence.fill_recurrence, args, (len(table), 1, 1), slow=True)])
         return groups
+
+    def missing_table_bytes(self) -> int:
+        return 0 if "groups" in vars(self) else 64 * int(self.table.offsets[-1])
+
+    @cached_property
+    def norms(self) -> Memory:
+        return self.backend.upload(self.table.norms)
 
     @cached_property
     def _origins(self) -> Memory:
@@ -74,6 +81,12 @@ class Coefficients:
         p = self.problem
         sizes = p.L, p.L_lower, maps * p.signs, slabs
         return self.backend.sweeps(Sweeps(self.groups, coefficients, amplitudes, None, *sizes), adjoint)
+
+    def add(self, total: Memory, term: Memory, maps: int) -> Launch:
+        size = self.table.channel_size
+        return self.backend.each(
+            vectors.add, vectors.Addition(total, term, size), (size, 1, maps * self.problem.signs)
+        )
 
     def refine(self, out: Memory, estimate: Memory, first: Memory, round_trip: Memory, maps: int) -> Launch:
         size = self.table.channel_size

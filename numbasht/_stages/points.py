@@ -40,9 +40,10 @@ class Interpolator:
         return 8 * PATCH**2 * self._problem.signs * maps * max(1, min(self._grid.size, CHUNK) // RUN)
 
     def workspace_bytes(self, maps: int, adjoint: bool) -> int:
+        """Beside the cells."""
         size = min(self._grid.size, CHUNK)
         order = 0 if self._grid.held else sum(self._sorted_bytes(size)) + self._count_bytes(size)
-        return self.cell_bytes * maps + order + adjoint * self._patch_bytes(maps)
+        return order + adjoint * self._patch_bytes(maps)
 
     def missing_table_bytes(self) -> int:
         if not self._grid.held or "_held" in vars(self):

@@ -19,21 +19,31 @@ from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda.resampling import TARGET_PAIRS
 from numbasht.kernels.meridians import RingModes
 from numbasht.kernels.pixels import Cut, Pixels
-from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts, numbers
+from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts
 
 
 class Rings:
-    """The Legendre product, and for a grid's own rings, their FFTs."""
+    """The Legendre product, and for a grid's own rings, their FFTs.
 
-    def __init__(self, coefficients: Coefficients, colatitudes: Colatitudes, resampled: bool = False) -> None:
+    The bands of a grid take turns in one workspace, so each works out its start values whenever it runs.
+    """
+
+    def __init__(
+        self,
+        coefficients: Coefficients,
+        colatitudes: Colatitudes,
+        resampled: bool = False,
+        band: slice | None = None,
+    ) -> None:
         self.coefficients, self.problem, self.backend = (
             coefficients,
             coefficients.problem,
             coefficients.backend,
         )
         runs = tuple(self.backend.tiling(adjoint).pairs_in_step for adjoint in (False, True))
-        self.table = PairTable(self.problem, colatitudes, resampled, runs)
+        self.table = PairTable(self.problem, colatitudes, resampled, runs, band)
         self.map_bytes = 16 * self.table.channel_size * self.problem.signs
+        self.is_band = band is not None
         self._starts: dict[Tiling, Starts] = {}
 
     def _padded(self, values: Floats | Integers, fill: int = 0) -> Memory:
@@ -59,54 +69,61 @@ class Rings:
     def ones(self) -> Memory:
         return self._padded(np.ones(len(self.table)))
 
+    def start_bytes(self, tiling: Tiling) -> int:
+        return len(self.coefficients.table) * (len(self.table) + tiling.pairs) * (4 + 16 * tiling.stretches)
+
     def legendre_table_bytes(self, directions: tuple[bool, ...]) -> int:
         """About what the tables of these directions would add to the plan."""
-        groups = self.coefficients.table
-        total = 0 if self._starts else 64 * int(groups.offsets[-1])
-        for tiling in {self.backend.tiling(adjoint) for adjoint in directions} - self._starts.keys():
-            total += len(groups) * (len(self.table) + tiling.pairs) * (4 + 16 * tiling.stretches)
-        return total
+        missing = {self.backend.tiling(adjoint) for adjoint in directions} - self._starts.keys()
+        return 0 if self.is_band else sum(map(self.start_bytes, missing))
 
     def fft_table_bytes(self) -> int:
         """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
         per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, and if no ring can be split
-        return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(self.problem.grid.lengths).sum())
+        lengths = self.problem.grid.lengths[self.table.rings[:, 0]]
+        return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(lengths).sum())
 
-    def _start_table(self, tiling: Tiling) -> Starts:
-        if tiling not in self._starts:
-            backend, groups = self.backend, self.coefficients.table
+    def _start_table(self, tiling: Tiling) -> tuple[Starts, list[Launch]]:
+        """With the launch that fills it, if that is still to do."""
+        backend, groups, starts = self.backend, self.coefficients.table, self._starts.get(tiling)
+        if starts is None:
             firsts, lengths = tile_ranges(groups, self.table, tiling)
-            tiles, entries = firsts.shape[1], firsts.size * tiling.pairs
-            starts = Starts(
-                backend.upload(firsts),
-                backend.upload(lengths),
-                backend.table(4 * entries),
-                backend.table(16 * entries * tiling.stretches),
-                tiles,
-                tiling.pairs,
-                tiling.stretches,
-                tiling.wake_interval,
-                self.table.first_polar(tiling.pairs_in_step),
+            sizes = firsts.shape[1], tiling.pairs, tiling.stretches, tiling.wake_interval
+            polar_from = self.table.first_polar(tiling.pairs_in_step)
+            starts = Starts(backend.upload(firsts), backend.upload(lengths), None, None, *sizes, polar_from)
+        elif not self.is_band:
+            return starts, []
+        entries = len(groups) * starts.tiles * tiling.pairs
+        nbytes = entries * (4 + 16 * tiling.stretches)
+        values = backend.workspace("starts", nbytes) if self.is_band else backend.table(nbytes)
+        filled = starts._replace(
+            values=values, wakes=Memory(values.address + nbytes - 4 * entries, 0, values)
+        )
+        args = recurrence.StartTable(self.coefficients.groups, self.pairs, filled, self.coefficients.norms)
+        fill = [
+            backend.each(
+                recurrence.fill_starts, args, (starts.tiles * tiling.pairs, len(groups), 1), slow=True
             )
-            args = recurrence.StartTable(
-                self.coefficients.groups, self.pairs, starts, backend.upload(groups.norms)
-            )
-            box = tiles * tiling.pairs, len(groups), 1
-            backend.fill_tables([backend.each(recurrence.fill_starts, args, box, slow=True)])
+        ]
+        if self.is_band:
             self._starts[tiling] = starts
-        return self._starts[tiling]
+            return filled, fill
+        backend.fill_tables(fill)
+        self._starts[tiling] = filled
+        return filled, []
 
     def slabs(self, maps: int) -> int:
-        return self.backend.slabs(len(self.coefficients.table), len(self.table), maps * self.problem.signs)
+        sizes = len(self.coefficients.table), len(self.table), maps * self.problem.signs
+        return 1 if self.is_band else self.backend.slabs(*sizes)
 
     def legendre(
         self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool
-    ) -> Launch:
-        tables = self.coefficients.groups, self.pairs, self._start_table(self.backend.tiling(adjoint))
+    ) -> list[Launch]:
+        starts, fill = self._start_table(self.backend.tiling(adjoint))
+        tables = self.coefficients.groups, self.pairs, starts
         sizes = self.problem.real, maps * self.problem.signs, self.slabs(maps)
-        return self.backend.legendre(
-            Legendre(*tables, amplitudes, amplitudes, ring_modes, scales, *sizes), adjoint
-        )
+        args = Legendre(*tables, amplitudes, amplitudes, ring_modes, scales, *sizes)
+        return [*fill, self.backend.legendre(args, adjoint)]
 
     @cached_property
     def _lines(self) -> Integers:
@@ -146,27 +163,22 @@ class Rings:
     def fft(
         self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool, cut: range
     ) -> list[Launch]:
-        space, nest = self.problem.maps, self.problem.nest
-        in_ring_order = numbers(self.backend.workspace("ring order", 8 * space.parts * maps)) if nest else f
+        """`f` is in RING order."""
         map_stride = self.problem.signs * self.problem.grid.extent
-        pixels = Pixels(in_ring_order, self.problem.interleaved, map_stride, skip_unseen, self._cut(cut))
+        pixels = Pixels(f, self.problem.interleaved, map_stride, skip_unseen, self._cut(cut))
         ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
         if cut and not adjoint:
             box = pixels.cut.length, self.problem.signs, maps
             ffts = [*ffts, self.backend.each(pixel_kernels.clear_cut, pixels, box)]
-        ends = (f, in_ring_order) if adjoint else (in_ring_order, f)
-        turn, reorder = (
-            self._turn(ring_modes, maps, adjoint),
-            [self._reorder(*ends, maps, adjoint)] if nest else [],
-        )
-        return reorder + ffts + turn if adjoint else turn + ffts + reorder
+        turn = self._turn(ring_modes, maps, adjoint)
+        return ffts + turn if adjoint else turn + ffts
 
     def _cut(self, rings: range) -> Cut:
         grid = self.problem.grid
         first, stop = (int(grid.lengths[:ring].sum()) for ring in (rings.start, rings.stop))
         return Cut(first, first + grid.size * (not self.problem.real), stop - first)
 
-    def _reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
+    def reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
         space, nside = self.problem.maps, self.problem.grid.nside or 1
         args = nested.Reordering(source, target, nside.bit_length() - 1, 1 + space.is_complex, to_ring)
         box = nside * nside, 1, 12 * maps * space.size // self.problem.grid.size

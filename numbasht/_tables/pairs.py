@@ -28,11 +28,16 @@ class PairTable:
 
     With `resampled`, the rings only feed a resampling in θ: any two can share an FFT, and none may drop
     an order. The kernels give `runs` of so many pairs one form of the recurrence. Where that would cost
-    digits, pairs with no rings fill up the last equatorial run.
+    digits, pairs with no rings fill up the last equatorial run. A `band` is some of the pairs.
     """
 
     def __init__(
-        self, problem: Problem, colatitudes: Colatitudes, resampled: bool = False, runs: tuple[int, ...] = ()
+        self,
+        problem: Problem,
+        colatitudes: Colatitudes,
+        resampled: bool = False,
+        runs: tuple[int, ...] = (),
+        band: slice | None = None,
     ) -> None:
         count = len(colatitudes)
         if resampled:
@@ -41,6 +46,7 @@ class PairTable:
         else:
             by_sine, partners = np.argsort(-colatitudes.sin, kind="stable"), colatitudes.partners
             first = by_sine[((partners < 0) | (colatitudes.cos > 0))[by_sine]]
+            first = first[band or slice(None)]
             second = partners[first]
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]

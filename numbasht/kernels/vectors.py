@@ -17,6 +17,12 @@ class Refinement(NamedTuple):
     size: int
 
 
+class Addition(NamedTuple):
+    total: Complexes
+    term: Complexes
+    size: int
+
+
 class Copy(NamedTuple):
     out: Numbers
     source: Numbers
@@ -64,6 +70,12 @@ class Squares(NamedTuple):
     sum_stride: int
     term_stride: int
     counted_once: int  # the entries after these count twice
+
+
+@inline
+def add(args: Addition, index: int, _row: int, channel: int) -> None:
+    at = channel * args.size + index
+    store(args.total, at, load(args.total, at) + load(args.term, at))
 
 
 @inline

@@ -114,7 +114,7 @@ def test_rings_between_the_two_forms_of_the_recurrence_are_skipped(any_method, r
     monkeypatch.setattr("numbasht._tables.pairs._WORST_LOSS", 0)
     table = [0.01, 1.57, 3.0], [5, 6, 7], [0.0, 0.0, 0.1]
     plan = numbasht.Plan(5, 1, sampling=grids.rings(*table), method=any_method, layout="packed")
-    assert len(plan._tables.unweighted.legendre.table) > 3
+    assert len(plan._tables.routes(False, False)[0].legendre.table) > 3
     f = plan.inverse(alm := random_alm(rng, 5, 1))
     assert error(f, synthesis(alm, 1, 5, table)) < 1e-13
     assert error(plan.inverse_adjoint(f), adjoint(f, 1, 5, table)) < 1e-13

@@ -19,7 +19,8 @@ from numbasht._operators.marks import Marks
 from numbasht._operators.objective import Objective
 from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection, strided, timing
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.cuda.compiler import compile_kernel
@@ -78,6 +79,7 @@ def launches(card):
         ):
             operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
         packed = make_problem(4, 0, 2, "healpix", layout="packed")
+        Harmonic(packed, FORWARD, banded=True).launches(SphereTables(packed, backend), ends)
         Harmonic(packed, FORWARD_ADJOINT, cut=range(2, 4)).launches(SphereTables(packed, backend), ends)
         points = numbasht.Plan(2, sampling=numbasht.grids.points(np.ones(RUN), 0.0), method="cuda")
         points.inverse_adjoint(points.inverse(np.ones((2, 3))))

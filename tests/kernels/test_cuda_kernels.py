@@ -10,7 +10,8 @@ from numbasht._backends.cuda import devices
 from numbasht._backends.cuda.config import Blocks, tile_products
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, INVERSE
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection
 from numbasht._runtime.apply import apply
 from tests.conftest import GPU
