@@ -17,6 +17,8 @@ exclude_patterns = [".*", "build"]
 CONTENTS = {
     "Using it": [
         "conventions",
+        "grids",
+        "recipes",
         "s2fft",
         "healpy",
         "ducc0",
@@ -31,6 +33,8 @@ CONTENTS = {
         "notebooks/first_transform",
         "notebooks/cmb_analysis",
         "notebooks/wiener_filter",
+        "notebooks/cmb_lensing",
+        "notebooks/barotropic_flow",
         "notebooks/gradient_descent",
     ],
     "Looking up": ["api", "commands", "performance", "accuracy"],

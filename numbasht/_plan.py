@@ -18,7 +18,7 @@ from numbasht._arrays.holes import masked_entries
 from numbasht._checks import flag, integer, warn
 from numbasht._frameworks.dispatch import dispatch, dispatch_now
 from numbasht._frameworks.host_copies import on_host
-from numbasht._frameworks.labels import warn_if_upside_down
+from numbasht._frameworks.labels import aligned, check_labels
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
@@ -194,6 +194,7 @@ class Plan:
             Harmonic(problem, INVERSE), self.backend, self._single, ordinal, selection.name_of(config)
         )
         reserve(call.operator, self._tables, 1, False, backend.host_stream)
+        backend.programs.clear()  # the caller's arrays are yet to take their share
         plans.offer(call, self._tables)
         self._token = call.token
 
@@ -391,7 +392,8 @@ class Plan:
         if not 0 <= float(tol) < 1:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
-        warn_if_upside_down(self._problem, f)
+        check_labels(self._problem, f)
+        weights = aligned(weights, f)
         masked = masked_entries("f", f, maps := admitted("f", f))
         objective, outcome = self._objective(maps, masked, weights, prior), Outcome()
         with _progress_bar(flag("progress", progress)) as report:
@@ -404,7 +406,9 @@ class Plan:
                 "UNSEEN or masked pixels were fitted as zeros; to leave them out, pass weights=1, or each "
                 "pixel's own weight"
             )
-        if not converged.all():
+        if np.isnan(residual).any():
+            warn("Plan.solve did not converge, as f holds NaN or infinity; give such pixels weights of zero")
+        elif not converged.all():
             warn(
                 f"Plan.solve did not converge to tol={tol} in {outcome.iterations} iterations; the largest "
                 f"residual is {residual[~converged].max():.1e}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from numbasht._arrays.door import admitted, plain_tensor
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
-from numbasht._frameworks.labels import warn_if_upside_down
+from numbasht._frameworks.labels import check_labels
 from numbasht._frameworks.tracking import is_tracked
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import apply, run
@@ -69,7 +69,7 @@ def dispatch(
         return run(call, (array, *operands), out, stream, tables)
     name = call.operator.source.name
     if name == "f" and not is_tensor(array):
-        warn_if_upside_down(call.operator.problem, array)
+        check_labels(call.operator.problem, array)
     arrays = (
         _under_autocast(plain_tensor(name, array)) if is_tensor(array) else admitted(name, array, stream),
         *operands,

@@ -65,6 +65,7 @@ def moved_with_points(
     (array, *positions), problem, terms = arrays, call.operator.problem, []
     for slope, change in zip(sloped(call), changes, strict=True):
         if change is not None:
+            change = change.real + change.imag if has_complex_dtype(change) else change  # a split position
             if problem.components:
                 change = change[(..., None, *[slice(None)] * len(problem.grid.shape))]
             terms.append(

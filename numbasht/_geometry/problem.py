@@ -120,9 +120,10 @@ class Problem:
         """Why the grid has no quadrature for this problem, if it has none."""
         grid, largest = self.grid, self.grid.largest_band_limit(self.mmax)
         if largest is not None and largest < self.L:
+            which = f"a {grid.sampling}" if grid.sampling in SAMPLINGS else "this"
             return (
-                f"L must be at most {largest} to analyse a {grid.sampling} grid of shape {grid.shape}; "
-                f"got {self.L}"
+                f"L must be at most {largest} to analyse {which} grid of shape {grid.shape}; got {self.L}. "
+                "Plan.solve takes any L"
             )
         if grid.sampling in ("rings", "points") and grid.weights is None:
             return (

@@ -289,6 +289,8 @@ class LeastSquares(Operator):
             # For data at right angles to every harmonic, the first slope is itself only rounding.
             level = descent.slope <= bound * np.maximum(first_slope, descent.gain * descent.misfit)
             converged = np.isfinite(data) & ((descent.misfit <= bound * data) | level)
+            if count == self.most_iterations and self.objective.prior is not None:
+                converged &= ~unfinished()  # what only a weak prior fixes is the last to show in the slope
             if count == self.most_iterations or not (~converged & unfinished()).any():
                 break
         descent.finish(stream)

@@ -109,12 +109,15 @@ def _constant(value: Any) -> Any:
 
 
 def warn_if_diverging(call: Call) -> None:
-    L, nside = call.operator.problem.L, call.operator.problem.grid.nside
-    if nside and 3 * nside < L:
-        warn(
-            f"iter diverges or stalls for L above 3 * nside (L={L}, nside={nside}); "
-            "use iter=0, a lower L, or Plan.solve"
-        )
+    problem = call.operator.problem
+    L, grid = problem.L, problem.grid
+    if grid.nside and 3 * grid.nside < L:
+        excess = f"L above 3 * nside (L={L}, nside={grid.nside})"
+    elif grid.sampling == "rings" and (len(grid.lengths) < L or grid.lengths.max() <= 2 * problem.mmax):
+        excess = f"more degrees or orders than the rings resolve (L={L})"
+    else:
+        return
+    warn(f"iter diverges or stalls for {excess}; use iter=0, a lower L, or Plan.solve")
 
 
 @constant_when_compiled

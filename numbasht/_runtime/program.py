@@ -136,6 +136,10 @@ def _bind_to_fit(
         with suppress(MemoryError):
             return maps, _bind(operator, tables, maps, forms)
         backend.release_workspace()
+        if maps == 1 and not first_try and (leaner := operator.leaner):
+            _, program = _bind_to_fit(leaner, tables, 1, forms)
+            _remember(backend, (operator.key, 1, forms), program)
+            return 1, program
         if maps == 1 and not first_try:
             raise _too_large(
                 backend, _needed_bytes(operator, tables, 1, forms[0].staged), backend.free_bytes()

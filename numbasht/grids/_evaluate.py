@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from numbasht.grids._points import common_shape
 def _angles(name: str, value: Any) -> Array:
     """Of its own library. What can be read now is checked now; the kernels give NaN for the rest."""
     readable: Array
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling() and not is_tensor(value):
+        return torch.as_tensor(value, dtype=torch.float64)
     if namespace(value) is np:
         value = readable = real_array(name, value)
     elif has_complex_dtype(value):

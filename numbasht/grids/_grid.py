@@ -51,7 +51,7 @@ def needs_split(array: Any) -> bool:
 def in_two_parts(angles: Any) -> Any:
     """As a `split` grid's operand."""
     if not isinstance(angles, np.ndarray):
-        return angles + 0j
+        return sys.modules["jax"].lax.complex(angles.astype(np.float32), np.float32(0))
     high = angles.astype(np.float32)
     return high + 1j * (angles - high).astype(np.float32)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._checks import MAX_GRID_SIDE
+from numbasht._checks import MAX_GRID_SIDE, warn
 from numbasht._geometry.grids import Tabulated
 from numbasht._geometry.rectangular import RULES
 from numbasht._geometry.rings import Floats
@@ -16,6 +16,7 @@ from numbasht.grids._grid import Grid
 from numbasht.grids._rings import check_count, table
 
 _TOLERANCE = 1e-3  # degrees
+_NEAR_MISS = 0.02  # of a step
 
 
 def _wrapped(degrees: Floats) -> Floats:
@@ -42,6 +43,8 @@ def _why_no_circle(lon: Floats) -> str:
     step = abs(steps.mean())
     if abs(_wrapped(lon[-1] - lon[0])) <= _TOLERANCE and _circle(lon[:-1]):
         return "its last column repeats its first, so drop it from lon and from the maps"
+    if abs(step * len(lon) - 360) < step / 2 and np.ptp(steps) < step / 4:
+        return f"it is further than {_TOLERANCE}° from that, as if rounded, so rebuild it with np.linspace"
     if not step or np.ptp(steps) > 4 * _TOLERANCE:
         return "its steps are uneven, so use grids.points"
     if abs(step * len(lon) - 2 * np.pi) <= 1.01 * step:
@@ -49,12 +52,12 @@ def _why_no_circle(lon: Floats) -> str:
     return f"it covers {step * len(lon):.6g}°, so give the whole circle and pad the maps, or use grids.points"
 
 
-def _rule(theta: Floats) -> str | None:
-    """The one that colatitudes from north to south follow."""
-    kinds = tuple(RULES) if len(theta) > 1 else ("gl",)
-    misses = {kind: abs(rectangular(kind, (len(theta), 1)).thetas - theta).max() for kind in kinds}
+def _nearest_rule(lat: Floats) -> tuple[str, float]:
+    """With the largest distance from it, in degrees."""
+    kinds, theta = tuple(RULES) if len(lat) > 1 else ("gl",), np.radians(90 - np.sort(lat)[::-1])
+    misses = {kind: abs(rectangular(kind, (len(lat), 1)).thetas - theta).max() for kind in kinds}
     nearest = min(kinds, key=misses.__getitem__)
-    return nearest if np.degrees(misses[nearest]) <= _TOLERANCE else None
+    return nearest, float(np.degrees(misses[nearest]))
 
 
 def _zone_areas(theta: Floats) -> Floats:
@@ -71,6 +74,8 @@ def latlon(lat: Any, lon: Any) -> Grid:
 
     Latitudes within 0.001° of a known rule are taken for it, and `forward` is then exact: Gauss's, or equal
     steps with both poles, neither or one. Any others, such as a band's, get their cells' areas as weights.
+    Exact analysis takes about as many degrees as there are rings, or half as many if they stop a whole step
+    short of a pole.
 
     Parameters
     ----------
@@ -95,8 +100,16 @@ def latlon(lat: Any, lon: Any) -> Grid:
     if (circle := _circle(lon)) is None:
         raise ValueError(f"lon must step evenly round the whole circle; {_why_no_circle(lon)}")
     (phi0, westward), theta = circle, np.radians(90 - lat.clip(-90, 90))
-    if kind := _rule(theta[::-1] if south_first else theta):
+    kind, miss = _nearest_rule(lat)
+    if miss <= _TOLERANCE:
         return Grid._of(rectangular(kind, (len(lat), len(lon)), phi0, south_first, westward))
+    if len(lat) > 2 and abs(lat).max() < 1.6 and _nearest_rule(np.degrees(lat))[1] <= _TOLERANCE:
+        raise ValueError("lat must be in degrees; got a whole sphere's latitudes in radians")
+    if miss < _NEAR_MISS * 180 / len(lat):
+        warn(
+            f"lat is {miss:.1g}° from a rule on which forward is exact, as if rounded, so its cells' areas "
+            "are the weights; rebuild it with np.linspace, or from the Gauss-Legendre nodes"
+        )
     weights = None
     if len(lat) > 1:
         # From the nearer pole, so that mirror images get the same weight to the last bit.

@@ -13,7 +13,10 @@ from numbasht.grids._grid import Grid
 
 
 def common_shape(theta: Any, phi: Any) -> tuple[int, ...]:
-    shapes = tuple(np.shape(theta)), tuple(np.shape(phi))
+    shapes = [
+        tuple(np.shape(own if isinstance(own, float) or hasattr(own, "shape") else real_array(name, own)))
+        for name, own in (("theta", theta), ("phi", phi))
+    ]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -32,14 +32,14 @@ def _for_each_ring(name: str, values: Floats, count: int) -> Floats:
 
 def _lengths(nphi: Any) -> Floats:
     lengths = real_array("nphi", nphi, "")
-    if not np.array_equal(lengths, lengths.round().clip(1, MAX_GRID_SIDE)):
-        raise ValueError(f"nphi must be whole numbers from 1 to {MAX_GRID_SIDE}; got {nphi!r}")
+    if (wrong := lengths[lengths != lengths.round().clip(1, MAX_GRID_SIDE)]).size:
+        raise ValueError(f"nphi must be whole numbers from 1 to {MAX_GRID_SIDE}; got {wrong[0]:g}")
     return lengths
 
 
 def table(theta: Floats, lengths: Floats, phi0: Floats, weights: Floats | None) -> Floats:
     """Rings that are mirror images but for rounding become exact ones, which halves their work."""
-    theta, half_step = theta.clip(max=np.pi), np.pi / lengths
+    theta, half_step = theta.clip(0, np.pi), np.pi / lengths
     phi0 = np.where(abs(phi0 - half_step) <= _ANGLE_ROUNDING * half_step, half_step, phi0)
     rows = np.column_stack(
         [np.cos(theta), np.sin(theta), lengths, phi0, *([] if weights is None else [weights])]

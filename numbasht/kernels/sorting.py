@@ -14,7 +14,7 @@ from numbasht.kernels.points import DIGIT_BITS, HALO, INDEX_BITS, TILE_LOG2, Sor
 from numbasht.kernels.records import Numbers
 
 BLOCK = 2048
-LARGEST_THETA = 3.1415927410125732  # π in single precision
+POLE_ROUNDING = 1e-7  # how far past a pole still counts as on it; π in single precision is 9e-8 too large
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves no room for a fraction
 
 
@@ -52,13 +52,13 @@ def _angle(angles: Angles, index: int) -> float:
 @inline
 def _place(args: Placing, index: int) -> complex:
     theta, phi = _angle(args.theta, index), _angle(args.phi, index)
-    if not (0 <= theta <= LARGEST_THETA and abs(phi) < math.inf):
+    if not (-POLE_ROUNDING <= theta <= math.pi + POLE_ROUNDING and abs(phi) < math.inf):
         return complex(math.nan, math.nan)
     cells_per_radian, columns, lead = args.rings / math.pi, 2.0 * args.rings, 1 - 0.5 * args.width
     column = phi * cells_per_radian + lead
     column -= columns * ((column / columns + _ROUNDER) - _ROUNDER)
     column += columns if column < 0 else 0.0
-    row = min(theta, math.pi) * cells_per_radian + (lead + HALO - 0.5)
+    row = min(max(theta, 0.0), math.pi) * cells_per_radian + (lead + HALO - 0.5)
     return complex(row, column if 0 <= column < columns else 0.0)
 
 

@@ -89,6 +89,7 @@ def test_each_map_may_be_spread_from_its_own_points(any_method, rng):
     assert error(dispatch(call, f, thetas, PHI), expected) < 1e-13
 
 
+@pytest.mark.filterwarnings("error")
 def test_jax_in_single_precision_keeps_the_positions_digits(jax, rng):  # noqa: F811
     flm = random_flm(rng, 400).astype("c8")
     expected = evaluate(flm, THETA, PHI, 400)
@@ -119,7 +120,7 @@ def test_torch_compile_tells_grids_apart(torch, rng):
             )
             < 1e-14
         )
-    theta, phi = torch.tensor(THETA, requires_grad=True), torch.tensor(PHI)
+    theta, phi = torch.tensor(THETA, requires_grad=True), PHI
     functions = evaluate, torch.compile(evaluate, backend="aot_eager", fullgraph=True)
     eager, traced = (torch.autograd.grad(each(flm, theta, phi, 3).real.sum(), theta)[0] for each in functions)
     assert error(traced.numpy(), eager.numpy()) < 1e-14

@@ -4,8 +4,11 @@ import astropy.units as u
 import ducc0
 import numpy as np
 import pytest
+import xarray
+from astropy.table import Column
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import sph_harm_y
 
 import numbasht
 from numbasht import grids
@@ -92,11 +95,33 @@ def test_positions_as_users_hold_them(rng):
     flm, theta, phi = random_flm(rng, 5, real=True), np.float32([0.5, np.pi, 2]), np.array([1, 2, -3])
     expected = exactly(flm, 0, np.minimum(theta.astype(float), np.pi), phi).real
     forms = [(theta, phi), (theta.astype(">f8"), list(phi)), (theta * u.rad, np.degrees(phi) * u.deg)]
+    forms += [
+        (theta, Column(np.degrees(phi), unit="deg")),
+        (theta, xarray.DataArray(np.degrees(phi) * u.deg)),
+    ]
+    forms += [(Column(theta), xarray.DataArray(np.degrees(phi), attrs={"units": "degrees_east"}))]
+    assert numbasht.evaluate(flm, -4e-14, 0, 5) == numbasht.evaluate(flm, 0, 0, 5)
     for own in *forms, (np.repeat(theta, 2)[::2], np.ma.array(phi)):
         assert error(numbasht.evaluate(flm, *own, 5, reality=True), expected) < 1e-10
         assert error(numbasht.inverse(flm, 5, sampling=grids.points(*own), reality=True), expected) < 1e-10
     assert error(numbasht.evaluate(flm, 0.5, 1, 5, reality=True), expected[0]) < 1e-10
     assert numbasht.evaluate(flm.astype("c8"), theta, phi, 5).dtype == np.complex64
+
+
+def test_a_fit_with_fewer_points_than_unknowns_is_dense_algebra(method, rng):
+    (theta, phi), (l, m), f = scattered(rng, 40), np.mgrid[:8, -7:8], noise(rng, 40)
+    plan, prior = (
+        numbasht.Plan(8, sampling=grids.points(theta, phi, epsilon=1e-13), method=method),
+        (1.0 + l) ** -3,
+    )
+    harmonics = np.where(abs(m) <= l, sph_harm_y(l, m, theta[:, None, None], phi[:, None, None]), 0).reshape(
+        40, -1
+    )
+    spread = prior.reshape(-1, 1) * harmonics.conj().T
+    expected = spread @ np.linalg.solve(harmonics @ spread + np.eye(40) / 100, f)
+    assert error(plan.solve(f, weights=100, prior=prior[:, 0]).flm.ravel(), expected) < 1e-8
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not plan.solve(f, weights=1e14, prior=prior[:, 0], maxiter=150).converged
 
 
 def test_no_points_at_all(any_method):
@@ -110,8 +135,9 @@ def test_no_points_at_all(any_method):
     ("theta", "phi", "epsilon", "message"),
     [
         ([3.15], [0], 1e-10, "theta must be colatitudes"),
-        ([-1e-9], [0], 1e-10, "theta must be colatitudes"),
+        ([-1e-6], [0], 1e-10, "theta must be colatitudes"),
         ([1, np.nan], [0, 0], 1e-10, "theta must be finite"),
+        ([[1], [1, 2]], 0, 1e-10, "theta must be an array or a regular nested list"),
         ([1], [np.inf], 1e-10, "phi must be finite"),
         ([1, 2], [1, 2, 3], 1e-10, r"phi must have theta's shape, \(2,\)"),
         ([1], [0], 1e-14, "epsilon must be from 1e-13 to 1e-3"),

@@ -128,6 +128,8 @@ def test_some_rings_of_healpix(method, rng, rings):
     )
     plan = numbasht.Plan(L, sampling=grids.healpix(4, rings=rings), method=method, layout="packed")
     whole = healpy.alm2map(alm := random_alm(rng, L), 4)
+    with pytest.warns(RuntimeWarning, match="iter diverges or stalls for more degrees or orders"):
+        plan.forward(whole[pixels], iter=1)
     assert error(plan.inverse(alm), whole[pixels]) < 1e-13
     masked = np.where(np.isin(np.arange(192), pixels), whole, 0)
     assert error(plan.forward(whole[pixels]), healpy.map2alm(masked, L - 1, iter=0)) < 1e-13

@@ -62,3 +62,18 @@ def test_bands_take_over_when_memory_is_short(method, rng, monkeypatch, name):
     assert error(getattr(lean, name)(array), expected) < 1e-12
     assert backend.workspace_bytes < whole._tables.backend.workspace_bytes - 0.7 * f.nbytes
     np.testing.assert_array_less(lean.nbytes, 1.1 * free)
+
+
+def test_bands_take_over_when_an_allocation_fails(rng, monkeypatch):
+    plan, alm = numbasht.Plan(64, 0, 32, "healpix", "cpu", layout="packed"), random_alm(rng, 64)
+    allocate, refused = plan._tables.backend.allocate, []
+
+    def small_blocks_only(nbytes):
+        if nbytes > 100_000:
+            refused.append(nbytes)
+            raise MemoryError
+        return allocate(nbytes)
+
+    monkeypatch.setattr(plan._tables.backend, "allocate", small_blocks_only)
+    for _ in range(2):
+        assert error(plan.inverse(alm), healpy.alm2map(alm, 32)) < 1e-13 and len(refused) == 2
