@@ -98,7 +98,7 @@ class Layer(torch.nn.Module):
         by_degree = np.sqrt(squares / (2 * l + 1 if self.norm == "schmidt" else 1))
         if self._spin:  # the transform has no l = 0
             by_degree = np.outer([1, -1], by_degree / np.sqrt((l * (l + 1)).clip(1)))
-        return by_degree, (1.0 if self.csphase else -1.0) ** l
+        return by_degree, np.where(l % 2, 1.0 if self.csphase else -1.0, 1.0)
 
     def _from_packed(self) -> tuple[Integers, Floats]:
         """For each [l, m]. One that is zero reads its mirror image, so no place has many gradients to add."""

@@ -41,8 +41,13 @@ def assert_alike(rng, name, *sizes, device="cpu", **options):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_one_thread():
+    """PyTorch's idle threads spin, which slows these small transforms on a busy machine."""
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("grid", GRIDS)

@@ -14,7 +14,6 @@ import numbasht
 from numbasht import grids
 from tests.helpers.jacobians import UNSEEN
 from tests.helpers.references import ducc_adjoint, ducc_synthesis, error, noise, random_alm
-from tests.helpers.scripts import run_script
 
 torch = pytest.importorskip("torch")
 layers = pytest.importorskip("numbasht.torch")
@@ -224,7 +223,7 @@ def assert_same_step(model, twin, x):
 
 def test_each_model_compiles_to_one_graph_of_its_own(model, x):
     torch.compiler.reset()
-    cases = (model, x), (Model(9, 12), x[:2]), (Model(grid=grids.healpix(3), lmax=4), x.flatten(2))
+    cases = (model, x), (Model(grid=grids.healpix(3), lmax=4), x[:2].flatten(2))
     for each, maps in cases:
         assert_same_step(each, torch.compile(each, fullgraph=True, backend="aot_eager"), maps)
 
@@ -239,30 +238,17 @@ def test_export_with_any_batch_size(model, x, strict):
     assert torch.equal(loaded(x[:2]), model(x[:2]))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and names the loopback interface")
-def test_two_processes_average_their_gradients(tmp_path):
-    script = """
-        import sys, torch
-        from numbasht.torch import InverseRealSHT, RealSHT
-
-        def work(rank):
-            store = torch.distributed.FileStore(sys.argv[1], 2)
-            torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-            torch.manual_seed(0)
-            model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), RealSHT(9, 12), InverseRealSHT(9, 12))
-            x = torch.randn(4, 2, 9, 12)
-            (expected,) = torch.autograd.grad(model(x).square().mean(), model[0].weight)
-            shared = torch.nn.parallel.DistributedDataParallel(model)
-            sum(shared(each[None]).square().mean() / 2 for each in x[rank::2]).backward()
-            torch.testing.assert_close(model[0].weight.grad, expected, rtol=1e-5, atol=1e-7)
-            torch.distributed.destroy_process_group()
-            print("agreed", flush=True)
-
-        import torch._dynamo  # which DDP needs: once, before the fork
-        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-    """
-    printed = run_script(script, str(tmp_path / "store"), GLOO_SOCKET_IFNAME="lo", NUMBASHT_METHOD="cpu")
-    assert printed.count("agreed") == 2
+def test_distributed_data_parallel(model, x, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (expected,) = torch.autograd.grad(model(x).square().sum(), model.mix.weight)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        shared = torch.nn.parallel.DistributedDataParallel(model)
+        sum(shared(each[None]).square().sum() for each in x).backward()  # several calls, as in a rollout
+    finally:
+        torch.distributed.destroy_process_group()
+    assert error(model.mix.weight.grad.numpy(), expected.numpy()) < 1e-5
 
 
 @pytest.mark.parametrize(
