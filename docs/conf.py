@@ -15,12 +15,24 @@ exclude_patterns = [".*", "build"]
 
 # Here, and not in the README, where a forge would show it as code.
 CONTENTS = {
-    "Using it": ["conventions", "s2fft", "healpy", "wigner", "jax", "pytorch", "dask", "fitting", "runtime"],
+    "Using it": [
+        "conventions",
+        "s2fft",
+        "healpy",
+        "wigner",
+        "jax",
+        "pytorch",
+        "torch_harmonics",
+        "dask",
+        "fitting",
+        "runtime",
+    ],
     "Notebooks": [
         "notebooks/first_transform",
         "notebooks/cmb_analysis",
         "notebooks/wiener_filter",
         "notebooks/gradient_descent",
+        "notebooks/spherical_operator",
     ],
     "Looking up": ["api", "commands", "performance", "accuracy"],
     "Working on it": ["../CONTRIBUTING", "internals", "mathematics", "glossary"],
