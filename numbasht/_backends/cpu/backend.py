@@ -66,6 +66,7 @@ class CpuBackend(Backend):
     def __init__(self, config: CpuConfig) -> None:
         super().__init__()
         self.config = config
+        self._roots: dict[int, sweeps.Roots] = {}
 
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
         return self._lock
@@ -118,8 +119,12 @@ class CpuBackend(Backend):
         return 128 * fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line) * _most_threads()
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Launch:
-        nanoseconds = args.groups.steps * args.channels * (100.0 + 50.0 * args.groups.spins.largest)
-        return Tasks(Kernel(sweeps.sweeps, (adjoint,)), args, args.groups.total * args.channels, nanoseconds)
+        if args.L not in self._roots:
+            tables, top, half = sweeps.root_tables(args.L)
+            self._roots[args.L] = sweeps.Roots._make([*map(self.upload, tables), top, half])
+        nanoseconds = args.groups.steps * args.channels * (100.0 + 10.0 * args.groups.spins.largest)
+        kernel, tasks = Kernel(sweeps.sweeps, (adjoint,)), args.groups.total * args.channels
+        return Tasks(kernel, (args, self._roots[args.L]), tasks, nanoseconds)
 
     def legendre(self, args: Legendre, adjoint: bool) -> Launch:
         kernel = Kernel(legendre.legendre, (adjoint, self.config.vector_lanes, self.config.vector_registers))

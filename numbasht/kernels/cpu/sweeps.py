@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from numbasht.kernels.arithmetic import scaled
 from numbasht.kernels.cpu.legendre import GROUP_SIZE
 from numbasht.kernels.cpu.quads import load_quad, store_quad
 from numbasht.kernels.language import (
     Complexes,
+    Doubles,
     advance,
     divide,
     inline,
@@ -17,10 +22,55 @@ from numbasht.kernels.language import (
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
 from numbasht.kernels.simd import load_vector, multiply_add, store_vector
-from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
+from numbasht.kernels.sweeps import lowest_degree, order_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises
 _ROW, _MASKS = 2 * GROUP_SIZE, 4 * GROUP_SIZE
+
+
+class Roots(NamedTuple):
+    """√n, 1 / √n and √(top - n), which is zero past `top`.
+
+    The first three hold each twice, for both parts of a number, and as [n % 2, n // 2], so that a group's
+    slots lie side by side.
+    """
+
+    rising: Complexes
+    inverse: Complexes
+    falling: Complexes
+    one_rising: Doubles
+    one_inverse: Doubles
+    top: int
+    half: int
+
+
+def root_tables(L: int) -> tuple[list[NDArray[Any]], int, int]:
+    """Those of `Roots`, and its sizes."""
+    top, half = L + 1, L + 4 * GROUP_SIZE
+    n = np.arange(2 * half, dtype=np.longdouble)  # so that each is rounded once
+    roots = np.sqrt([n, 1 / n.clip(1), (top - n).clip(0)]).astype(float)
+    return [*(roots.reshape(3, half, 2).swapaxes(1, 2) * (1 + 1j)), *roots[:2]], top, half
+
+
+@inline
+def _at(table: Complexes, roots: Roots, n: int) -> Complexes:
+    return advance(table, (n & 1) * roots.half + (n >> 1))
+
+
+@inline
+def _walk(table: Complexes, roots: Roots, n: int, step: int) -> tuple[Complexes, Complexes]:
+    return _at(table, roots, n), _at(table, roots, n + step)
+
+
+@inline
+def _times(factor: Any, vector: Any) -> Any:
+    """Adding -0.0 changes nothing, so it compiles to a bare product."""
+    return multiply_add(factor, vector, -0.0)
+
+
+@inline
+def _sweep_count(m: int, s: int) -> int:
+    return 0 if m == NO_ORDER else min(m, s)
 
 
 @inline
@@ -30,27 +80,48 @@ def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
     return math.sqrt(abs(squares[0]) * unit) if squares[1] > 0 else 1.0, math.sqrt(abs(squares[1]) * unit)
 
 
-def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
+def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
     travel = 1 if adjoint else -1
     stride = travel * GROUP_SIZE
 
     @inline
-    def sweep_spin(args: Sweeps, values: Complexes, l: int, rows: int, group: int, channel: int) -> None:
-        """`values` points at the first row in the order of travel, whose degree is l."""
-        cos, sin = local_doubles(CHUNK), local_doubles(CHUNK)
-        s, sign = abs(spin_of(args.groups.spins, channel)), spin_sine_sign(args, channel)
+    def sweep_spin(
+        args: Sweeps, roots: Roots, values: Complexes, rows: int, group: int, channel: int
+    ) -> None:
+        """`spin_rotation` for a whole row, with its roots from tables.
+
+        k counts a slot's sweeps from its last. A slot that has no k-th gets C = 0 and S = -1, which changes
+        nothing, and no slot has any degree below base + k.
+        """
+        base, orders = args.groups.bases[group], orders_of(args.groups, group, channel)
+        s, sign, most = abs(spin_of(args.groups.spins, channel)), spin_sine_sign(args, channel), 0
         for slot in range(GROUP_SIZE):
-            m = orders_of(args.groups, group, channel)[slot]
-            count = 0 if m == NO_ORDER else min(m, s)
-            for done in range(count):
-                sweep, carry = count - 1 - done if adjoint else done, 0j
-                for start in range(0, rows, CHUNK):
-                    for n in range(CHUNK):
-                        cos[n], sin[n] = _cos_sin(spin_rotation(l + travel * (start + n), m, s, sweep))
-                    for n in range(min(CHUNK, rows - start)):
-                        at = (start + n) * stride + slot
-                        value, carry = rotated(load(values, at), carry, cos[n], sign * sin[n])
-                        store(values, at, value)
+            most = max(most, _sweep_count(orders[slot], s))
+        flags = local_doubles(_ROW)
+        for done in range(most):
+            k = done if adjoint else most - 1 - done
+            for index in range(_ROW):
+                flags[index] = 1.0 if k < _sweep_count(orders[index >> 1], s) else 0.0
+            active = load_vector(flags, 0, _ROW)
+            idle, carry = multiply_add(1.0, active, -1.0), multiply_add(0.0, active, 0.0)
+            width = _times(active, load_vector(_at(roots.rising, roots, base + 2 * k + 1), 0, _ROW))
+            first = k if adjoint else rows - 1
+            units = _walk(roots.inverse, roots, 2 * base + first + k + 1, travel)
+            lowered = _walk(roots.falling, roots, roots.top - first + k, -travel)
+            for row in range(first, first + travel * (rows - k), travel):
+                l, value = base + row, load_vector(values, GROUP_SIZE * row, _ROW)
+                unit, own_units = roots.one_inverse[l + k + 1], load_vector(units[0], 0, _ROW)
+                cos = _times(unit * roots.one_rising[2 * l + 1], _times(width, own_units))
+                shared = _times(sign * unit * roots.one_rising[l - k], active)
+                sin = multiply_add(shared, _times(load_vector(lowered[0], 0, _ROW), own_units), idle)
+                store_vector(
+                    values, GROUP_SIZE * row, multiply_add(cos, carry, _times(-1.0, _times(sin, value)))
+                )
+                carry = multiply_add(sin, carry, _times(cos, value))
+                units, lowered = (
+                    (units[1], advance(units[0], travel)),
+                    (lowered[1], advance(lowered[0], -travel)),
+                )
 
     @inline
     def sweep_orders(values: Complexes, l: int, rows: int, base: int) -> None:
@@ -70,10 +141,9 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
                 for n in range(min(CHUNK, rows - start)):
                     at = stride * (start + n)
                     value = load_vector(values, at, _ROW)
-                    # Adding -0.0 changes nothing, so it compiles to a bare product.
-                    c, minus_s = multiply_add(cos[n], active, -0.0), multiply_add(-sin[n], active, idle)
-                    store_vector(values, at, multiply_add(c, carry, multiply_add(minus_s, value, -0.0)))
-                    carry, waiting = waiting, multiply_add(sin[n], carry, multiply_add(c, value, -0.0))
+                    c, minus_s = _times(cos[n], active), multiply_add(-sin[n], active, idle)
+                    store_vector(values, at, multiply_add(c, carry, _times(minus_s, value)))
+                    carry, waiting = waiting, multiply_add(sin[n], carry, _times(c, value))
 
     @inline
     def change_basis(values: Complexes, factors: Complexes, rows: int) -> None:
@@ -102,7 +172,8 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
         for at in range(GROUP_SIZE * (args.L - base), GROUP_SIZE * rows):
             store(target, at, 0j)
 
-    def task(args: Sweeps, number: int, _thread: int) -> None:
+    def task(both: tuple[Sweeps, Roots], number: int, _thread: int) -> None:
+        args, roots = both
         groups = args.groups
         group, channel = divide(number, args.channels)
         base, offset = groups.bases[group], groups.offsets[group]
@@ -113,13 +184,12 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps, int, int], None]:
         if adjoint:
             change_basis(amplitudes, factors, rows)
             sweep_orders(amplitudes, base, rows, base)
-            sweep_spin(args, amplitudes, base, rows, group, channel)
+            sweep_spin(args, roots, amplitudes, rows, group, channel)
             copy_degrees(args, amplitudes, coefficients, group, channel)
         else:
             copy_degrees(args, coefficients, amplitudes, group, channel)
-            top = advance(amplitudes, GROUP_SIZE * (rows - 1))
-            sweep_spin(args, top, base + rows - 1, rows, group, channel)
-            sweep_orders(top, base + rows - 1, rows, base)
+            sweep_spin(args, roots, amplitudes, rows, group, channel)
+            sweep_orders(advance(amplitudes, GROUP_SIZE * (rows - 1)), base + rows - 1, rows, base)
             change_basis(amplitudes, factors, rows)
 
     return task
