@@ -2,6 +2,7 @@
 
 from numbasht import ducc0, grids, healpy, sampling, utils, wigner
 from numbasht._cli.info import show_config
+from numbasht._patching import patch
 from numbasht._plan import Plan, Solution
 from numbasht._runtime.plans import clear_cache
 from numbasht._s2fft_aliases import (
@@ -45,6 +46,7 @@ __all__ = [
     "inverse",
     "inverse_jax",
     "inverse_numpy",
+    "patch",
     "precompute_transforms",
     "recursions",
     "rotate_flms",

@@ -1,0 +1,155 @@
+"""The field's packages give their own results under `patch`, with no download and no fall-back."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import numbasht
+from tests.helpers.references import error, random_alm, random_flm
+
+
+@pytest.fixture
+def compare(runs):
+    """Calls `work`, which gives a list of arrays, without the patch and with it."""
+
+    def check(library, work, tolerance, unpatched=None):
+        expected = (unpatched or work)()
+        assert not runs
+        with numbasht.patch(library):
+            found = work()
+        assert runs
+        for ours, theirs in zip(found, expected, strict=True):
+            assert (type(ours), ours.shape, ours.dtype) == (type(theirs), theirs.shape, theirs.dtype)
+            assert getattr(ours, "unit", None) == getattr(theirs, "unit", None)
+            print("ERR", error(np.asarray(ours), np.asarray(theirs)))
+            assert error(np.asarray(ours), np.asarray(theirs)) < tolerance
+
+    return check
+
+
+def test_glass_from_spectra_to_shear(compare, data_folder, monkeypatch):
+    glass = pytest.importorskip("glass")
+    nside, lmax = 32, 48
+    shells = glass.linear_windows(np.linspace(0, 1, 5))
+    cl = 1e-2 / (np.arange(lmax + 1) + 10.0) ** 2 * (np.arange(lmax + 1) > 0)
+    cls = [cl * 0.3 ** (i - j) for i, j in glass.spectra_indices(len(shells))]
+    flat_space = SimpleNamespace(
+        Omega_m0=0.3,
+        hubble_distance=1.0,
+        H_over_H0=np.ones_like,
+        transverse_comoving_distance=lambda z, far=None: z if far is None else np.subtract(far, z),
+    )
+
+    def simulate():
+        fields, convergence = glass.lognormal_fields(shells), glass.MultiPlaneConvergence(flat_space)
+        gls = glass.solve_gaussian_spectra(fields, glass.discretized_cls(cls, nside=nside, lmax=lmax))
+        matter = glass.generate(fields, gls, nside, rng=np.random.default_rng(1))
+        for shell, delta in zip(shells, matter, strict=True):
+            convergence.add_window(delta, shell)
+        lensing = glass.from_convergence(convergence.kappa, lmax, potential=True, deflection=True, shear=True)
+        return [delta, convergence.kappa, *lensing]
+
+    def with_published_tables():
+        with monkeypatch.context() as context:
+            context.setenv("HEALPY_DATAPATH", str(data_folder))
+            return simulate()
+
+    monkeypatch.delenv("HEALPY_DATAPATH", raising=False)
+    compare("healpy", simulate, 1e-9, with_published_tables)  # the accuracy of the published windows
+
+
+# With no change of nside PySM fits by least squares, to 1e-7. Otherwise it takes the pixel weights.
+@pytest.mark.parametrize(("nside", "tolerance"), [(32, 1e-6), (16, 1e-11)])
+def test_pysm_smooths_downgrades_and_rotates(compare, data_folder, monkeypatch, rng, nside, tolerance):
+    pysm, healpy = pytest.importorskip("pysm3"), import_module("healpy")
+    sky = healpy.alm2map(random_alm(rng, 81, batch=(3,)), 32) * pysm.units.uK_RJ
+    beam, rotator = 3 * pysm.units.deg, healpy.Rotator(coord="GC")
+
+    def observe():
+        transform = partial(pysm.apply_smoothing_and_coord_transform, sky, output_nside=nside)
+        return [transform(), transform(fwhm=beam), transform(fwhm=beam, rot=rotator)]
+
+    def with_published_tables():
+        with monkeypatch.context() as context:
+            context.setattr(healpy, "map2alm", partial(healpy.map2alm, datapath=str(data_folder)))
+            return observe()
+
+    compare("healpy", observe, tolerance, with_published_tables)
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-7, 1e-11])
+def test_lenspyx_lenses_a_sky(compare, rng, epsilon):
+    pytest.importorskip("lenspyx")
+    alm, deflection = random_alm(rng, 33, batch=(3,)), 1e-3 * random_alm(rng, 33)
+
+    def forget_lenspyx():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "lenspyx"]:
+            del sys.modules[name]
+
+    def lens():
+        forget_lenspyx()  # it imports ducc0's functions by name
+        lenspyx = import_module("lenspyx")
+        forget_lenspyx()
+        return lenspyx.alm2lenmap(alm, deflection, ("healpix", {"nside": 16}), epsilon, nthreads=1)
+
+    compare("ducc0", lens, 2 * epsilon)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 2e-6)])
+@pytest.mark.parametrize("region", ["fejer1", "cc", "band"])
+def test_pixell_on_a_full_sky_and_a_band(compare, rng, region, dtype, tolerance):
+    curvedsky, enmap = (pytest.importorskip(f"pixell.{name}") for name in ("curvedsky", "enmap"))
+    lmax, step = 24, np.radians(3)
+    if region == "band":
+        shape, wcs = enmap.band_geometry(np.radians([-60, 21]), res=step)
+    else:
+        shape, wcs = enmap.fullsky_geometry(res=step, variant=region)
+    alm = random_alm(rng, lmax + 1, batch=(3,)).astype(np.result_type(dtype, 1j))
+    noise = enmap.enmap(rng.normal(size=(3, *shape)), wcs, dtype)
+
+    def transform():
+        return [
+            curvedsky.alm2map(alm, enmap.zeros((3, *shape), wcs, dtype)),
+            curvedsky.alm2map(alm[0], enmap.zeros((2, *shape), wcs, dtype), deriv=True),
+            curvedsky.map2alm(noise, lmax=lmax),
+            curvedsky.map2alm(noise, lmax=lmax, method="cyl", niter=2),
+            curvedsky.rotate_alm(alm, 0.1, 0.2, 0.3),
+        ]
+
+    compare("ducc0", transform, tolerance)
+
+
+def test_s2wav_goes_there_and_back(compare, jax, rng):
+    s2wav = pytest.importorskip("s2wav")
+    L, N = 4, 2
+    f = numbasht.Plan(L).inverse(random_flm(rng, L)) if False else None
+    f = np.asarray(import_module("s2fft").inverse(random_flm(rng, L), L))
+    filters = s2wav.filters.filters_directional_vectorised(L, N)
+
+    def round_trip():
+        wavelets, scaling = s2wav.analysis(f, L, N, J_min=1, filters=filters1)
+        back = s2wav.synthesis(wavelets, scaling, L, N, J_min=1, filters=filters1)
+        for compiled in s2wav.analysis, s2wav.synthesis:
+            compiled.clear_cache()
+        assert error(np.asarray(back), f) < 1e-13
+        return [*wavelets, scaling, back]
+
+    filters1 = s2wav.filters.filters_directional_vectorised(L, N, 1)
+    compare("s2fft", round_trip, 1e-13)
+
+
+def test_jax_healpy(compare, jax, rng):
+    jax_healpy = pytest.importorskip("jax_healpy")
+    alm = jax.numpy.asarray(random_alm(rng, 6))
+
+    def transform():
+        sky = jax_healpy.alm2map(alm, 2, lmax=5, healpy_ordering=True, pol=False)
+        found = [sky, jax_healpy.map2alm(sky, lmax=5, pol=False), jax_healpy.smoothing(sky, 0.3, pol=False)]
+        jax.clear_caches()
+        return found
+
+    compare("s2fft", transform, 1e-12)
