@@ -40,7 +40,7 @@ def _as_healpy_reads(value: Any) -> Any:
 
 
 def _answering_in_numpy(function: Function) -> Function:
-    """healpy reads JAX arrays and plain tensors as NumPy's, so its callers count on NumPy's results."""
+    """Where healpy takes JAX arrays and plain tensors it returns NumPy's, and its callers count on that."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

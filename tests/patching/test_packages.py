@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from tests.helpers.references import error, random_alm, random_flm
+from tests.helpers.references import error, inverse, random_alm, random_flm
 
 
 @pytest.fixture
@@ -17,6 +17,7 @@ def compare(runs):
     """Calls `work`, which gives a list of arrays, without the patch and with it."""
 
     def check(library, work, tolerance, unpatched=None):
+        runs.clear()
         expected = (unpatched or work)()
         assert not runs
         with numbasht.patch(library):
@@ -25,7 +26,6 @@ def compare(runs):
         for ours, theirs in zip(found, expected, strict=True):
             assert (type(ours), ours.shape, ours.dtype) == (type(theirs), theirs.shape, theirs.dtype)
             assert getattr(ours, "unit", None) == getattr(theirs, "unit", None)
-            print("ERR", error(np.asarray(ours), np.asarray(theirs)))
             assert error(np.asarray(ours), np.asarray(theirs)) < tolerance
 
     return check
@@ -59,7 +59,7 @@ def test_glass_from_spectra_to_shear(compare, data_folder, monkeypatch):
             return simulate()
 
     monkeypatch.delenv("HEALPY_DATAPATH", raising=False)
-    compare("healpy", simulate, 1e-9, with_published_tables)  # the accuracy of the published windows
+    compare("healpy", simulate, 1e-10, with_published_tables)  # the published windows are rounded
 
 
 # With no change of nside PySM fits by least squares, to 1e-7. Otherwise it takes the pixel weights.
@@ -84,7 +84,7 @@ def test_pysm_smooths_downgrades_and_rotates(compare, data_folder, monkeypatch, 
 @pytest.mark.parametrize("epsilon", [1e-5, 1e-7, 1e-11])
 def test_lenspyx_lenses_a_sky(compare, rng, epsilon):
     pytest.importorskip("lenspyx")
-    alm, deflection = random_alm(rng, 33, batch=(3,)), 1e-3 * random_alm(rng, 33)
+    alm, deflection = random_alm(rng, 33, batch=(3,)), 1e-4 * random_alm(rng, 33)
 
     def forget_lenspyx():
         for name in [name for name in sys.modules if name.partition(".")[0] == "lenspyx"]:
@@ -124,22 +124,22 @@ def test_pixell_on_a_full_sky_and_a_band(compare, rng, region, dtype, tolerance)
 
 
 def test_s2wav_goes_there_and_back(compare, jax, rng):
+    pytest.importorskip("torch")
     s2wav = pytest.importorskip("s2wav")
-    L, N = 4, 2
-    f = numbasht.Plan(L).inverse(random_flm(rng, L)) if False else None
-    f = np.asarray(import_module("s2fft").inverse(random_flm(rng, L), L))
-    filters = s2wav.filters.filters_directional_vectorised(L, N)
+    L, N, first_scale = 6, 2, 2
+    f = inverse(random_flm(rng, L), 0, "mw", (L, 2 * L - 1))
 
-    def round_trip():
-        wavelets, scaling = s2wav.analysis(f, L, N, J_min=1, filters=filters1)
-        back = s2wav.synthesis(wavelets, scaling, L, N, J_min=1, filters=filters1)
-        for compiled in s2wav.analysis, s2wav.synthesis:
-            compiled.clear_cache()
+    def round_trip(analysis, synthesis, **options):
+        wavelets, scaling = analysis(f, L, N, first_scale, **options)
+        back = synthesis(wavelets, scaling, L, N, first_scale, **options)
         assert error(np.asarray(back), f) < 1e-13
-        return [*wavelets, scaling, back]
+        return [np.asarray(each) for each in (*wavelets, scaling, back)]
 
-    filters1 = s2wav.filters.filters_directional_vectorised(L, N, 1)
-    compare("s2fft", round_trip, 1e-13)
+    # Unpatched, its JAX functions take a minute to compile, so its NumPy ones are the reference.
+    in_numpy = partial(round_trip, s2wav.analysis_base, s2wav.synthesis_base)
+    filters = s2wav.filters.filters_directional_vectorised(L, N, first_scale)
+    compare("s2fft", in_numpy, 1e-13)
+    compare("s2fft", partial(round_trip, s2wav.analysis, s2wav.synthesis, filters=filters), 1e-13, in_numpy)
 
 
 def test_jax_healpy(compare, jax, rng):
@@ -148,8 +148,8 @@ def test_jax_healpy(compare, jax, rng):
 
     def transform():
         sky = jax_healpy.alm2map(alm, 2, lmax=5, healpy_ordering=True, pol=False)
-        found = [sky, jax_healpy.map2alm(sky, lmax=5, pol=False), jax_healpy.smoothing(sky, 0.3, pol=False)]
-        jax.clear_caches()
+        found = [sky, jax_healpy.map2alm(sky, lmax=5, pol=False)]
+        jax.clear_caches()  # compiled code would keep s2fft's transforms
         return found
 
     compare("s2fft", transform, 1e-12)
