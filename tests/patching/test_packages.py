@@ -153,3 +153,12 @@ def test_jax_healpy(compare, jax, rng):
         return found
 
     compare("s2fft", transform, 1e-12)
+
+
+def test_jax_healpys_polarisation_becomes_healpys(jax, rng):
+    jax_healpy, healpy = pytest.importorskip("jax_healpy"), pytest.importorskip("healpy")
+    alm = np.concatenate([random_alm(rng, 6)[None], random_alm(rng, 6, spin=2)])
+    with numbasht.patch("s2fft"):
+        sky = jax_healpy.alm2map(jax.numpy.asarray(alm), 2, lmax=5, healpy_ordering=True, pol=True)
+    jax.clear_caches()
+    assert error(np.asarray(sky), healpy.alm2map(alm, 2)) < 1e-13
