@@ -17,9 +17,12 @@ exclude_patterns = [".*", "build"]
 CONTENTS = {
     "Using it": [
         "conventions",
+        "grids",
+        "recipes",
         "s2fft",
         "healpy",
         "ducc0",
+        "torch_harmonics",
         "wigner",
         "jax",
         "pytorch",
@@ -31,7 +34,10 @@ CONTENTS = {
         "notebooks/first_transform",
         "notebooks/cmb_analysis",
         "notebooks/wiener_filter",
+        "notebooks/cmb_lensing",
+        "notebooks/barotropic_flow",
         "notebooks/gradient_descent",
+        "notebooks/spherical_operator",
     ],
     "Looking up": ["api", "commands", "performance", "accuracy"],
     "Working on it": ["../CONTRIBUTING", "internals", "mathematics", "glossary"],

@@ -19,7 +19,8 @@ from numbasht._geometry.problem import Problem, Space
 from numbasht._geometry.rings import Floats
 from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends, Operator, Repeated
 from numbasht._operators.objective import Objective, preconditioner
-from numbasht._operators.spherical import Harmonic, SphereTables
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers, numbers
@@ -288,6 +289,8 @@ class LeastSquares(Operator):
             # For data at right angles to every harmonic, the first slope is itself only rounding.
             level = descent.slope <= bound * np.maximum(first_slope, descent.gain * descent.misfit)
             converged = np.isfinite(data) & ((descent.misfit <= bound * data) | level)
+            if count == self.most_iterations and self.objective.prior is not None:
+                converged &= ~unfinished()  # what only a weak prior fixes is the last to show in the slope
             if count == self.most_iterations or not (~converged & unfinished()).any():
                 break
         descent.finish(stream)

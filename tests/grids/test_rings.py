@@ -114,7 +114,7 @@ def test_rings_between_the_two_forms_of_the_recurrence_are_skipped(any_method, r
     monkeypatch.setattr("numbasht._tables.pairs._WORST_LOSS", 0)
     table = [0.01, 1.57, 3.0], [5, 6, 7], [0.0, 0.0, 0.1]
     plan = numbasht.Plan(5, 1, sampling=grids.rings(*table), method=any_method, layout="packed")
-    assert len(plan._tables.unweighted.legendre.table) > 3
+    assert len(plan._tables.routes(False, False)[0].legendre.table) > 3
     f = plan.inverse(alm := random_alm(rng, 5, 1))
     assert error(f, synthesis(alm, 1, 5, table)) < 1e-13
     assert error(plan.inverse_adjoint(f), adjoint(f, 1, 5, table)) < 1e-13
@@ -128,6 +128,8 @@ def test_some_rings_of_healpix(method, rng, rings):
     )
     plan = numbasht.Plan(L, sampling=grids.healpix(4, rings=rings), method=method, layout="packed")
     whole = healpy.alm2map(alm := random_alm(rng, L), 4)
+    with pytest.warns(RuntimeWarning, match="iter diverges or stalls for more degrees or orders"):
+        plan.forward(whole[pixels], iter=1)
     assert error(plan.inverse(alm), whole[pixels]) < 1e-13
     masked = np.where(np.isin(np.arange(192), pixels), whole, 0)
     assert error(plan.forward(whole[pixels]), healpy.map2alm(masked, L - 1, iter=0)) < 1e-13
