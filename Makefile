@@ -76,6 +76,6 @@ $(DEV)/.installed-for-docs: $(DEV)/.installed
 
 $(DEV)/.installed-for-tests: $(DEV)/.installed
 	$(DEV)/bin/python -m pip install --quiet --editable '.$(TEST_EXTRA)' --group dev --group torch $(PINS)
-	$(DEV)/bin/python -m pip install --quiet --no-deps --group torch-harmonics
+	$(DEV)/bin/python -m pip install --quiet --no-deps --group torch-harmonics --group s2wav
 	$(DEV)/bin/python benchmarks/install_gpu_packages.py
 	@touch $@

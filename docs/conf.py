@@ -22,6 +22,7 @@ CONTENTS = {
         "s2fft",
         "healpy",
         "ducc0",
+        "patch",
         "torch_harmonics",
         "wigner",
         "jax",
