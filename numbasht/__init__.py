@@ -1,6 +1,6 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
-from numbasht import ducc0, grids, healpy, sampling, utils, wigner
+from numbasht import ducc0, grids, healpy, sampling, utils, wigner  # noqa: F401
 from numbasht._cli.info import show_config
 from numbasht._patching import patch
 from numbasht._plan import Plan, Solution
@@ -16,7 +16,7 @@ from numbasht._s2fft_aliases import (
     inverse_jax,
     inverse_numpy,
 )
-from numbasht._s2fft_aliases.paths import base_transforms, precompute_transforms, recursions, transforms
+from numbasht._s2fft_aliases.paths import base_transforms, precompute_transforms, recursions, transforms  # noqa: F401
 from numbasht._threads import set_num_threads
 from numbasht._transforms import forward, inverse
 from numbasht._version import __version__
@@ -24,14 +24,13 @@ from numbasht.grids._evaluate import evaluate
 from numbasht.utils._coupling import coupling_matrix
 from numbasht.utils.rotation import rotate_flms
 
+# Not `ducc0` or s2fft's other modules, which `import *` would put in the place of other packages' own.
 __all__ = [
     "Plan",
     "Solution",
     "__version__",
-    "base_transforms",
     "clear_cache",
     "coupling_matrix",
-    "ducc0",
     "evaluate",
     "forward",
     "forward_jax",
@@ -47,13 +46,10 @@ __all__ = [
     "inverse_jax",
     "inverse_numpy",
     "patch",
-    "precompute_transforms",
-    "recursions",
     "rotate_flms",
     "sampling",
     "set_num_threads",
     "show_config",
-    "transforms",
     "utils",
     "wigner",
 ]

@@ -42,6 +42,16 @@ def integer(name: str, value: Any, lowest: int | None = None, highest: int | Non
     return int(value)
 
 
+class Unsupported(NotImplementedError, ValueError):
+    """A call that the library whose interface this is could serve, and numbasht cannot."""
+
+
+def supported(name: str, value: int, highest: int) -> int:
+    if value > highest:
+        raise Unsupported(f"{name} must be at most {highest}; got {value}")
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
     if isinstance(value, bool | np.bool_) or (isinstance(value, int | np.integer) and value in (0, 1)):
         return bool(value)

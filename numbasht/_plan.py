@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from numbasht._operators.objective import Objective, check_prior, check_weights
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans, selection
+from numbasht._runtime.apply import or_leaner
 from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
 from numbasht._runtime.program import reserve
 from numbasht.grids import Grid
@@ -193,29 +194,31 @@ class Plan:
         call = Call(
             Harmonic(problem, INVERSE), self.backend, self._single, ordinal, selection.name_of(config)
         )
-        reserve(call.operator, self._tables, 1, False, backend.host_stream)
+        or_leaner(lambda own: reserve(own.operator, self._tables, 1, False, backend.host_stream), call)
         backend.programs.clear()  # the caller's arrays are yet to take their share
         plans.offer(call, self._tables)
         self._token = call.token
 
-    @property
+    # Not plain properties, since a subclass may have attributes of these names.
+
+    @cached_property
     def grid(self) -> Grid:
         """Where a map's values lie."""
         return self._grid or Grid._of(self._problem.grid, self._problem.nest)
 
-    @property
+    @cached_property
     def L(self) -> int:
         """The band limit."""
         return self._problem.L
 
-    @property
+    @cached_property
     def spin(self) -> int:
         """The spin of the maps."""
         return self._problem.spin
 
-    @property
+    @cached_property
     def degrees(self) -> NDArray[np.int64]:
-        """The degree l of each entry of the layout, as a new NumPy array that broadcasts to the coefficients.
+        """The degree l of each entry of the layout, as a NumPy array that broadcasts to the coefficients.
 
         Examples
         --------
@@ -226,7 +229,7 @@ class Plan:
         """
         return degrees_and_orders(self._problem)[0]
 
-    @property
+    @cached_property
     def orders(self) -> NDArray[np.int64]:
         """The order m of each entry, likewise. In the 2d layout, entries with ``abs(m) > l`` are unused."""
         return degrees_and_orders(self._problem)[1]
@@ -340,7 +343,7 @@ class Plan:
             weights = np.broadcast_to(weights, shape)
         if prior is not None:
             check_prior(
-                prior := on_host("prior", prior, backend), shape := (*batch, *problem.components, self.L)
+                prior := on_host("prior", prior, backend), shape := (*batch, *problem.components, problem.L)
             )
             prior = np.broadcast_to(prior, shape)
         return Objective(batch, weights, masked, prior)

@@ -28,6 +28,7 @@ class Space:
     shape: tuple[int, ...]
     is_complex: bool
     origin: str = ""  # what fixes the shape, for messages
+    takes_grids: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -47,7 +48,7 @@ class Space:
         if shape[-axes:] != self.shape:
             expected = ", ".join(map(str, self.shape))
             message = f"{self.name} must have shape (..., {expected}) for {self.origin}; got {shape}"
-            is_rectangle = self.name == "f" and len(shape) > 1 and 3 < shape[-2] <= shape[-1] <= 4 * shape[-2]
+            is_rectangle = self.takes_grids and len(shape) > 1 and 3 < shape[-2] <= shape[-1] <= 4 * shape[-2]
             raise ValueError(message + _LATLON_ADVICE * is_rectangle)
         return shape[:-axes]
 
@@ -104,7 +105,12 @@ class Problem:
         by_L = grid.sampling in ("mw", "mwss", "dh") or grid.shape == (self.L, 2 * self.L - 1)
         size = f"nside={grid.nside}" if grid.nside else f"L={self.L}" if by_L else f"shape={grid.shape}"
         origin = f"sampling {grid.sampling} with {size}" if grid.sampling in SAMPLINGS else "this grid"
-        return Space("f", self.components + grid.shape, is_complex, origin)
+        return Space("f", self.components + grid.shape, is_complex, origin, takes_grids=True)
+
+    @cached_property
+    def pixel_work(self) -> int:
+        """The real numbers in a map, or in the oversampled one behind a few points."""
+        return max(self.maps.parts, self.signs * self.grid.extent)
 
     @cached_property
     def coefficients(self) -> Space:

@@ -9,6 +9,7 @@ Scattered points are interpolated from a map on oversampled rings.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -124,7 +125,9 @@ class Harmonic(Operator):
         return tuple(replace(self, slopes=each) for each in orders)
 
     @property
-    def tables_key(self) -> Problem:
+    def tables_key(self) -> Hashable:
+        if isinstance(grid := self.problem.grid, Scattered) and not grid.held:  # for any number of points
+            return replace(self.problem, grid=replace(grid, shape=(), split=False)), grid.beta, grid.circle
         return self.problem
 
     def make_tables(self, backend: Backend) -> SphereTables:
@@ -171,7 +174,7 @@ class Harmonic(Operator):
             sum(self._buffer_bytes(tables, maps).values())
             + tables.backend.scratch_bytes(*sizes)
             + (resampler.map_bytes * maps if resampler else 0)
-            + (interpolator.workspace_bytes(maps, self.direction.analyses) if interpolator else 0)
+            + (interpolator.at(problem).workspace_bytes(maps, self.direction.analyses) if interpolator else 0)
         )
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
@@ -264,7 +267,7 @@ class Harmonic(Operator):
         pixels, to_caller = f, []
         if tables.interpolator:
             pixels = numbers(buffers["cells"])
-            to_caller = tables.interpolator.launches(
+            to_caller = tables.interpolator.at(self.problem).launches(
                 buffers["cells"], f, operands, self.slopes, maps, adjoint
             )
         elif self.problem.nest:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -24,10 +25,24 @@ if TYPE_CHECKING:
     from numbasht._backends.cuda.backend import CudaBackend
 
 
+def or_leaner(work: Callable[..., Any], call: Call, *arguments: Any) -> Any:
+    """The last resort, once the cache has made what room it can."""
+    try:
+        return work(call, *arguments)
+    except MemoryError:
+        if (leaner := call.operator.leaner) is None:
+            raise
+    return work(replace(call, operator=leaner), *arguments)
+
+
 def run(
     call: Call, arrays: Sequence[Any], out: Any = None, stream: Any = None, tables: Tables | None = None
 ) -> Any:
     """For a source and operands that have come through the door. A plan brings its own `tables`."""
+    return or_leaner(_run, call, arrays, out, stream, tables)
+
+
+def _run(call: Call, arrays: Sequence[Any], out: Any, stream: Any, tables: Tables | None) -> Any:
     operator, placement, ordinal, array = call.operator, call.placement, call.ordinal, arrays[0]
     if tables is not None:
         return apply(operator, arrays, call.single, out, stream, tables)
@@ -45,15 +60,17 @@ def run(
 
 def run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | None = None) -> None:
     """For a framework's own GPU buffers, which it has checked and allocated."""
+    or_leaner(_run_on_buffers, call, ordinal, batch, tables)
 
+
+def _run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | None) -> None:
     if tables is None:
         own = ordinal if call.ordinal is None else call.ordinal
-        plans.with_tables(call, own, batch.maps, partial(run_on_buffers, call, ordinal, batch))
+        plans.with_tables(call, own, batch.maps, partial(_run_on_buffers, call, ordinal, batch))
         return
     if ordinal != tables.backend.ordinal:
         check_gpu(call.operator.source, tables.backend, ordinal)
-    operator, chunk = reserve(call.operator, tables, batch.maps, False, batch.stream)
-    replay(operator, tables, batch, chunk)
+    replay(call.operator, tables, batch, reserve(call.operator, tables, batch.maps, False, batch.stream))
 
 
 def _join(backend: Backend, stream: int) -> None:
@@ -90,10 +107,9 @@ def apply(
     nbytes, new_bytes = count * target.size * dtype.itemsize, 0
     if out is None and library is None and (new_bytes := results.new_host_bytes(nbytes)) and on_gpu:
         results.check_host_memory(new_bytes)
-    if count:
-        operator, chunk = reserve(
-            operator, tables, count, callable(source.place), handle, 0 if on_gpu else new_bytes
-        )
+    chunk = count and reserve(
+        operator, tables, count, callable(source.place), handle, 0 if on_gpu else new_bytes
+    )
     if library is not None:
         result = library.empty(array, shape, dtype, handle, stream) if out is None else out
     else:

@@ -76,14 +76,14 @@ def _remember(backend: Backend, key: tuple[Hashable, ...], value: object) -> Non
 
 def reserve(
     operator: Operator, tables: Tables, count: int, staged: bool, stream: int, other_bytes: int = 0
-) -> tuple[Operator, int]:
-    """The form of the operator that fits, and how many maps it takes at once. Else a MemoryError.
+) -> int:
+    """How many maps of a batch to take at once, or a MemoryError if even one does not fit.
 
     `staged` says whether they are converted or copied on the way. `other_bytes` must fit as well.
     """
     backend, key = tables.backend, (operator.key, count, staged)
     if not other_bytes and (chunk := backend.programs.get(key)):
-        return operator, chunk
+        return chunk
     # Chunks set the order of a GPU's sums, so they must not depend on where the input lies.
     staging = _staging_bytes(operator, backend) if staged or backend.ordinal is not None else 0
     map_bytes = operator.workspace_bytes(tables, 1) + staging
@@ -94,17 +94,12 @@ def reserve(
         if _needed_bytes(operator, tables, chunk, staged) + other_bytes > free:  # asking the system is slow
             free += backend.free_bytes()
         while (needed := _needed_bytes(operator, tables, chunk, staged) + other_bytes) > free:
-            if chunk > 1:
-                chunk = -(-chunk // 2)
-            elif (leaner := operator.leaner) and _needed_bytes(
-                leaner, tables, 1, staged
-            ) + other_bytes < needed:
-                operator = leaner
-            else:
+            if chunk == 1:
                 raise _too_large(backend, needed, free)
-        if chunk == whole and operator.key == key[0]:
+            chunk = -(-chunk // 2)
+        if chunk == whole:
             _remember(backend, key, chunk)
-    return operator, chunk
+    return chunk
 
 
 def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]) -> Program:
@@ -136,10 +131,6 @@ def _bind_to_fit(
         with suppress(MemoryError):
             return maps, _bind(operator, tables, maps, forms)
         backend.release_workspace()
-        if maps == 1 and not first_try and (leaner := operator.leaner):
-            _, program = _bind_to_fit(leaner, tables, 1, forms)
-            _remember(backend, (operator.key, 1, forms), program)
-            return 1, program
         if maps == 1 and not first_try:
             raise _too_large(
                 backend, _needed_bytes(operator, tables, 1, forms[0].staged), backend.free_bytes()

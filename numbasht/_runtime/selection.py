@@ -52,7 +52,7 @@ def gpu_pays(problem: Problem, maps: int) -> bool:
 
     That a card with slower float64 needs as many times more work is an estimate.
     """
-    multiples = problem.L * problem.maps.parts * maps >> 26
+    multiples = problem.L * problem.pixel_work * maps >> 26
     return multiples > 0 and multiples >= devices.float64_slowdown()
 
 

@@ -46,7 +46,8 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
     """The card's time for one map's inverse and, if the grid allows it, forward transform."""
     sphere, total = SphereTables(problem, CudaBackend(device, config)), 0.0
     for direction in (INVERSE,) if problem.no_analysis else (INVERSE, FORWARD):
-        operator, maps = reserve(Harmonic(problem, direction), sphere, batch, True, device.host_stream)
+        operator = Harmonic(problem, direction)
+        maps = reserve(operator, sphere, batch, True, device.host_stream)
         times = launch_times(operator, sphere, maps, repeats=9 if problem.L < 2048 else 1)
         total += sum(time for _, time in times) / maps
     return total

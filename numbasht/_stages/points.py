@@ -26,9 +26,22 @@ class Interpolator:
         self._down, self._across = (
             2 * ((cells >> TILE_LOG2 + 1) + 1) for cells in (self._rings + HALO, 2 * self._rings)
         )
-        self._chunks = [range(first, min(first + CHUNK, grid.size)) for first in range(0, grid.size, CHUNK)]
         self._taps: dict[int, Memory] = {}
         self.cell_bytes = 8 * problem.signs * grid.extent
+
+    def at(self, problem: Problem) -> Interpolator:
+        """For another number of points on the same rings."""
+        if problem == self._problem or not isinstance(problem.grid, Scattered):
+            return self
+        other = Interpolator(problem, problem.grid, self._backend)
+        other._taps = self._taps
+        return other
+
+    @property
+    def _chunks(self) -> list[range]:
+        return [
+            range(first, min(first + CHUNK, self._grid.size)) for first in range(0, self._grid.size, CHUNK)
+        ]
 
     def _sorted_bytes(self, size: int) -> tuple[int, int, int]:
         return 8 * size, 16 * size, 4 * (self._down + 1) * self._across

@@ -17,13 +17,6 @@ from numbasht.grids._coordinates import real_array
 Values = NDArray[Any]
 
 
-def supported(name: str, value: int, highest: int) -> int:
-    """For a limit of numbasht's that ducc0 does not have."""
-    if value > highest:
-        raise NotImplementedError(f"{name} must be at most {highest}; got {value}")
-    return value
-
-
 def threads(nthreads: Any) -> AbstractContextManager[None]:
     most = num_threads()
     return limited_threads(min(integer("nthreads", nthreads, 0) or most, most))

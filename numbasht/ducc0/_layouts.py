@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._checks import MAX_L, integer
+from numbasht._checks import MAX_L, integer, supported
 from numbasht._geometry.rings import Integers
 from numbasht._runtime.plans import remembered
-from numbasht.ducc0._arguments import Values, indices, supported
+from numbasht.ducc0._arguments import Values, indices
 
 
 @dataclass(frozen=True)

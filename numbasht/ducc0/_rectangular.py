@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.door import host_array
-from numbasht._checks import MAX_GRID_SIDE, angle, choice, integer
+from numbasht._checks import MAX_GRID_SIDE, angle, choice, integer, supported
 from numbasht._geometry.rectangular import Rectangular
 from numbasht._geometry.rings import Floats
 from numbasht._geometry.samplings import rectangular
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
-from numbasht.ducc0._arguments import Values, ring_factors, supported
+from numbasht.ducc0._arguments import Values, ring_factors
 from numbasht.ducc0._layouts import Layout, checked_lmax
 from numbasht.ducc0._transform import Pixels, checked_spin, transform
 from numbasht.grids._coordinates import in_units

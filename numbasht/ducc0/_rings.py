@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._checks import MAX_GRID_SIDE, MAX_RINGS, integer
+from numbasht._checks import MAX_GRID_SIDE, MAX_RINGS, integer, supported
 from numbasht._geometry.grids import Tabulated
 from numbasht._geometry.rings import Floats, Integers
 from numbasht._operators.base import INVERSE, INVERSE_ADJOINT
 from numbasht._runtime.plans import remembered
-from numbasht.ducc0._arguments import Values, for_each_ring, indices, ring_factors, supported
+from numbasht.ducc0._arguments import Values, for_each_ring, indices, ring_factors
 from numbasht.ducc0._layouts import Runs
 from numbasht.ducc0._transform import Pixels, checked_spin, folded, transform
 from numbasht.grids._coordinates import real_array

@@ -12,11 +12,11 @@ from numbasht._runtime.call import cached_call
 from numbasht.ducc0._arguments import Values, check_output, source_array, threads
 from numbasht.ducc0._layouts import checked_lmax
 from numbasht.grids._coordinates import in_units
+from numbasht.healpy._triangle import Triangle
 
 
 def _size(lmax: int, name: str, mmax: Any) -> int:
-    mmax = lmax if mmax is None else integer(name, mmax, 0, lmax)
-    return (mmax + 1) * (2 * lmax + 2 - mmax) // 2
+    return Triangle(lmax, lmax if mmax is None else integer(name, mmax, 0, lmax)).size
 
 
 def rotate_alm(

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import host_array, plain_tensor
+from numbasht._arrays.door import plain_tensor
 from numbasht._arrays.memory import is_instance, is_tensor
-from numbasht._arrays.namespace import Array, constant, device_of, namespace
+from numbasht._arrays.namespace import Array, as_complex, constant, device_of, namespace
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._frameworks.tracking import is_watched
@@ -109,8 +109,10 @@ def evaluate(
     for own in _angles("theta", theta), _angles("phi", phi):
         with device_of(own):
             own = in_two_parts(own) if split else own
-            angles.append(own if tuple(own.shape) == whole else namespace(own).broadcast_to(own, whole))
-    flm = flm if home is flm else constant(host_array("flm", flm), home)
+            own = own if tuple(own.shape) == whole else namespace(own).broadcast_to(own, whole)
+        # PyTorch warns of an array that cannot be written to.
+        angles.append(np.require(own, requirements="W") if is_tensor(home) and not is_tensor(own) else own)
+    flm = flm if home is flm else constant(as_complex("flm", flm), home)
     values = dispatch(call, flm, *angles)
     return values if shape else values[..., 0]
 

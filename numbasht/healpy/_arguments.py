@@ -8,11 +8,7 @@ from numbers import Real
 from typing import Any
 
 from numbasht._arrays.memory import is_instance
-from numbasht._checks import MAX_L, MAX_NSIDE, angle, flag, integer
-
-
-class Unsupported(NotImplementedError, ValueError):
-    """A call that healpy could serve, and numbasht cannot."""
+from numbasht._checks import MAX_L, MAX_NSIDE, angle, flag, integer, supported
 
 
 def has_unit(value: Any) -> bool:
@@ -65,18 +61,12 @@ def bound(name: str, value: Any, lowest: int | None = None, highest: int | None 
     return integer(name, value, lowest, highest)
 
 
-def _supported(name: str, value: int, highest: int) -> int:
-    if value > highest:
-        raise Unsupported(f"{name} must be at most {highest}; got {value}")
-    return value
-
-
 def checked_nside(name: str, value: Any) -> int:
-    return _supported(name, whole(name, value, 1), MAX_NSIDE)
+    return supported(name, whole(name, value, 1), MAX_NSIDE)
 
 
 def checked_lmax(value: Any) -> int:
-    return _supported("lmax", bound("lmax", value, 0), MAX_L - 1)
+    return supported("lmax", bound("lmax", value, 0), MAX_L - 1)
 
 
 def limit(name: str, value: Any) -> int | None:

@@ -12,14 +12,14 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, device_of, join, zeros
 from numbasht._backends.recycling import new_result
-from numbasht._checks import choice, has_complex_dtype, warn
+from numbasht._checks import Unsupported, choice, has_complex_dtype, warn
 from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
 from numbasht._runtime.call import cached_call
 from numbasht._runtime.crossing import leave_early
-from numbasht.healpy._arguments import Unsupported, checked_nside, truth, whole
+from numbasht.healpy._arguments import checked_nside, truth, whole
 from numbasht.healpy._fields import check_count
 from numbasht.healpy._products import filtered, repeated, weighted
 from numbasht.healpy._triangle import Triangle

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
+import functools as _functools
 
+from numbasht.healpy import _original
 from numbasht.healpy._analysis import map2alm, map2alm_lsq, map2alm_spin
 from numbasht.healpy._filters import almxfl, smoothalm
-from numbasht.healpy._original import borrowed
 from numbasht.healpy._pixel_windows import pixwin
 from numbasht.healpy._resolution import harmonic_ud_grade, resize_alm
 from numbasht.healpy._simulation import synalm, synfast
@@ -33,4 +33,4 @@ __all__ = [
     "synfast",
 ]
 
-__getattr__ = partial(borrowed, "healpy.sphtfunc")
+__getattr__ = _functools.partial(_original.borrowed, "healpy.sphtfunc")

@@ -4,12 +4,12 @@ Importing this also registers numbasht's PyTorch operators, which a saved progra
 """
 
 from numbasht._frameworks import format_1  # noqa: F401
-from numbasht.torch._layer import Layer
+from numbasht.torch import _layer
 
 __all__ = ["InverseRealSHT", "InverseRealVectorSHT", "RealSHT", "RealVectorSHT"]
 
 
-class RealSHT(Layer):
+class RealSHT(_layer.Layer):
     """Analyses real maps ``(..., nlat, nlon)`` into complex coefficients ``[..., l, m]``, with m ≥ 0.
 
     Results are in double precision for float64 and complex128 input, and in single for all else. Arithmetic
@@ -44,7 +44,7 @@ class RealSHT(Layer):
     _analyses, _spin = True, 0
 
 
-class InverseRealSHT(Layer):
+class InverseRealSHT(_layer.Layer):
     """Synthesises real maps from coefficients ``[..., l, m]``. It takes the arguments of `RealSHT`.
 
     Entries with m > l are ignored, and so are the imaginary parts at m = 0.
@@ -53,7 +53,7 @@ class InverseRealSHT(Layer):
     _analyses, _spin = False, 0
 
 
-class RealVectorSHT(Layer):
+class RealVectorSHT(_layer.Layer):
     """Analyses tangent fields ``(..., 2, nlat, nlon)``. It takes the arguments of `RealSHT`.
 
     A field's components are southward and eastward. The result ``[..., 2, l, m]`` holds the coefficients of
@@ -63,7 +63,7 @@ class RealVectorSHT(Layer):
     _analyses, _spin = True, 1
 
 
-class InverseRealVectorSHT(Layer):
+class InverseRealVectorSHT(_layer.Layer):
     """Synthesises tangent fields from the coefficients of `RealVectorSHT`, whose arguments it takes."""
 
     _analyses, _spin = False, 1

@@ -108,6 +108,14 @@ def test_jax_takes_a_grid_as_a_static_argument(jax, rng):  # noqa: F811
         assert error(jax.grad(loss)(flm, grid).conj(), expected) < 1e-14
 
 
+@pytest.mark.filterwarnings("error")
+def test_torch_beside_numpy_arrays_as_users_hold_them(torch, rng):
+    flm, expected = random_flm(rng, 3), lambda: evaluate(flm, THETA, 1.0, 3)
+    assert error(evaluate(flm.astype(">c16"), torch.tensor(THETA), 1.0, 3).numpy(), expected()) < 1e-14
+    tracked = evaluate(torch.tensor(flm, requires_grad=True), GRIDS[0].theta, 1.0, 3)
+    assert error(tracked.detach().numpy(), expected()) < 1e-14
+
+
 def test_torch_compile_tells_grids_apart(torch, rng):
     flm = torch.tensor(random_flm(rng, 3), requires_grad=True)
     compiled = torch.compile(

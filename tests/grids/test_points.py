@@ -12,6 +12,7 @@ from scipy.special import sph_harm_y
 
 import numbasht
 from numbasht import grids
+from numbasht._runtime import plans
 from numbasht.kernels.points import RUN
 from tests.helpers import direct_sums
 from tests.helpers.references import degrees_and_orders, error, noise, random_alm, random_flm
@@ -122,6 +123,16 @@ def test_a_fit_with_fewer_points_than_unknowns_is_dense_algebra(method, rng):
     assert error(plan.solve(f, weights=100, prior=prior[:, 0]).flm.ravel(), expected) < 1e-8
     with pytest.warns(RuntimeWarning, match="did not converge"):
         assert not plan.solve(f, weights=1e14, prior=prior[:, 0], maxiter=150).converged
+
+
+def test_a_new_number_of_points_needs_no_new_tables(method, rng, empty_cache):
+    flm = random_flm(rng, 20)
+    for count in 9, 30, 5:
+        theta, phi = scattered(rng, count)
+        assert (
+            error(numbasht.evaluate(flm, theta, phi, 20, method=method), exactly(flm, 0, theta, phi)) < 1e-10
+        )
+    assert len(plans._entries) == 1
 
 
 def test_no_points_at_all(any_method):

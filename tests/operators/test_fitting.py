@@ -313,8 +313,17 @@ def test_degrees_and_orders_of_the_packed_layout(mmax):
     np.testing.assert_array_equal([plan.degrees, plan.orders], alm.getlm(4, np.arange(plan.degrees.size)))
 
 
+def test_a_subclass_may_have_attributes_of_these_names():
+    class Labelled(numbasht.Plan):
+        def __init__(self):
+            self.L = self.spin = self.grid = self.degrees = self.orders = "mine"
+            super().__init__(2, reality=True)
+
+    solution = Labelled().solve(np.ones((2, 3)), prior=np.inf)
+    np.testing.assert_allclose(solution.flm[0, 1], np.sqrt(4 * np.pi), rtol=1e-9)
+
+
 def test_degrees_and_orders_of_the_2d_layout():
     plan = numbasht.Plan(2, -1, method="cpu", mmax=0)
-    plan.degrees[:] = 9  # the caller's own
     assert (plan.L, plan.spin) == (2, -1)
     assert (plan.degrees.tolist(), plan.orders.tolist()) == ([[0] * 3, [1] * 3], [[-1, 0, 1]] * 2)

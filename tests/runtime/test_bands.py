@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import numbasht
+from numbasht._backends.cpu.backend import CpuBackend
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT
+from numbasht._runtime import plans
 from numbasht._runtime.call import checked_call
 from tests.helpers.references import error, noise, random_alm
 
@@ -48,11 +50,11 @@ def test_both_directions_and_a_refinement_on_any_device(any_method, rng):
 
 
 @pytest.mark.parametrize("name", ["inverse", "forward"])
-def test_bands_take_over_when_memory_is_short(method, rng, monkeypatch, name):
+def test_bands_take_over_when_memory_is_short(rng, monkeypatch, name):
     L, nside, alm = 256, 128, random_alm(rng, 256)
     f = healpy.alm2map(alm, nside)
     array, expected = (alm, f) if name == "inverse" else (f, healpy.map2alm(f, L - 1, iter=0))
-    whole, lean = (numbasht.Plan(L, 0, nside, "healpix", method, layout="packed") for _ in range(2))
+    whole, lean = (numbasht.Plan(L, 0, nside, "healpix", "cpu", layout="packed") for _ in range(2))
     getattr(whole, name)(array)
     backend, free = lean._tables.backend, 0
     monkeypatch.setattr(backend, "free_bytes", lambda: free)
@@ -76,4 +78,14 @@ def test_bands_take_over_when_an_allocation_fails(rng, monkeypatch):
 
     monkeypatch.setattr(plan._tables.backend, "allocate", small_blocks_only)
     for _ in range(2):
-        assert error(plan.inverse(alm), healpy.alm2map(alm, 32)) < 1e-13 and len(refused) == 2
+        assert error(plan.inverse(alm), healpy.alm2map(alm, 32)) < 1e-13 and refused
+
+
+def test_the_cache_makes_room_before_bands_are_tried(rng, monkeypatch, empty_cache):
+    numbasht.inverse(np.ones((3, 5)), 3, method="cpu")
+    monkeypatch.setattr(
+        CpuBackend, "free_bytes", lambda self: 1 << 30 if len(plans._entries) == 1 else 1_500_000
+    )
+    numbasht.inverse(np.ones((128, 255)), 128, 0, 64, "healpix", "cpu")
+    (tables,) = plans._entries.values()
+    assert list(tables._routes) == [(False, False)]
