@@ -46,7 +46,7 @@ bench: $(DEV)/.installed-for-tests
 	$(ASV) run --python=same --set-commit-hash "$$(git rev-parse HEAD)" $(ARGS)
 	$(ASV) publish
 
-# Each benchmark once, at its smallest size.
+# Each benchmark once, at its smallest size and on the CPU.
 bench-check: $(DEV)/.installed-for-tests
 	$(ASV) machine --yes >/dev/null
 	$(ASV) check --python=same

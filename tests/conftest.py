@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := devices.why_not()):
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """JAX, PyTorch and Numba keep millions of objects, which each later collection would visit again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

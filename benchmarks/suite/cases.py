@@ -42,7 +42,7 @@ def synchronised(call: Callable[[], Any], backend: str) -> Callable[[], Any]:
 
 
 def quick() -> bool:
-    """Whether to keep to the smallest sizes, as CI does."""
+    """Whether to keep to the smallest sizes and the CPU, as CI does."""
     return bool(os.environ.get("NUMBASHT_QUICK_BENCHMARKS"))
 
 

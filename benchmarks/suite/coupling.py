@@ -22,7 +22,7 @@ def mask_spectrum(L: int) -> np.ndarray:
 
 class Coupling:
     param_names = ("L", "spins")
-    params = (sized(256, 1024, 4096), list(DUCC0_KINDS))
+    params = (sized(256, 1024, 4096), sized(*DUCC0_KINDS))
     timeout = 600
 
     def setup(self, L: int, spins: tuple[int, int]) -> None:

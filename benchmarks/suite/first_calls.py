@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 from .cases import array_module, quick
+from .transforms import BACKENDS, sized
 
 _SCRIPT = """
 import sys, time
@@ -29,7 +30,7 @@ def seconds(calls: str, backend: str, cache: str) -> float:
 
 class FirstCall:
     param_names = ("compile cache", "backend")
-    params = (["empty"] if quick() else ["empty", "filled"], ["cpu", "cuda"])
+    params = (sized("filled", "empty"), BACKENDS)
     unit, timeout = "seconds", 600
     calls = 'numbasht.inverse(flm, 128, nside=64, sampling="healpix", reality=True, method=method)'
 
@@ -37,6 +38,8 @@ class FirstCall:
         array_module(backend)
 
     def track_seconds(self, state: str, backend: str) -> float:
+        if quick():  # only to see that it runs
+            return seconds(self.calls, backend, os.environ.get("NUMBASHT_CACHE_DIR", ""))
         with tempfile.TemporaryDirectory() as cache:
             compiling = seconds(self.calls, backend, cache)
             return compiling if state == "empty" else seconds(self.calls, backend, cache)

@@ -55,7 +55,7 @@ def timed_call(name: str, nside: int, place: str) -> Callable[[], Any]:
 
 class Notebook:
     param_names = ("call", "nside", "arrays")
-    params = (CALLS, sized(64, 256, 2048), list(PLACES))
+    params = (CALLS, sized(64, 256, 2048), sized(*PLACES))
     timeout = 600
 
     def setup(self, name: str, nside: int, place: str) -> None:

@@ -14,7 +14,7 @@ class TorchLayers:
     param_names = ("nlat", "layer", "library", "backend")
     params = (
         sized(32, 256),
-        ["RealSHT", "InverseRealSHT"],
+        sized("RealSHT", "InverseRealSHT"),
         ["numbasht.torch", "torch_harmonics"],
         BACKENDS,
     )

@@ -11,11 +11,12 @@ import numbasht
 from . import peers
 from .cases import Case, array_module, quick
 
-BACKENDS, DIRECTIONS = ["cpu", "cuda"], ["inverse", "forward"]
-
 
 def sized(*values: object) -> list[object]:
     return list(values[:1] if quick() else values)
+
+
+BACKENDS, DIRECTIONS = sized("cpu", "cuda"), sized("inverse", "forward")
 
 
 class _Transform:

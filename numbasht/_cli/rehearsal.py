@@ -21,7 +21,7 @@ from numbasht._backends.cpu import teams
 from numbasht._backends.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import make_problem
-from numbasht._operators.base import FORWARD_ADJOINT
+from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
 from numbasht._operators.coupling import Coupling
 from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.spherical import Harmonic
@@ -73,6 +73,7 @@ def everything(method: str) -> None:
     problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed")
     gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
     dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))
+    dispatch(Call(Harmonic(problem, FORWARD, banded=True), method), np.ones(problem.maps.shape))
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, method=method)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)

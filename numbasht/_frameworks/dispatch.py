@@ -68,7 +68,7 @@ def dispatch(
     if type(array) is np.ndarray or is_cupy(array):
         return run(call, (array, *operands), out, stream, tables)
     name = call.operator.source.name
-    if call.operator.source.takes_grids and not is_tensor(array):
+    if not is_tensor(array) and call.operator.source.takes_grids:
         check_labels(call.operator.problem, array)
     arrays = (
         _under_autocast(plain_tensor(name, array)) if is_tensor(array) else admitted(name, array, stream),

@@ -43,8 +43,8 @@ def test_a_card_that_is_absent_gets_all_its_kernels(card):
     finally:
         worker.close()
     listed = {(build.kernel, build.options[1]) for build in found if build.capability}
-    # Only the tuner repeats, and no public grid has rings that need turning.
-    assert {kernel.name for kernel, _ in launches(card).keys() - listed} == {"each_repeat", "each_turn_modes"}
+    # Only the tuner repeats.
+    assert {kernel.name for kernel, _ in launches(card).keys() - listed} == {"each_repeat"}
 
 
 def test_one_thread_compiles_alone_into_a_folder_that_all_may_read(tmp_path, monkeypatch):
