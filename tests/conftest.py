@@ -48,6 +48,18 @@ def any_method(request):
 
 
 @pytest.fixture
+def jax():
+    """In double precision, on the CPU."""
+    jax = pytest.importorskip("jax")
+    pytest.importorskip("jax.experimental.buffer_callback")
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield jax
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture
 def runs():
     """The batches that operators run: how many arrays, and of what shape."""
     batches, replay = [], apply.replay

@@ -11,7 +11,6 @@ from numbasht import evaluate, grids
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import INVERSE_ADJOINT
 from numbasht._runtime.call import cached_call
-from tests.frameworks.test_so3_gradients import jax  # noqa: F401
 from tests.helpers.references import error, noise, random_alm, random_flm
 
 THETA, PHI = np.array([0.2, 1.5, 3.0]), np.array([6.2, 0.01, -2.0])
@@ -60,7 +59,7 @@ def test_torch_derivatives_to_second_order(torch, rng, options):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_jax_derivatives_to_second_order(jax, rng, options):  # noqa: F811
+def test_jax_derivatives_to_second_order(jax, rng, options):
     from jax.test_util import check_grads
 
     inputs = tuple(map(jax.numpy.asarray, (coefficients(rng, **options), THETA, PHI)))
@@ -68,7 +67,7 @@ def test_jax_derivatives_to_second_order(jax, rng, options):  # noqa: F811
     check_grads(function, inputs, order=2, eps=1e-5, rtol=1e-6, atol=1e-6)
 
 
-def test_jax_maps_over_positions_and_gives_nan_off_the_sphere(jax, rng):  # noqa: F811
+def test_jax_maps_over_positions_and_gives_nan_off_the_sphere(jax, rng):
     flm, thetas = random_flm(rng, 3), np.array([THETA, THETA[::-1], [1.0, 3.2, np.nan]])
     values = np.asarray(
         jax.vmap(lambda theta: evaluate(flm, theta, PHI, 3))(thetas[:, :] * jax.numpy.ones(3))
@@ -90,7 +89,7 @@ def test_each_map_may_be_spread_from_its_own_points(any_method, rng):
 
 
 @pytest.mark.filterwarnings("error")
-def test_jax_in_single_precision_keeps_the_positions_digits(jax, rng):  # noqa: F811
+def test_jax_in_single_precision_keeps_the_positions_digits(jax, rng):
     flm = random_flm(rng, 400).astype("c8")
     expected = evaluate(flm, THETA, PHI, 400)
     with jax.enable_x64(False):
@@ -100,7 +99,7 @@ def test_jax_in_single_precision_keeps_the_positions_digits(jax, rng):  # noqa: 
     assert error(slope, evaluate(1j * np.arange(-399, 400) * flm, THETA, 0, 400).real) < 1e-6
 
 
-def test_jax_takes_a_grid_as_a_static_argument(jax, rng):  # noqa: F811
+def test_jax_takes_a_grid_as_a_static_argument(jax, rng):
     flm = random_flm(rng, 3)
     loss = jax.jit(lambda flm, grid: numbasht.inverse(flm, 3, sampling=grid).real.sum(), static_argnums=1)
     for grid in GRIDS:

@@ -10,7 +10,7 @@ from numbasht import rotate_flms
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
 from numbasht.kernels.angles import TICKS, exact_angle
-from tests.frameworks.test_so3_gradients import ANGLES, jax  # noqa: F401
+from tests.frameworks.test_so3_gradients import ANGLES
 from tests.helpers import wigner_matrices
 from tests.helpers.references import error, noise, random_flm
 
@@ -59,20 +59,20 @@ def test_dask_keeps_them_beside_their_chunks(rng):
     assert error(rotate_flms(lazy, 3, ANGLES).compute(), wigner_matrices.rotated(flm, *ANGLES)) < 1e-14
 
 
-def test_jax_maps_over_them_in_one_call(jax, rng, runs):  # noqa: F811
+def test_jax_maps_over_them_in_one_call(jax, rng, runs):
     flm, angles = random_flm(rng, 3, batch=(2, 4)), rng.normal(size=(4, 3))
     result = jax.vmap(lambda flm, angles: rotate_flms(flm, 3, angles), (1, 0), 1)(flm, angles)
     assert error(np.asarray(result[1]), each_rotated(flm[1], angles)) < 1e-14 and runs == [(8, (3, 5))]
 
 
-def test_jax_differentiates_them_to_second_order(jax, rng):  # noqa: F811
+def test_jax_differentiates_them_to_second_order(jax, rng):
     from jax.test_util import check_grads
 
     arguments = jax.numpy.asarray(noise(rng, (2, 3, 5))), jax.numpy.asarray(ANGLES)
     check_grads(jax.jit(lambda flm, angles: rotate_flms(flm, 3, angles)), arguments, order=2)
 
 
-def test_jax_in_single_precision_keeps_the_digits_of_concrete_angles(jax, rng):  # noqa: F811
+def test_jax_in_single_precision_keeps_the_digits_of_concrete_angles(jax, rng):
     flm, angles = random_flm(rng, 64).astype(np.complex64), (1000.1, 1.1, -2000.2)
     jax.config.update("jax_enable_x64", False)
     assert (

@@ -36,17 +36,6 @@ def case(request, rng):
     return function, x, cotangent, result, dense_gradient(partial(function, method="cpu"), x, cotangent)
 
 
-@pytest.fixture
-def jax():
-    jax = pytest.importorskip("jax")
-    pytest.importorskip("jax.experimental.buffer_callback")
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", True)
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield jax
-    jax.config.update("jax_enable_x64", before)
-
-
 def angle_gradient(flm, cotangent):
     """Of Re <cotangent, rotated flm>, by central differences of the D-matrices."""
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import numbasht.healpy as hp
-from tests.frameworks.test_so3_gradients import jax  # noqa: F401
 from tests.helpers.healpy_inputs import spectra
 from tests.helpers.references import noise
 
@@ -37,7 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_jax(jax, name):  # noqa: F811
+def test_jax(jax, name):
     from jax.test_util import check_grads
 
     function, *arrays = CASES[name]

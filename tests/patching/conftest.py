@@ -10,13 +10,3 @@ def no_fall_back():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "numbasht falls back")
         yield
-
-
-@pytest.fixture
-def jax():
-    """In double precision."""
-    jax = pytest.importorskip("jax")
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", True)
-    yield jax
-    jax.config.update("jax_enable_x64", before)

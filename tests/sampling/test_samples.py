@@ -278,15 +278,6 @@ def test_wrong_shapes_are_refused(convert):
 
 
 @pytest.fixture
-def jax():
-    jax = pytest.importorskip("jax")
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", True)
-    yield jax
-    jax.config.update("jax_enable_x64", before)
-
-
-@pytest.fixture
 def cupy():
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import numbasht
-from tests.frameworks.test_so3_gradients import jax  # noqa: F401
 from tests.helpers.references import error, noise, random_alm
 from tests.operators.test_rotation import by_ducc
 
@@ -22,7 +21,7 @@ def test_against_ducc(any_method, rng):
 
 
 @pytest.mark.parametrize("L", [1, L])
-def test_jax_differentiates_coefficients_and_angles(jax, rng, L):  # noqa: F811
+def test_jax_differentiates_coefficients_and_angles(jax, rng, L):
     from jax.test_util import check_grads
 
     alms, compiled = noise(rng, (2, L * (L + 1) // 2)), jax.jit(lambda *both: rotated(*both, L))
