@@ -5,6 +5,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.grids.test_grid import MAKERS
@@ -16,5 +17,7 @@ STORED = json.loads(Path(__file__).with_name("grids.json").read_text())
 def test_a_stored_grid_loads(name):
     grid, expected = pickle.loads(base64.b64decode(STORED[name])), MAKERS[name]()
     assert repr(grid) == repr(expected)
-    for field in "theta", "phi", "weights":  # to rounding, as another machine's sines made them
-        assert getattr(grid, field) == pytest.approx(getattr(expected, field), rel=1e-14, abs=1e-15)
+    assert (grid.weights is None) == (expected.weights is None)
+    for field in ("theta", "phi") if grid.weights is None else ("theta", "phi", "weights"):
+        # To rounding, as another machine's sines made them.
+        np.testing.assert_allclose(getattr(grid, field), getattr(expected, field), rtol=1e-14, atol=1e-15)
