@@ -91,14 +91,11 @@ class SphereTables:
 
     def routes(self, weighted: bool, banded: bool) -> list[Route]:
         """One for the whole grid, or one for each band. A resampling needs all the rings at once."""
+        if (weighted, False) not in self._routes:
+            self._routes[weighted, False] = [self._weighted() if weighted else self._unweighted]
         if (weighted, banded) not in self._routes:
-            whole = (
-                self.routes(weighted, False)[0]
-                if banded
-                else self._weighted()
-                if weighted
-                else self._unweighted
+            (whole,) = self._routes[weighted, False]
+            self._routes[weighted, banded] = (
+                [whole] if whole.resampler else list(map(whole.over, self._bands))
             )
-            in_bands = banded and whole.resampler is None
-            self._routes[weighted, banded] = list(map(whole.over, self._bands)) if in_bands else [whole]
         return self._routes[weighted, banded]

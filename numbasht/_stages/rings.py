@@ -80,8 +80,9 @@ class Rings:
     def fft_table_bytes(self) -> int:
         """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
         per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, and if no ring can be split
-        lengths = self.problem.grid.lengths[self.table.rings[:, 0]]
-        return 0 if "_ffts" in vars(self) else per_pixel * int(np.unique(lengths).sum())
+        if "_ffts" in vars(self):
+            return 0
+        return per_pixel * int(np.unique(self.problem.grid.lengths[self.table.rings[:, 0]]).sum())
 
     def _start_table(self, tiling: Tiling) -> tuple[Starts, list[Launch]]:
         """With the launch that fills it, if that is still to do."""

@@ -11,6 +11,7 @@ from numbasht._checks import MAX_L, integer, supported
 from numbasht._geometry.rings import Integers
 from numbasht._runtime.plans import remembered
 from numbasht.ducc0._arguments import Values, indices
+from numbasht.healpy._triangle import Triangle
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Runs(Layout):
 @remembered(16)
 def _orders(lmax: int, mmax: int, mstart: bytes | None, lstride: int) -> Runs:
     m = np.arange(mmax + 1)
-    origins = m * (2 * lmax + 1 - m) // 2 if mstart is None else np.frombuffer(mstart, np.int64)
+    origins = Triangle(lmax, mmax).origin(m) if mstart is None else np.frombuffer(mstart, np.int64)
     return Runs.of(origins + m * lstride, lmax + 1 - m, lstride, ("mstart", "lstride"))
 
 

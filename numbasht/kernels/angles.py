@@ -10,13 +10,13 @@ from numbasht.kernels.language import Complexes, fma, inline, load
 TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
 _TURN = 2 * math.pi, 2 * math.sin(math.pi)  # the sine is what math.pi lacks
 _TICK = _TURN[0] / (2 * TICKS), _TURN[1] / (2 * TICKS)
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves no room for a fraction
+ROUNDER = 1.5 * 2.0**52  # adding it leaves no room for a fraction
 
 
 @inline
 def _nearest_multiple(radians: Wide, unit: Wide) -> tuple[float, Wide]:
     """How many units that is, and what remains."""
-    count = (radians[0] / unit[0] + _ROUNDER) - _ROUNDER
+    count = (radians[0] / unit[0] + ROUNDER) - ROUNDER
     rest = wide_sum((fma(-count, unit[0], radians[0]), 0.0), (radians[1], 0.0))
     return count, wide_sum(rest, wide_product((-count, 0.0), (unit[1], 0.0)))
 

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import models, register_model
 
-from numbasht.kernels.language import F64, I32, Doubles, compiles
+from numbasht.kernels.language import F64, I32, Doubles, compiles, inline
 
 
 class Registers(NamedTuple):
@@ -88,6 +88,12 @@ def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
     """a b + c, where b is a vector, and a and c are vectors or floats."""
     return a * b + c
+
+
+@inline
+def times(factor: Any, vector: Any) -> Any:
+    """Adding -0.0 changes nothing, so it compiles to a bare product."""
+    return multiply_add(factor, vector, -0.0)
 
 
 def spread(builder: Any, value: Any, vector: Any) -> Any:

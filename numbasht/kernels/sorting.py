@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from numbasht.kernels.angles import ROUNDER
 from numbasht.kernels.language import Ints, Longs, advance, inline, store
 from numbasht.kernels.pixels import read_real
 from numbasht.kernels.points import DIGIT_BITS, HALO, INDEX_BITS, TILE_LOG2, Sorted, cell_of
@@ -15,7 +16,6 @@ from numbasht.kernels.records import Numbers
 
 BLOCK = 2048
 POLE_ROUNDING = 1e-7  # how far past a pole still counts as on it; π in single precision is 9e-8 too large
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves no room for a fraction
 
 
 class Angles(NamedTuple):
@@ -56,7 +56,7 @@ def _place(args: Placing, index: int) -> complex:
         return complex(math.nan, math.nan)
     cells_per_radian, columns, lead = args.rings / math.pi, 2.0 * args.rings, 1 - 0.5 * args.width
     column = phi * cells_per_radian + lead
-    column -= columns * ((column / columns + _ROUNDER) - _ROUNDER)
+    column -= columns * ((column / columns + ROUNDER) - ROUNDER)
     column += columns if column < 0 else 0.0
     row = min(max(theta, 0.0), math.pi) * cells_per_radian + (lead + HALO - 0.5)
     return complex(row, column if 0 <= column < columns else 0.0)

@@ -17,7 +17,7 @@ from numbasht.kernels.cpu.tiles import TILE, transpose_tile
 from numbasht.kernels.language import Complexes, Doubles, advance, divide, inline, load, local_doubles, store
 from numbasht.kernels.pixels import read_real, write_real
 from numbasht.kernels.records import Numbers
-from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
+from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector, times
 from numbasht.kernels.sweeps import order_rotation, spin_rotation
 
 WIDTH_LOG2 = 4
@@ -208,8 +208,8 @@ def _sweep(rotations: Rotations, panel: Doubles, part: int, transposed: bool) ->
                     load_vector(panel, l * WIDTH, WIDTH),
                 )
                 cos, sin = rotation.real, sign * rotation.imag
-                store_vector(panel, l * WIDTH, multiply_add(cos, carry, multiply_add(-sin, value, -0.0)))
-                carry = multiply_add(sin, carry, multiply_add(cos, value, -0.0))
+                store_vector(panel, l * WIDTH, multiply_add(cos, carry, times(-sin, value)))
+                carry = multiply_add(sin, carry, times(cos, value))
 
 
 def sweep_columns(transposed: bool) -> Task:
@@ -251,13 +251,13 @@ def _scale(args: Coupling, strips: Doubles, first: int) -> None:
     for i in range(WIDTH):
         divisors[i] = 1.0 / (args.parts * args.norms[first + i])
     for k in range(side):
-        factors = multiply_add(args.norms[k], load_vector(divisors, 0, WIDTH), -0.0)
+        factors = times(args.norms[k], load_vector(divisors, 0, WIDTH))
         a = load_vector(strips, k * WIDTH, WIDTH)
         if args.parts == 2:
             b = load_vector(strips, (side + k) * WIDTH, WIDTH)
-            store_vector(strips, (side + k) * WIDTH, multiply_add(multiply_add(-1.0, b, a), factors, -0.0))
+            store_vector(strips, (side + k) * WIDTH, times(multiply_add(-1.0, b, a), factors))
             a = multiply_add(1.0, b, a)
-        store_vector(strips, k * WIDTH, multiply_add(a, factors, -0.0))
+        store_vector(strips, k * WIDTH, times(a, factors))
 
 
 @inline

@@ -21,7 +21,7 @@ from numbasht.kernels.language import (
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
-from numbasht.kernels.simd import load_vector, multiply_add, store_vector
+from numbasht.kernels.simd import load_vector, multiply_add, store_vector, times
 from numbasht.kernels.sweeps import lowest_degree, order_rotation, spin_sine_sign
 
 CHUNK = 64  # rotations worked out at once, in a loop that vectorises
@@ -63,12 +63,6 @@ def _walk(table: Complexes, roots: Roots, n: int, step: int) -> tuple[Complexes,
 
 
 @inline
-def _times(factor: Any, vector: Any) -> Any:
-    """Adding -0.0 changes nothing, so it compiles to a bare product."""
-    return multiply_add(factor, vector, -0.0)
-
-
-@inline
 def _sweep_count(m: int, s: int) -> int:
     return 0 if m == NO_ORDER else min(m, s)
 
@@ -104,20 +98,20 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
                 flags[index] = 1.0 if k < _sweep_count(orders[index >> 1], s) else 0.0
             active = load_vector(flags, 0, _ROW)
             idle, carry = multiply_add(1.0, active, -1.0), multiply_add(0.0, active, 0.0)
-            width = _times(active, load_vector(_at(roots.rising, roots, base + 2 * k + 1), 0, _ROW))
+            width = times(active, load_vector(_at(roots.rising, roots, base + 2 * k + 1), 0, _ROW))
             first = k if adjoint else rows - 1
             units = _walk(roots.inverse, roots, 2 * base + first + k + 1, travel)
             lowered = _walk(roots.falling, roots, roots.top - first + k, -travel)
             for row in range(first, first + travel * (rows - k), travel):
                 l, value = base + row, load_vector(values, GROUP_SIZE * row, _ROW)
                 unit, own_units = roots.one_inverse[l + k + 1], load_vector(units[0], 0, _ROW)
-                cos = _times(unit * roots.one_rising[2 * l + 1], _times(width, own_units))
-                shared = _times(sign * unit * roots.one_rising[l - k], active)
-                sin = multiply_add(shared, _times(load_vector(lowered[0], 0, _ROW), own_units), idle)
+                cos = times(unit * roots.one_rising[2 * l + 1], times(width, own_units))
+                shared = times(sign * unit * roots.one_rising[l - k], active)
+                sin = multiply_add(shared, times(load_vector(lowered[0], 0, _ROW), own_units), idle)
                 store_vector(
-                    values, GROUP_SIZE * row, multiply_add(cos, carry, _times(-1.0, _times(sin, value)))
+                    values, GROUP_SIZE * row, multiply_add(cos, carry, times(-1.0, times(sin, value)))
                 )
-                carry = multiply_add(sin, carry, _times(cos, value))
+                carry = multiply_add(sin, carry, times(cos, value))
                 units, lowered = (
                     (units[1], advance(units[0], travel)),
                     (lowered[1], advance(lowered[0], -travel)),
@@ -141,9 +135,9 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
                 for n in range(min(CHUNK, rows - start)):
                     at = stride * (start + n)
                     value = load_vector(values, at, _ROW)
-                    c, minus_s = _times(cos[n], active), multiply_add(-sin[n], active, idle)
-                    store_vector(values, at, multiply_add(c, carry, _times(minus_s, value)))
-                    carry, waiting = waiting, multiply_add(sin[n], carry, _times(c, value))
+                    c, minus_s = times(cos[n], active), multiply_add(-sin[n], active, idle)
+                    store_vector(values, at, multiply_add(c, carry, times(minus_s, value)))
+                    carry, waiting = waiting, multiply_add(sin[n], carry, times(c, value))
 
     @inline
     def change_basis(values: Complexes, factors: Complexes, rows: int) -> None:
