@@ -47,6 +47,6 @@ class Marks(Light):
 
     def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
         source, target, maps, (original,) = ends
-        staged = not isinstance(target.doubles, Parameter)
+        staged = not isinstance(target.reals, Parameter)
         args = pixels.Marking(source, original, target, self.size, pixels.UNSEEN, staged)
         return [tables.backend.each(pixels.mark_unseen, args, (self.size, 1, maps))]

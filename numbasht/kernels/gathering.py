@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht.kernels.language import Bytes, Doubles, Singles, inline
+from numbasht.kernels.language import Bytes, Reals, Singles, inline
 
 MAX_AXES = 8
 Axes = tuple[int, int, int, int, int, int, int, int]
@@ -16,7 +16,7 @@ UNSIGNED, SIGNED, FLOAT, BRAIN_FLOAT = range(4)
 class Gathering(NamedTuple):
     raw: Bytes  # the three pointers are the lowest address of the source
     singles: Singles
-    doubles: Doubles
+    reals: Reals
     origin: int  # bytes from there to the first element
     sizes: Axes  # fastest axis first, padded with ones
     strides: Axes  # in bytes
@@ -25,7 +25,7 @@ class Gathering(NamedTuple):
     source_parts: int  # 2 if complex
     real_sign: float  # PyTorch negates and conjugates lazily
     imaginary_sign: float
-    target: Doubles
+    target: Reals
     target_parts: int
     first: int  # element of the source that the target starts with
     row_size: int
@@ -48,7 +48,7 @@ def _short_float(bits: int, fraction_bits: int) -> float:
 @inline
 def _number(args: Gathering, at: int) -> float:
     if args.kind == FLOAT and args.part_bytes == 8:
-        return args.doubles[at >> 3]
+        return args.reals[at >> 3]
     if args.kind == FLOAT and args.part_bytes == 4:
         return float(args.singles[at >> 2])
     last = int(args.raw[at + args.part_bytes - 1])

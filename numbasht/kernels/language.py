@@ -22,7 +22,7 @@ from numbasht.kernels.translation import Translator
 
 Bytes: TypeAlias = Annotated[Any, types.uint8]
 Singles: TypeAlias = Annotated[Any, types.float32]
-Doubles: TypeAlias = Annotated[Any, types.float64]
+Reals: TypeAlias = Annotated[Any, types.float64]
 Complexes: TypeAlias = Annotated[Any, types.complex128]
 Ints: TypeAlias = Annotated[Any, types.int32]
 Longs: TypeAlias = Annotated[Any, types.int64]
@@ -165,7 +165,7 @@ def _narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.zext(args[0], I64)
 
 
-def local_doubles(count: int) -> Doubles:
+def local_reals(count: int) -> Reals:
     """A thread's own array, not initialised. `count` must be a bare constant."""
     return np.full(count, np.nan)
 
@@ -186,5 +186,5 @@ def local_signature(dtype: Any) -> Callable[[Any], Any]:
     return lambda count: types.CPointer(dtype)(count) if isinstance(count, types.IntegerLiteral) else None
 
 
-compiles(local_doubles, local_signature(types.float64))(local_array)
+compiles(local_reals, local_signature(types.float64))(local_array)
 compiles(local_complexes, local_signature(types.complex128))(local_array)

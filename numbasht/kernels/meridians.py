@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
-from numbasht.kernels.language import Complexes, Doubles, Longs, inline, load, store
+from numbasht.kernels.language import Complexes, Longs, Reals, inline, load, store
 from numbasht.kernels.modes import (
     ModeRows,
     column_of,
@@ -52,7 +52,7 @@ class Nyquist(NamedTuple):
 
 class Tapering(NamedTuple):
     mode_rows: ModeRows
-    factors: Doubles  # by frequency, in θ or φ
+    factors: Reals  # by frequency, in θ or φ
     gain: float
     spins: Spins
 
@@ -62,7 +62,7 @@ class Poles(NamedTuple):
 
     coarse: RingModes
     fine: RingModes
-    response: Doubles  # [pole, fine ring]
+    response: Reals  # [pole, fine ring]
     locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and its row
     spins: Spins
 

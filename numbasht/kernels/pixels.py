@@ -48,7 +48,7 @@ class Parts(NamedTuple):
 
 @inline
 def read_real(numbers: Numbers, index: int) -> float:
-    return float(numbers.singles[index]) if numbers.single else numbers.doubles[index]
+    return float(numbers.singles[index]) if numbers.single else numbers.reals[index]
 
 
 @inline
@@ -56,7 +56,7 @@ def write_real(numbers: Numbers, index: int, value: float) -> None:
     if numbers.single:
         numbers.singles[index] = value
     else:
-        numbers.doubles[index] = value
+        numbers.reals[index] = value
 
 
 @inline
@@ -76,7 +76,7 @@ def write_complex(numbers: Numbers, index: int, value: complex) -> None:
 
 @inline
 def parts_of(numbers: Any, pixels: Pixels, line: Line, map_index: int) -> Parts:
-    """`numbers` is `pixels.numbers.singles` or `doubles`, so that a caller chooses outside its loop."""
+    """`numbers` is `pixels.numbers.singles` or `reals`, so that a caller chooses outside its loop."""
     own, both = advance(numbers, map_index * pixels.map_stride), line.imaginary_part >= 0
     imaginary = advance(own, line.imaginary_part if both else line.real_part)
     return Parts(advance(own, line.real_part), imaginary, 1 + pixels.interleaved, both)

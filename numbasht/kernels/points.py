@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, advance, inline, load, local_doubles
+from numbasht.kernels.language import Complexes, Ints, Longs, Reals, advance, inline, load, local_reals
 from numbasht.kernels.pixels import read_real, write_real
 from numbasht.kernels.records import Numbers
 from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
@@ -24,7 +24,7 @@ INDEX_BITS, DIGIT_BITS = 24, 16  # an entry is a tile's row, its column, and a p
 
 
 class Cells(NamedTuple):
-    values: Doubles  # [map, part, HALO + ring, column], with TAPS more columns that repeat the first
+    values: Reals  # [map, part, HALO + ring, column], with TAPS more columns that repeat the first
     rings: int
     stride: int
     extent: int
@@ -55,10 +55,10 @@ class Interpolation(NamedTuple):
     cells: Cells
     points: Sorted
     values: Values
-    down: Doubles  # [width, TAPS]: each tap as a polynomial in 2 fraction - 1, highest power first
-    along: Doubles
+    down: Reals  # [width, TAPS]: each tap as a polynomial in 2 fraction - 1, highest power first
+    along: Reals
     width: int
-    patches: Doubles  # [map, run, part, PATCH, PATCH]
+    patches: Reals  # [map, run, part, PATCH, PATCH]
     colour: int  # the parities of the rows and columns of the tiles that spread at once
 
 
@@ -72,7 +72,7 @@ class Halo(NamedTuple):
 class Footprint(NamedTuple):
     """Where `spread` adds."""
 
-    origin: Doubles  # of row 0 and column 0
+    origin: Reals  # of row 0 and column 0
     top: int
     left: int
     stride: int
@@ -86,7 +86,7 @@ def cell_of(place: float) -> int:
 
 
 @inline
-def _taps(args: Interpolation, place: complex, down: Doubles) -> Any:
+def _taps(args: Interpolation, place: complex, down: Reals) -> Any:
     """Those along the ring. The others go to `down`."""
     x, y = 2 * (place.real - cell_of(place.real)) - 1, 2 * (place.imag - cell_of(place.imag)) - 1
     by_row, by_column = load_vector(args.down, 0, TAPS), load_vector(args.along, 0, TAPS)
@@ -99,7 +99,7 @@ def _taps(args: Interpolation, place: complex, down: Doubles) -> Any:
 
 @inline
 def _total(vector: Any) -> float:
-    terms = local_doubles(TAPS)
+    terms = local_reals(TAPS)
     store_vector(terms, 0, vector)
     store_vector(terms, 0, multiply_add(1.0, load_vector(terms, 0, 8), load_vector(terms, 8, 8)))
     store_vector(terms, 0, multiply_add(1.0, load_vector(terms, 0, 4), load_vector(terms, 4, 4)))
@@ -129,7 +129,7 @@ def _fetch_ahead(args: Interpolation, point: int, map_index: int) -> None:
 
 @inline
 def interpolate(args: Interpolation, point: int, _row: int, map_index: int) -> None:
-    cells, place, down = args.cells, load(args.points.places, point), local_doubles(TAPS)
+    cells, place, down = args.cells, load(args.points.places, point), local_reals(TAPS)
     _fetch_ahead(args, point, map_index)
     along, at = _taps(args, place, down), _value_index(args, point, map_index)
     corner = cell_of(place.real) * cells.stride + cell_of(place.imag)
@@ -145,7 +145,7 @@ def interpolate(args: Interpolation, point: int, _row: int, map_index: int) -> N
 
 @inline
 def _spread(args: Interpolation, onto: Footprint, first: int, stop: int, map_index: int) -> None:
-    down = local_doubles(TAPS)
+    down = local_reals(TAPS)
     for point in range(first, stop):
         place = load(args.points.places, point)
         _fetch_ahead(args, point, map_index)
@@ -161,7 +161,7 @@ def _spread(args: Interpolation, onto: Footprint, first: int, stop: int, map_ind
 
 
 @inline
-def _patch(args: Interpolation, run: int, map_index: int) -> Doubles:
+def _patch(args: Interpolation, run: int, map_index: int) -> Reals:
     runs = args.points.size // RUN
     return advance(args.patches, (map_index * runs + run) * args.cells.parts * PATCH * PATCH)
 
@@ -181,7 +181,7 @@ def spread_run(args: Interpolation, run: int, _row: int, map_index: int) -> None
 
 
 @inline
-def _add_patch(cells: Cells, own: Doubles, patch: Doubles, top: int, left: int) -> None:
+def _add_patch(cells: Cells, own: Reals, patch: Reals, top: int, left: int) -> None:
     for part in range(cells.parts):
         for row in range(min(PATCH, cells.rings + 2 * HALO - top)):
             target = advance(own, part * cells.extent + (top + row) * cells.stride + left)

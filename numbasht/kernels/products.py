@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numbasht.kernels.arithmetic import conj, scaled
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
+    Reals,
     advance,
     divide,
     inline,
@@ -67,7 +67,7 @@ class Summation(NamedTuple):
     matrix: Table
     sizes: Sizes
     weights: Weights
-    partial_sums: Doubles  # [set, slab, part, pair, degree]
+    partial_sums: Reals  # [set, slab, part, pair, degree]
     slabs: int
 
 
@@ -114,7 +114,7 @@ def _add_term(
     ):  # the same, with no branches in the loop
         values, factors, products = (
             args.source.numbers.complexes,
-            args.matrix.numbers.doubles,
+            args.matrix.numbers.reals,
             args.target.numbers.complexes,
         )
         end = min(stop, args.sizes.degrees)
@@ -177,7 +177,7 @@ def _fields_of(pair: int, fields: int) -> tuple[int, int]:
 
 
 @inline
-def _partial_sum(args: Summation, number: int, slab: int, entry: int) -> Doubles:
+def _partial_sum(args: Summation, number: int, slab: int, entry: int) -> Reals:
     size = (1 + args.matrix.is_complex) * args.sizes.pairs * args.sizes.degrees
     return advance(args.partial_sums, (number * args.slabs + slab) * size + entry)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.binding import Memory, Parameter
-from numbasht.kernels.language import Complexes, Doubles, Ints, Longs, Singles, advance, divide, inline
+from numbasht.kernels.language import Complexes, Ints, Longs, Reals, Singles, advance, divide, inline
 
 PADDING_STEPS = 20  # zero steps after each group, which the Legendre kernels may run into
 NO_ORDER = 1 << 30  # the order of an empty slot, above every ring's limit
@@ -62,8 +62,8 @@ def orders_of(groups: Groups, group: int, channel: int) -> Longs:
 class Pairs(NamedTuple):
     """Ring pairs from the equator to the poles, padded with empty ones to whole tiles."""
 
-    cos: Doubles
-    sin: Doubles
+    cos: Reals
+    sin: Reals
     limits: Longs  # the highest order that is not negligible; -1 for padding
     mirrored: Longs
     total: int  # without the padding
@@ -91,7 +91,7 @@ class Starts(NamedTuple):
 class Numbers(NamedTuple):
     """A caller's array, whose precision is only known at run time. The pointers are one address."""
 
-    doubles: Doubles
+    reals: Reals
     complexes: Complexes
     singles: Singles
     single: int
@@ -124,9 +124,9 @@ class Legendre(NamedTuple):
     pairs: Pairs
     starts: Starts
     amplitudes: Complexes
-    amplitude_parts: Doubles  # the same address
+    amplitude_parts: Reals  # the same address
     modes: Complexes
-    pair_scales: Doubles  # multiply the modes: quadrature weights, or ones
+    pair_scales: Reals  # multiply the modes: quadrature weights, or ones
     real: int
     channels: int
     slabs: int

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import Wide, alternating, wide_product, wide_quotient, wide_sum
-from numbasht.kernels.language import Doubles, divide, inline, load, store
+from numbasht.kernels.language import Reals, divide, inline, load, store
 from numbasht.kernels.records import NEVER, PADDING_STEPS, Groups, Pairs, Starts
 
 # Powers of two scale exactly, and the product of two values above SMALL is still far from underflow.
@@ -25,7 +25,7 @@ class StartTable(NamedTuple):
     groups: Groups
     pairs: Pairs
     starts: Starts
-    norms: Doubles  # [group]: λ_mm / sin^m θ
+    norms: Reals  # [group]: λ_mm / sin^m θ
 
 
 @inline

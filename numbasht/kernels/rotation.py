@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from numbasht.kernels.angles import exact_angle, phase
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Doubles, advance, inline, load, store
+from numbasht.kernels.language import Complexes, Reals, advance, inline, load, store
 from numbasht.kernels.pixels import read_complex, read_real, write_complex
 from numbasht.kernels.records import Numbers, Operand
 
@@ -39,7 +39,7 @@ class Reduction(NamedTuple):
 
 class Terms(NamedTuple):
     values: Complexes
-    ratios: Doubles  # W_j for j < 2 L
+    ratios: Reals  # W_j for j < 2 L
     L: int
 
 

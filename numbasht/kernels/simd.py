@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import models, register_model
 
-from numbasht.kernels.language import F64, I32, Doubles, compiles, inline
+from numbasht.kernels.language import F64, I32, Reals, compiles, inline
 
 
 class Registers(NamedTuple):
@@ -42,7 +42,7 @@ def _address(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index], inbounds=True), vector.as_pointer())
 
 
-def load_vector(pointer: Doubles, index: int, lanes: int) -> Any:
+def load_vector(pointer: Reals, index: int, lanes: int) -> Any:
     """`lanes` must be a bare constant."""
     return np.array([pointer[index + lane] for lane in range(lanes)])
 
@@ -59,7 +59,7 @@ def _load_vector(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.load(_address(builder, args[0], args[1], vector), align=8)
 
 
-def store_vector(pointer: Doubles, index: int, vector: Any) -> None:
+def store_vector(pointer: Reals, index: int, vector: Any) -> None:
     for lane, value in enumerate(vector):
         pointer[index + lane] = value
 

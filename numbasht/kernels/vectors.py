@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.language import Complexes, Doubles, inline, load, store
+from numbasht.kernels.language import Complexes, Reals, inline, load, store
 from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE, read_real, seen_part, write_real
 from numbasht.kernels.records import Numbers
 
@@ -34,18 +34,18 @@ class Copy(NamedTuple):
 class Update(NamedTuple):
     """out = keep * out + step * direction, where keep = 0 ignores what `out` held."""
 
-    out: Doubles
-    direction: Doubles
-    scalars: Doubles  # [map, 2]: keep, step
+    out: Reals
+    direction: Reals
+    scalars: Reals  # [map, 2]: keep, step
     size: int
 
 
 class Weighing(NamedTuple):
     """out = keep * out + step * factors * source, where a term with a zero is not read."""
 
-    out: Doubles
-    source: Doubles
-    factors: Doubles
+    out: Reals
+    source: Reals
+    factors: Reals
     keep: float
     step: float
     size: int
@@ -53,7 +53,7 @@ class Weighing(NamedTuple):
 
 
 class Holes(NamedTuple):
-    factors: Doubles  # [map, pixel]
+    factors: Reals  # [map, pixel]
     maps: Numbers
     pixels: int
     is_complex: int
@@ -62,8 +62,8 @@ class Holes(NamedTuple):
 class Squares(NamedTuple):
     """Partial sums of squares. Sum i takes `terms` entries, `term_stride` apart, from i * sum_stride."""
 
-    values: Doubles
-    sums: Doubles
+    values: Reals
+    sums: Reals
     size: int
     sum_count: int
     terms: int
@@ -130,8 +130,8 @@ def sum_squares(args: Squares, number: int, _row: int, layer: int) -> None:
 
 
 class Repetition(NamedTuple):
-    out: Doubles
-    source: Doubles
+    out: Reals
+    source: Reals
     size: int
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Doubles, divide, inline, load, store
+from numbasht.kernels.language import Complexes, Reals, divide, inline, load, store
 from numbasht.kernels.pixels import read_complex, read_real, seen_part, write_complex, write_real
 from numbasht.kernels.records import Numbers
 
@@ -23,7 +23,7 @@ class Slices(NamedTuple):
 class Scaling(NamedTuple):
     flmn: Numbers
     slices: Slices
-    scales: Doubles  # [l]
+    scales: Reals  # [l]
     L: int
     plain: int  # see `packing.py`; here it is half of a real signal's coefficients that stand for two
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from numbasht.kernels.cpu.tiles import TILE, transpose_tile
-from numbasht.kernels.language import Complexes, Doubles, advance, divide, inline, load, local_doubles, store
+from numbasht.kernels.language import Complexes, Reals, advance, divide, inline, load, local_reals, store
 from numbasht.kernels.pixels import read_real, write_real
 from numbasht.kernels.records import Numbers
 from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector, times
@@ -39,12 +39,12 @@ class Rotations(NamedTuple):
 class Coupling(NamedTuple):
     spectra: Numbers  # [map, degree]
     matrices: Numbers  # [map, part, L, L]
-    panels: Doubles  # [map, part, panel, l, WIDTH]
-    rows: Doubles  # [map, 2, `row_size`]: the recurrence's last two
-    scratch: Doubles  # [thread, part, l, WIDTH]
-    epsilons: Doubles  # [l], at the base order
-    seeds: Doubles  # [l]: the factors of G's first row
-    norms: Doubles  # [l]: √(2l + 1)
+    panels: Reals  # [map, part, panel, l, WIDTH]
+    rows: Reals  # [map, 2, `row_size`]: the recurrence's last two
+    scratch: Reals  # [thread, part, l, WIDTH]
+    epsilons: Reals  # [l], at the base order
+    seeds: Reals  # [l]: the factors of G's first row
+    norms: Reals  # [l]: √(2l + 1)
     rotations: Rotations
     L: int
     degrees: int
@@ -77,7 +77,7 @@ def fill_rotations(args: Rotations, l: int, sweep: int, _layer: int) -> None:
 
 
 @inline
-def _matrix(args: Coupling, map_: int, part: int) -> Doubles:
+def _matrix(args: Coupling, map_: int, part: int) -> Reals:
     return advance(args.panels, (map_ * args.parts + part) * matrix_size(args.rotations.side))
 
 
@@ -94,7 +94,7 @@ def _map_and_column(args: Coupling, number: int) -> tuple[int, int]:
 
 
 @inline
-def _exchange(own: Doubles, other: Doubles, count: int, transposed: bool) -> None:
+def _exchange(own: Reals, other: Reals, count: int, transposed: bool) -> None:
     """Copy from `other`. The transpose adds to it."""
     for i in range(count):
         if transposed:
@@ -104,7 +104,7 @@ def _exchange(own: Doubles, other: Doubles, count: int, transposed: bool) -> Non
 
 
 @inline
-def _flip(source: Doubles, target: Doubles) -> None:
+def _flip(source: Reals, target: Reals) -> None:
     """Transpose a block: `WIDTH` rows of a panel."""
     for i in range(0, WIDTH, TILE):
         for k in range(0, WIDTH, TILE):
@@ -112,14 +112,14 @@ def _flip(source: Doubles, target: Doubles) -> None:
 
 
 @inline
-def _step(row: Doubles, older: Doubles, e: Doubles, a: float, b: float, first: int, stop: int) -> None:
+def _step(row: Reals, older: Reals, e: Reals, a: float, b: float, first: int, stop: int) -> None:
     """The next row takes the place of `older`."""
     for k in range(first, stop):
         older[k] = a * (e[k + 1] * row[k + 1] + e[k] * row[k - 1]) - b * older[k]
 
 
 @inline
-def _cleared_rows(args: Coupling, map_: int) -> tuple[Doubles, Doubles]:
+def _cleared_rows(args: Coupling, map_: int) -> tuple[Reals, Reals]:
     size = row_size(args.rotations.side)
     rows = advance(args.rows, 2 * size * map_)
     for i in range(2 * size):
@@ -174,7 +174,7 @@ def mirror(transposed: bool) -> Task:
 
     def task(args: Coupling, number: int, _thread: int) -> None:
         side, (map_, first) = args.rotations.side, _map_and_column(args, number)
-        G, flipped = _matrix(args, map_, 0), local_doubles(_BLOCK)
+        G, flipped = _matrix(args, map_, 0), local_reals(_BLOCK)
         for top in range(first, side, WIDTH):
             below, above = advance(G, _entry(side, top, first)), advance(G, _entry(side, first, top))
             _flip(below if transposed else above, flipped)
@@ -190,10 +190,10 @@ def mirror(transposed: bool) -> Task:
 
 
 @inline
-def _sweep(rotations: Rotations, panel: Doubles, part: int, transposed: bool) -> None:
+def _sweep(rotations: Rotations, panel: Reals, part: int, transposed: bool) -> None:
     """All the sweeps, up the degrees or, if `transposed`, down them."""
     side, of_orders = rotations.side, (rotations.s - rotations.t) >> 1
-    count, zeros = of_orders + rotations.t, local_doubles(WIDTH)
+    count, zeros = of_orders + rotations.t, local_reals(WIDTH)
     for i in range(WIDTH):
         zeros[i] = 0.0
     for turn in range(count):
@@ -234,7 +234,7 @@ def sweep_columns(transposed: bool) -> Task:
 
 
 @inline
-def _turn(matrix: Doubles, strip: Doubles, side: int, first: int, back: bool) -> None:
+def _turn(matrix: Reals, strip: Reals, side: int, first: int, back: bool) -> None:
     """Copy `WIDTH` rows of a matrix into a panel that has them as its columns, or back."""
     for left in range(0, side, WIDTH):
         block, following = advance(matrix, _entry(side, first, left)), min(left + 2 * WIDTH, side - WIDTH)
@@ -245,9 +245,9 @@ def _turn(matrix: Doubles, strip: Doubles, side: int, first: int, back: bool) ->
 
 
 @inline
-def _scale(args: Coupling, strips: Doubles, first: int) -> None:
+def _scale(args: Coupling, strips: Reals, first: int) -> None:
     """Times √((2k + 1) / (2l + 1)). Two parts give their half sum and half difference."""
-    side, divisors = args.rotations.side, local_doubles(WIDTH)
+    side, divisors = args.rotations.side, local_reals(WIDTH)
     for i in range(WIDTH):
         divisors[i] = 1.0 / (args.parts * args.norms[first + i])
     for k in range(side):
@@ -261,9 +261,9 @@ def _scale(args: Coupling, strips: Doubles, first: int) -> None:
 
 
 @inline
-def _deliver(args: Coupling, strips: Doubles, map_: int, first: int, back: bool) -> None:
+def _deliver(args: Coupling, strips: Reals, map_: int, first: int, back: bool) -> None:
     """Copy the columns of `strips` to the caller's rows, or back."""
-    L, flipped = args.L, local_doubles(_BLOCK)
+    L, flipped = args.L, local_reals(_BLOCK)
     for part in range(args.parts):
         for left in range(0, L, WIDTH):
             block = advance(strips, (part * args.rotations.side + left) * WIDTH)

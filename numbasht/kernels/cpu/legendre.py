@@ -6,7 +6,7 @@ A task owns one channel of one group of 8 orders, so each row of amplitudes is 3
 from collections.abc import Callable
 
 from numbasht.kernels.cpu.quads import load_quad, store_quad
-from numbasht.kernels.language import Doubles, Longs, advance, divide, inline, load, local_doubles
+from numbasht.kernels.language import Longs, Reals, advance, divide, inline, load, local_reals
 from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_from_parts, store_parts
 from numbasht.kernels.records import NEVER, Legendre, orders_of
 from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
@@ -19,7 +19,7 @@ _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 
 
 @inline
-def _begin_tile(args: Legendre, state: Doubles, pair: int) -> None:
+def _begin_tile(args: Legendre, state: Reals, pair: int) -> None:
     """`state` holds u, p[k-1] and p[k] for each pair of the tile."""
     source = args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos
     for r in range(args.starts.tile_pairs):  # with a constant bound, LLVM would break `state` into scalars
@@ -27,7 +27,7 @@ def _begin_tile(args: Legendre, state: Doubles, pair: int) -> None:
 
 
 @inline
-def _wake(args: Legendre, state: Doubles, entry: int, step: int) -> int:
+def _wake(args: Legendre, state: Reals, entry: int, step: int) -> int:
     """Load the recurrences that start at this step, and return when the next one does."""
     soonest = NEVER
     for r in range(args.starts.tile_pairs):
@@ -49,7 +49,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
     row_stride, inner_stride = (PAIRS, 1) if adjoint else (1, PAIRS)
 
     @inline
-    def run_recurrence(args: Legendre, state: Doubles, block: Doubles, first: int, steps: int) -> None:
+    def run_recurrence(args: Legendre, state: Reals, block: Reals, first: int, steps: int) -> None:
         for r in range(0, PAIRS, side_by_side):
             u = load_vector(state, r, side_by_side)
             previous = load_vector(state, PAIRS + r, side_by_side)
@@ -65,7 +65,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             store_vector(state, 2 * PAIRS + r, current)
 
     @inline
-    def accumulate(sums: Doubles, p: Doubles, factors: Doubles, count: int) -> None:
+    def accumulate(sums: Reals, p: Reals, factors: Reals, count: int) -> None:
         """sums[6, 32] += p[6, count] factors[count, 32]."""
         for column in range(0, COLUMNS, panel):
             s0, s1 = load_vector(sums, column, panel), load_vector(sums, column + COLUMNS, panel)
@@ -96,7 +96,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
             store_vector(sums, column + 5 * COLUMNS, s5)
 
     @inline
-    def move_row(args: Legendre, parts: Doubles, channel: int, pair: int, m: int) -> None:
+    def move_row(args: Legendre, parts: Reals, channel: int, pair: int, m: int) -> None:
         """A pair's modes for 8 orders that lie side by side, from m on."""
         first = advance(args.modes, mode_index(args.pairs, channel, pair, m))
         second = advance(first, 2 * args.pairs.half_width)
@@ -113,7 +113,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                 store_quad(second, slot, rows[1])
 
     @inline
-    def move_tile(args: Legendre, parts: Doubles, orders: Longs, channel: int, first_pair: int) -> None:
+    def move_tile(args: Legendre, parts: Reals, orders: Longs, channel: int, first_pair: int) -> None:
         """Between the modes and the tile's even and odd parts."""
         for pair in range(first_pair, first_pair + args.starts.tile_pairs):
             own = advance(parts, COLUMNS * (pair - first_pair))
@@ -145,7 +145,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
         group, channel = divide(number, args.channels)
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
         amplitudes = advance(args.amplitude_parts, COLUMNS * (channel * groups.steps + offset))
-        state, block, parts = local_doubles(_STATE), local_doubles(_BLOCK), local_doubles(_TILE)
+        state, block, parts = local_reals(_STATE), local_reals(_BLOCK), local_reals(_TILE)
         if adjoint:
             for index in range(COLUMNS * (groups.offsets[group + 1] - offset)):
                 amplitudes[index] = 0.0

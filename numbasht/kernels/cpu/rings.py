@@ -192,7 +192,7 @@ def _exchange(
         else:
             _exchange_pixels(
                 args.pixels,
-                parts_of(numbers.doubles, args.pixels, line, map_index),
+                parts_of(numbers.reals, args.pixels, line, map_index),
                 line,
                 own,
                 stride,

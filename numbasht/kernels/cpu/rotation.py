@@ -6,7 +6,7 @@ each term.
 
 from collections.abc import Callable
 
-from numbasht.kernels.language import divide, inline, load, local_doubles
+from numbasht.kernels.language import divide, inline, load, local_reals
 from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 from numbasht.kernels.simd import load_vector, multiply_add, store_vector
 
@@ -18,7 +18,7 @@ def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int]
     @inline
     def turn_rows(args: QuarterTurn, channel: int, l: int, first: int) -> None:
         """Rows first, first + 2, …. Adding -0.0 changes nothing, so it compiles to a bare product."""
-        terms, state = degree_of(args.source, channel, l), local_doubles(state_size)
+        terms, state = degree_of(args.source, channel, l), local_reals(state_size)
         for r in range(rows):
             state[r], state[rows + r], state[2 * rows + r] = 2.0 * (first + 2 * r), SEED, 0.0
         twice_k, current = load_vector(state, 0, rows), load_vector(state, rows, rows)

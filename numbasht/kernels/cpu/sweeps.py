@@ -12,12 +12,12 @@ from numbasht.kernels.cpu.legendre import GROUP_SIZE
 from numbasht.kernels.cpu.quads import load_quad, store_quad
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
+    Reals,
     advance,
     divide,
     inline,
     load,
-    local_doubles,
+    local_reals,
     store,
 )
 from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, orders_of, spin_of
@@ -38,8 +38,8 @@ class Roots(NamedTuple):
     rising: Complexes
     inverse: Complexes
     falling: Complexes
-    one_rising: Doubles
-    one_inverse: Doubles
+    one_rising: Reals
+    one_inverse: Reals
     top: int
     half: int
 
@@ -91,7 +91,7 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
         s, sign, most = abs(spin_of(args.groups.spins, channel)), spin_sine_sign(args, channel), 0
         for slot in range(GROUP_SIZE):
             most = max(most, _sweep_count(orders[slot], s))
-        flags = local_doubles(_ROW)
+        flags = local_reals(_ROW)
         for done in range(most):
             k = done if adjoint else most - 1 - done
             for index in range(_ROW):
@@ -120,7 +120,7 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
     @inline
     def sweep_orders(values: Complexes, l: int, rows: int, base: int) -> None:
         """A row is one vector. Slots that need no more sweeps get C = 0 and S = -1, which changes nothing."""
-        cos, sin, masks = local_doubles(CHUNK), local_doubles(CHUNK), local_doubles(_MASKS)
+        cos, sin, masks = local_reals(CHUNK), local_reals(CHUNK), local_reals(_MASKS)
         for index in range(_MASKS):
             masks[index] = 0.0 if index < _ROW else 1.0
         for done in range(GROUP_SIZE - 1):

@@ -7,12 +7,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from numbasht.kernels.language import F64, I32, I64, Doubles, compiles
+from numbasht.kernels.language import F64, I32, I64, Reals, compiles
 
 TILE = 4
 
 
-def transpose_tile(source: Doubles, target: Doubles, stride: int) -> None:
+def transpose_tile(source: Reals, target: Reals, stride: int) -> None:
     """Of `TILE` by `TILE` numbers. On both sides, rows are `stride` apart."""
     for i in range(TILE):
         target[i * stride : i * stride + TILE] = source[i : i + TILE * stride : stride]

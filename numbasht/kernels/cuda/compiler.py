@@ -18,7 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.target_extension import target_override
 
 from numbasht.kernels.binding import Build, Kernel, blank
-from numbasht.kernels.language import Doubles, numba_type
+from numbasht.kernels.language import Reals, numba_type
 from numbasht.kernels.translation import Function, Translator
 
 _TOOLCHAIN = (
@@ -200,7 +200,7 @@ def build(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]
 
 
 class _Trial(NamedTuple):
-    values: Doubles
+    values: Reals
 
 
 def trial() -> Callable[[_Trial], None]:

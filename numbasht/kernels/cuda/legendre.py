@@ -11,13 +11,13 @@ from numbasht.kernels.cuda import simt
 from numbasht.kernels.cuda.tiles import TILE_PRODUCTS
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
+    Reals,
     advance,
     divide,
     inline,
     load,
     local_complexes,
-    local_doubles,
+    local_reals,
     narrow,
     store,
 )
@@ -97,7 +97,7 @@ def _recurrences(count: int, spacing: int, stretches: int) -> tuple[Callable[...
         return soonest
 
     @inline
-    def step_on(p: Complexes, u: Doubles, ab: complex) -> None:
+    def step_on(p: Complexes, u: Reals, ab: complex) -> None:
         for r in range(count):
             p[r] = complex(p[r].imag, (ab.real * u[r] + ab.imag) * p[r].imag + p[r].real)
 
@@ -110,7 +110,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
     wake, step_on = _recurrences(count, 8, SYNTHESIS_STRETCHES)
 
     @inline
-    def accumulate(sums: Doubles, p: Complexes, even: complex, odd: complex) -> None:
+    def accumulate(sums: Reals, p: Complexes, even: complex, odd: complex) -> None:
         """Add one step of all 4 stretches to sums[16 pairs, parity, part, c[0:4]]."""
         for rows in range(count // 2):
             top, bottom = p[2 * rows].imag, p[2 * rows + 1].imag
@@ -120,7 +120,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
             multiply(advance(sums, 16 * rows + 12), top, bottom, odd.imag)
 
     @inline
-    def store_column(args: Legendre, column: Column, pair: int, sums: Doubles) -> None:
+    def store_column(args: Legendre, column: Column, pair: int, sums: Reals) -> None:
         for r in range(count):
             at = 16 * (r >> 1) + 2 * (r & 1)  # its tile product, and the top or bottom row in that
             even, odd = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
@@ -148,7 +148,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
         amplitudes = advance(args.amplitudes, origin + 2 * row * first)
         coefficients = _coefficients(args, group, pair, first)
 
-        sums, p, u = local_doubles(sum_count), local_complexes(count), local_doubles(count)
+        sums, p, u = local_reals(sum_count), local_complexes(count), local_reals(count)
         for index in range(sum_count):
             sums[index] = 0.0
         for r in range(count):
@@ -176,7 +176,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre
 class Pending(NamedTuple):
     """Where the partial sums in shared memory belong."""
 
-    target: Doubles
+    target: Reals
     stretch_stride: int
     step_stride: int
     wanted: bool
@@ -209,7 +209,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     @inline
     def sum_over_pairs(p: Complexes, even: Complexes, odd: Complexes, partial: Complexes) -> None:
         """One step. A is the modes, with imaginary parts 8 rows below real ones; B is p[pair, stretch]."""
-        sums = local_doubles(8)
+        sums = local_reals(8)
         for index in range(8):
             sums[index] = 0.0
         for r in range(count):
@@ -253,10 +253,10 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         )
         posted = advance(simt.shared_complexes(), _ROW * (2 * row + part) + entry)
         own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
-        step_doubles = 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
-        pending = Pending(sums, 0, step_doubles, False)
+        step_reals = 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
+        pending = Pending(sums, 0, step_reals, False)
 
-        p, u = local_complexes(count), local_doubles(count)
+        p, u = local_complexes(count), local_reals(count)
         even, odd = local_complexes(count), local_complexes(count)
         tile, buffer = slab, 0
         while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:

@@ -12,13 +12,13 @@ from numbasht.kernels.cuda import simt
 from numbasht.kernels.cuda.tiles import TILE_PRODUCTS
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
+    Reals,
     advance,
     divide,
     inline,
     load,
     local_complexes,
-    local_doubles,
+    local_reals,
     narrow,
     store,
 )
@@ -83,7 +83,7 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
     multiply = TILE_PRODUCTS[tile_product]
 
     @inline
-    def accumulate(sums: Doubles, entries: Complexes, staged: Complexes) -> None:
+    def accumulate(sums: Reals, entries: Complexes, staged: Complexes) -> None:
         """Add a quad's share to sums[octet, 16 target pairs, sum or difference, part, c[0:4]]."""
         for octet in range(2):
             for half in range(2):
@@ -94,7 +94,7 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
                     multiply(advance(own, 4), entry.real, entry.imag, value.imag)
 
     @inline
-    def store_sums(args: Product, sums: Doubles, channel: int, pair: int, m: int) -> None:
+    def store_sums(args: Product, sums: Reals, channel: int, pair: int, m: int) -> None:
         """A lane holds four pairs, 8 apart, of four orders, 8 apart: 2 × 2 from each of 2 × 2 tiles."""
         for column in range(4):
             for row in range(4):
@@ -120,7 +120,7 @@ def quadrature_product(tile_product: str) -> Callable[[Product], None]:
         place = _staged_at(own_pair, own_order)
         inlet, outlet = advance(simt.shared_complexes(), place), advance(simt.shared_complexes(), lane)
 
-        sums, entries, upcoming = local_doubles(64), local_complexes(4), local_complexes(8)
+        sums, entries, upcoming = local_reals(64), local_complexes(4), local_complexes(8)
         for index in range(64):
             sums[index] = 0.0
         for index in range(8):  # the matrix is loaded a round ahead, and the modes two

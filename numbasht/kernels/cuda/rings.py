@@ -162,7 +162,7 @@ def _write_pixels(
     if pixels.numbers.single:
         _write(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, values)
     elif not pixels.interleaved:
-        _write(parts_of(pixels.numbers.doubles, pixels, line, map_index), piece, first, values)
+        _write(parts_of(pixels.numbers.reals, pixels, line, map_index), piece, first, values)
     else:  # whole sectors, where writing each part in turn would write half of each twice
         own = advance(pixels.numbers.complexes, (map_index * pixels.map_stride + line.real_part) >> 1)
         for n in range(IN_FLIGHT):
@@ -219,7 +219,7 @@ def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map
             if pixels.numbers.single:
                 _read(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, part, terms)
             else:
-                _read(parts_of(pixels.numbers.doubles, pixels, line, map_index), piece, first, part, terms)
+                _read(parts_of(pixels.numbers.reals, pixels, line, map_index), piece, first, part, terms)
             for n in range(IN_FLIGHT):
                 values[n] = values[n] * step + conj(cleaned(pixels, line, terms[n]))
         _twist(values, phases, line, piece, Twist(0, 2 * piece.residue), first)

@@ -8,7 +8,7 @@ shared memory, so the inner loop makes two loads for 24 multiplications.
 from collections.abc import Callable
 
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.language import Complexes, advance, divide, inline, load, local_doubles, store
+from numbasht.kernels.language import Complexes, advance, divide, inline, load, local_reals, store
 from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
 
 THREADS, ROWS = 32, 4
@@ -39,8 +39,8 @@ def quarter_turn() -> Callable[[QuarterTurn], None]:
         if TILE * tile > l:
             return
         first, own_parts = TILE * tile + lane, advance(staged, 1 + (lane & 1))
-        previous, current = local_doubles(ROWS), local_doubles(ROWS)
-        even, odd, twice_k = local_doubles(ROWS), local_doubles(ROWS), local_doubles(ROWS)
+        previous, current = local_reals(ROWS), local_reals(ROWS)
+        even, odd, twice_k = local_reals(ROWS), local_reals(ROWS), local_reals(ROWS)
         for r in range(ROWS):
             previous[r], current[r], even[r], odd[r] = 0.0, SEED, 0.0, 0.0
             twice_k[r] = 2.0 * (first + THREADS * r)

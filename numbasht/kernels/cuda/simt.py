@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import F64, I32, I64, Complexes, Doubles, Longs, compiles
+from numbasht.kernels.language import F64, I32, I64, Complexes, Longs, Reals, compiles
 
 float64, int64 = types.float64, types.int64
 
@@ -106,7 +106,7 @@ def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return _ptx(builder, F64, text, "=d,d,r", args)
 
 
-def add_to(pointer: Doubles, value: float) -> None:
+def add_to(pointer: Reals, value: float) -> None:
     """Add to global memory without waiting for it."""
     _outside_a_kernel()
 
@@ -152,12 +152,12 @@ def _rough_inverse_root(context: Any, builder: Any, signature: Any, args: Any) -
     return _ptx(builder, F64, "rsqrt.approx.ftz.f64 $0, $1;", "=d,d", args, volatile=False)
 
 
-def mma_8x8x4(c: Doubles, a: float, b: float) -> None:
+def mma_8x8x4(c: Reals, a: float, b: float) -> None:
     """C += A B for a warp. Lane 4 g + t holds A[g, t], B[t, g], and C[g, 2t : 2t + 2] in c[0:2]."""
     _outside_a_kernel()
 
 
-def mma_16x8x4(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
+def mma_16x8x4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
     """The same with 8 more rows: the lane also holds A[g + 8, t], and C[g + 8, 2t : 2t + 2] in c[2:4]."""
     _outside_a_kernel()
 

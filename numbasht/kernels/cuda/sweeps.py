@@ -16,12 +16,12 @@ from numbasht.kernels.cuda import simt
 from numbasht.kernels.cuda.legendre import Column, block_task, column_at
 from numbasht.kernels.language import (
     Complexes,
-    Doubles,
+    Reals,
     advance,
     inline,
     load,
     local_complexes,
-    local_doubles,
+    local_reals,
     narrow,
     store,
 )
@@ -92,7 +92,7 @@ def _shuffled(value: complex, lane: int) -> complex:
 
 def _exchange(chains: int) -> Callable[..., None]:
     @inline
-    def exchange(carries: Complexes, gains: Doubles, relay: Relay, number: int) -> None:
+    def exchange(carries: Complexes, gains: Reals, relay: Relay, number: int) -> None:
         """Turn each segment's own outgoing carries, one for each chain, into its incoming ones.
 
         A segment passes on its own carry plus its gain times the one that it receives. Such maps
@@ -136,12 +136,12 @@ def _sweep(gap: int) -> Callable[..., None]:
     exchange = _exchange_two if gap == 2 else _exchange(1)
 
     @inline
-    def sweep(values: Complexes, cos: Doubles, sin: Doubles, active: bool, relay: Relay, number: int) -> None:
+    def sweep(values: Complexes, cos: Reals, sin: Reals, active: bool, relay: Relay, number: int) -> None:
         """A dry run with no incoming carry gives the segment's map, whose gain is the product of its S.
 
         Columns that are not `active` still take part in the exchange, which has a barrier.
         """
-        carries, gains = local_complexes(2), local_doubles(2)
+        carries, gains = local_complexes(2), local_reals(2)
         for chain in range(2):
             carries[chain], gains[chain] = scaled(values[chain], cos[chain]), sin[chain]
         for e in range(gap, SEGMENT):
@@ -164,7 +164,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
 
     @inline
     def sweep_spin(args: Sweeps, values: Complexes, l: int, column: Column, relay: Relay) -> None:
-        cos, sin, spins = local_doubles(SEGMENT), local_doubles(SEGMENT), args.groups.spins
+        cos, sin, spins = local_reals(SEGMENT), local_reals(SEGMENT), args.groups.spins
         channel, m = column.channel, 0 if column.order == NO_ORDER else narrow(column.order)
         for count in range(spins.largest):
             s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
@@ -179,7 +179,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
     @inline
     def sweep_orders(args: Sweeps, values: Complexes, l: int, base: int, relay: Relay) -> None:
         """The 8 columns of a segment need the same rotations, so each works out one and shares it."""
-        cos, sin = local_doubles(SEGMENT), local_doubles(SEGMENT)
+        cos, sin = local_reals(SEGMENT), local_reals(SEGMENT)
         lane, last_slot = simt.thread() & 31, (1 << args.groups.size_log2) - 1
         for count in range(last_slot):
             sweep = count if adjoint else last_slot - 1 - count
@@ -200,7 +200,7 @@ def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
 
         That is a sweep with no gain: a segment hands on its last two values, whatever it receives.
         """
-        carries, gains = local_complexes(2), local_doubles(2)
+        carries, gains = local_complexes(2), local_reals(2)
         for chain in range(2):
             given = load(factors, _clamped(row + travel * (6 + chain), rows)).imag if adjoint else 1.0
             carries[chain], gains[chain] = scaled(values[6 + chain], given), 0.0

@@ -7,22 +7,22 @@ and columns 2t and 2t + 1.
 from __future__ import annotations
 
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.language import Doubles, advance, inline
+from numbasht.kernels.language import Reals, advance, inline
 
 
 @inline
-def by_m16n8k4(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
+def by_m16n8k4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
     simt.mma_16x8x4(c, a_top, a_bottom, b)
 
 
 @inline
-def by_m8n8k4(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
+def by_m8n8k4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
     simt.mma_8x8x4(c, a_top, b)
     simt.mma_8x8x4(advance(c, 2), a_bottom, b)
 
 
 @inline
-def by_shuffles(c: Doubles, a_top: float, a_bottom: float, b: float) -> None:
+def by_shuffles(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
     """For cards without FP64 tensor cores. Term k takes A from lane 4 g + k, and B from 4 column + k."""
     lane = simt.thread() & 31
     k = 0
