@@ -28,7 +28,14 @@ from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans, selection
 from numbasht._runtime.apply import or_leaner
-from numbasht._runtime.call import DTYPES, Call, constant_when_compiled, from_token, warn_if_diverging
+from numbasht._runtime.call import (
+    DTYPES,
+    Call,
+    constant_when_compiled,
+    from_token,
+    single_results,
+    warn_if_diverging,
+)
 from numbasht._runtime.program import reserve
 from numbasht.grids import Grid
 
@@ -124,8 +131,8 @@ class Plan:
     mmax : int, optional
         Orders above this count as zero. The default is ``L - 1``.
     dtype : {float32, float64}, optional
-        The precision of results. By default it is single for float32 and complex64 input, and double
-        for all else. Arithmetic is always in float64.
+        The precision of results. By default it is single for float32 and complex64 input or with
+        ``precision="single"``, and otherwise double.
     device : int, optional
         A CUDA ordinal. The default is the current device.
     batch : int
@@ -134,6 +141,9 @@ class Plan:
         Another plan's `config`, in place of the planner's.
     tune : bool
         Time the candidate configurations on this GPU, and remember the fastest.
+    precision : {"double", "single"}
+        That of the arithmetic, whatever the arrays hold. "single" has a relative error of about 1e-5 or
+        less, and needs half the workspace. On most GPUs it is many times as fast.
 
     Examples
     --------
@@ -163,6 +173,7 @@ class Plan:
         batch: int = 1,
         config: Any = None,
         tune: bool = False,
+        precision: str = "double",
     ) -> None:
         placement = selection.placement_of(method)
         options: dict[str, Any] = {
@@ -171,11 +182,16 @@ class Plan:
             "shape": shape,
             "layout": layout,
             "mmax": mmax,
+            "precision": precision,
         }
         self._grid = given = sampling if isinstance(sampling, Grid) else None
         own = {} if given is None else {"grid": given._text, "nest": given._is_nested(nest)}
         self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options | own)
-        self._single, batch, tune = memory.is_single(dtype), integer("batch", batch, 1), flag("tune", tune)
+        self._single, batch, tune = (
+            single_results(dtype, problem),
+            integer("batch", batch, 1),
+            flag("tune", tune),
+        )
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
@@ -185,12 +201,14 @@ class Plan:
         self._arguments = tuple(
             held[name] for name in ("L", "spin", "nside", "sampling", "method", "reality")
         )
-        self._options = {name: held[name] for name in options}
+        self._options = {name: held[name] for name in options if name in held}
         self._options |= {"dtype": DTYPES[self._single], "device": device, "batch": batch, "tune": tune}
         ordinal = selection.choose_ordinal(placement, device)
         if config is None:
             config = (selection.tuned_config if tune else selection.default_config)(problem, ordinal, batch)
-        self._tables = SphereTables(problem, backend := selection.make_backend(ordinal, config))
+        self._tables = SphereTables(
+            problem, backend := selection.make_backend(ordinal, config, problem.single)
+        )
         call = Call(
             Harmonic(problem, INVERSE), self.backend, self._single, ordinal, selection.name_of(config)
         )

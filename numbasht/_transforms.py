@@ -33,6 +33,7 @@ def forward(
     *,
     nest: bool = False,
     dtype: Any = None,
+    precision: str = "double",
 ) -> Any:
     """Analyse maps into spherical harmonic coefficients ``flm[..., l, L - 1 + m]``.
 
@@ -67,8 +68,11 @@ def forward(
     nest : bool
         Whether HEALPix maps are in NESTED order.
     dtype : {float32, float64}, optional
-        The result's precision. By default it is single for float32 and complex64 input, and double for
-        all else. Arithmetic is always in float64.
+        The result's precision. By default it is single for float32 and complex64 input or with
+        ``precision="single"``, and otherwise double.
+    precision : {"double", "single"}
+        That of the arithmetic, whatever the arrays hold. "single" has a relative error of about 1e-5 or
+        less. On most GPUs it is many times as fast.
 
     Returns
     -------
@@ -93,7 +97,7 @@ def forward(
         iter = 3 if isinstance(method, str) and method.lower() == "jax_healpy" else 0
     return _transform(
         f, method, sampling, nest, direction=FORWARD, iter=iter,
-        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower,
+        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower, precision=precision,
     )  # fmt: skip
 
 
@@ -111,6 +115,7 @@ def inverse(
     *,
     nest: bool = False,
     dtype: Any = None,
+    precision: str = "double",
 ) -> Any:
     """Synthesise maps from spherical harmonic coefficients ``flm[..., l, L - 1 + m]``.
 
@@ -132,5 +137,5 @@ def inverse(
     """
     return _transform(
         flm, method, sampling, nest, direction=INVERSE,
-        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower,
+        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower, precision=precision,
     )  # fmt: skip

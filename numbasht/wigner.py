@@ -41,6 +41,7 @@ def forward(
     *,
     iter: int = 0,
     dtype: Any = None,
+    precision: str = "double",
 ) -> Any:
     """Analyse signals on the rotation group into Wigner coefficients.
 
@@ -66,8 +67,8 @@ def forward(
         Degrees below this count as zero.
     iter : int
         Refinements on HEALPix. On the other samplings the quadrature is exact.
-    dtype : {float32, float64}, optional
-        The result's precision, as for `numbasht.forward`.
+    dtype, precision
+        The precision of the result and of the arithmetic, as for `numbasht.forward`.
 
     Returns
     -------
@@ -82,7 +83,8 @@ def forward(
     (3, 4, 7) 8.0
     """
     sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, dtype=dtype, **sizes), f)
+    kinds = {"dtype": dtype, "precision": precision}
+    return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, **sizes | kinds), f)
 
 
 def inverse(
@@ -97,6 +99,7 @@ def inverse(
     L_lower: int = 0,
     *,
     dtype: Any = None,
+    precision: str = "double",
 ) -> Any:
     """Synthesise signals on the rotation group from Wigner coefficients.
 
@@ -118,7 +121,8 @@ def inverse(
     (3, 48) 1.0
     """
     sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    return dispatch(cached_call("wigner", method, direction=INVERSE, dtype=dtype, **sizes), flmn)
+    kinds = {"dtype": dtype, "precision": precision}
+    return dispatch(cached_call("wigner", method, direction=INVERSE, **sizes | kinds), flmn)
 
 
 def forward_numpy(

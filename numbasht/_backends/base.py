@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._backends.recycling import Pin
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._threads import new_lock
-from numbasht.kernels.binding import Memory, Parameter
+from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Legendre, Sweeps
@@ -43,7 +44,8 @@ class Backend(ABC):
     host_stream: int  # for work on host arrays
     pin: Pin | None = None  # makes host memory quicker to copy, while its result lives
 
-    def __init__(self) -> None:
+    def __init__(self, single: bool) -> None:
+        self.single, self.real_bytes, self.complex_bytes = (True, 4, 8) if single else (False, 8, 16)
         self.table_bytes = self.workspace_bytes = 0
         self.programs: dict[Hashable, Any] = {}  # bound launches, dropped when their workspace is retired
         self._workspace: dict[str, Memory] = {}
@@ -73,6 +75,14 @@ class Backend(ABC):
         self.table_bytes += nbytes
         return memory
 
+    def upload(self, array: NDArray[Any], double: bool = False) -> Memory:
+        """A table with these contents, in the backend's precision unless it must stay `double`."""
+        narrow = self.single and not double and {"f": np.float32, "c": np.complex64}.get(array.dtype.kind)
+        return self._upload(np.ascontiguousarray(array, narrow or None))
+
+    def kernel(self, factory: Callable[..., Callable[..., None]], *constants: Any) -> Kernel:
+        return Kernel(factory, constants, self.single)
+
     def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
         """Launches that make a result quicker to write, and may spoil what it holds."""
         return []
@@ -92,8 +102,7 @@ class Backend(ABC):
     def allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
-    def upload(self, array: NDArray[Any]) -> Memory:
-        """A table with these contents."""
+    def _upload(self, array: NDArray[Any]) -> Memory: ...
 
     @abstractmethod
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None: ...
@@ -119,10 +128,12 @@ class Backend(ABC):
         *,
         slow: bool = False,
         transposing: bool = False,
+        double: bool = False,
     ) -> Launch:
         """`body(args, column, row, layer)` over a box.
 
         A `slow` body has a long loop of its own. A `transposing` one uses an array whose rows are adjacent.
+        A `double` one keeps that precision on a backend for single.
         """
 
     @abstractmethod

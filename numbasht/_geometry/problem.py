@@ -15,7 +15,7 @@ from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._geometry.samplings import SAMPLINGS, arguments_of, described, grid_shape, make_grid
 
-_LAYOUTS = "2d", "packed"
+_LAYOUTS, PRECISIONS = ("2d", "packed"), ("double", "single")
 _LATLON_ADVICE = ". For a latitude-longitude array, pass sampling=numbasht.grids.latlon(lat, lon)"
 _DTYPES = tuple(map(np.dtype, "dfDF"))
 
@@ -65,6 +65,7 @@ class Problem:
     mmax: int
     packed: bool
     nest: bool
+    single: bool = False  # the precision of the arithmetic
     spin_count: int = 1
 
     @property
@@ -76,6 +77,7 @@ class Problem:
             "layout": _LAYOUTS[self.packed],
             "nest": self.nest,
         }
+        options |= {"precision": "single"} if self.single else {}
         grid = arguments_of(self.grid, self.L)
         return {"L": self.L, "spin": self.spin, **grid, "reality": self.real, **options}
 
@@ -157,6 +159,7 @@ def make_problem(
     mmax: Any = None,
     ring_weights: Any = False,
     grid: Any = None,
+    precision: Any = "double",
 ) -> Problem:
     """`grid`, a description or its JSON text, stands for `sampling` and `shape`."""
     L, spin = integer("L", L, 1, MAX_L), integer("spin", spin)
@@ -187,4 +190,5 @@ def make_problem(
         raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     mmax = L - 1 if mmax is None else integer("mmax", mmax, 0, L - 1)
     real = spin == 0 if packed else reality
-    return Problem(L, spin, grid, real, integer("L_lower", L_lower, 0, L - 1), mmax, packed, nest)
+    single = choice("precision", precision, PRECISIONS) == "single"
+    return Problem(L, spin, grid, real, integer("L_lower", L_lower, 0, L - 1), mmax, packed, nest, single)

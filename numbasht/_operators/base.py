@@ -67,6 +67,7 @@ class Operator(ABC):
     problem: Problem  # with `transforms`, it chooses the device and the configuration
     transforms = 1  # of `problem`, that one source array is worth
     skips_unseen = False  # whether UNSEEN entries of the source count as zero, so that their gradient is zero
+    narrows = True  # whether a backend for single precision gives it only arrays of that precision
     in_place = False  # whether the target is the source's own memory, which the caller must give as `into`
 
     @property

@@ -157,7 +157,7 @@ class Harmonic(Operator):
                 ["one band"] * adds_up + ["all bands"] * bool(self.iterations), coefficients
             )
         if self.problem.nest:
-            sizes["ring order"] = 8 * self.problem.maps.parts * maps
+            sizes["ring order"] = tables.backend.real_bytes * self.problem.maps.parts * maps
         if tables.interpolator:
             sizes["cells"] = tables.interpolator.cell_bytes * maps
         return sizes

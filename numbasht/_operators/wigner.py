@@ -111,7 +111,9 @@ class Wigner(Operator):
 
     def workspace_bytes(self, tables: WignerTables, maps: int) -> int:
         slices, sizes = maps * self.transforms, self.problem.coefficients.size + self.problem.maps.size
-        return 16 * sizes * slices + self._slices.workspace_bytes(tables.sphere, slices)
+        return tables.backend.complex_bytes * sizes * slices + self._slices.workspace_bytes(
+            tables.sphere, slices
+        )
 
     def missing_table_bytes(self, tables: WignerTables) -> int:
         return self._slices.missing_table_bytes(tables.sphere)
@@ -120,7 +122,12 @@ class Wigner(Operator):
         (source, target, maps, _), (analyses, weighted, plain) = ends, self.scalar.direction
         backend, slices, N = tables.backend, maps * self.transforms, self.N
         flm, f = (
-            wigner.Slices(backend.workspace(space.name, 16 * space.size * slices), space.size, N, self.real)
+            wigner.Slices(
+                backend.workspace(space.name, backend.complex_bytes * space.size * slices),
+                space.size,
+                N,
+                self.real,
+            )
             for space in (self.problem.coefficients, self.problem.maps)
         )
         flmn, signal, first, last = (target, source, f, flm) if analyses else (source, target, flm, f)

@@ -19,6 +19,7 @@ import numpy as np
 
 from numbasht._arrays.memory import is_instance, is_single
 from numbasht._checks import choice, integer, warn
+from numbasht._geometry.problem import Problem
 from numbasht._operators.base import Direction, Operator
 from numbasht._operators.coupling import Coupling
 from numbasht._operators.marks import Marks
@@ -62,6 +63,11 @@ class Call:
         return hash(self.token)
 
 
+def single_results(dtype: Any, problem: Problem) -> bool | None:
+    """None if that follows the input."""
+    return True if dtype is None and problem.single else is_single(dtype)
+
+
 def checked_call(
     operator: str, placement: str, dtype: Any = None, device: Any = None, config: Any = None, **arguments: Any
 ) -> Call:
@@ -69,7 +75,9 @@ def checked_call(
     described = OPERATORS[choice("operator", operator, tuple(OPERATORS))].checked(**arguments)
     ordinal = None if device is None else integer("device", device, 0)
     placement = choice("placement", placement, PLACEMENTS)
-    return Call(described, placement, is_single(dtype), ordinal, config and str(config))
+    return Call(
+        described, placement, single_results(dtype, described.problem), ordinal, config and str(config)
+    )
 
 
 @lru_cache(256, typed=True)

@@ -13,7 +13,7 @@ from numbasht._backends.base import Backend
 from numbasht._checks import warn
 from numbasht._geometry.problem import Space
 from numbasht._runtime.program import FORMS, Form, Place
-from numbasht._runtime.strided import gatherer
+from numbasht._runtime.strided import gatherer, gathers_in_single
 
 _SMALL_BYTES = 1 << 18
 
@@ -98,7 +98,9 @@ def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) 
     """Its place and form, and what keeps its memory. It may lie on the host even if the source does not."""
     is_small = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES
     if is_small and array.shape == space.shape and array.dtype == space.dtype(False):
-        return array.tobytes(), FORMS[False, True, True]
+        return array.astype(space.dtype(backend.single), copy=False).tobytes(), FORMS[
+            backend.single, True, True
+        ]
     own = prepared(backend, space, array, device_library(array))
     if own.batch not in ((), batch):
         raise ValueError(f"{space.name} must have no batch axes, or those of the input, {batch}")
@@ -121,5 +123,6 @@ def prepared(backend: Backend, space: Space, array: Any, library: Library | None
     if backend.ordinal is None or (0 not in shape and library.ordinal(array) != backend.ordinal):
         check_gpu(space, backend, None if 0 in shape else library.ordinal(array))
     if dtype != space.dtype(single) or strides or negated or conjugated or address % dtype.itemsize:
-        return Input(gatherer(backend, space, view), FORMS[False, True, not batch], batch, single, array)
+        form = FORMS[gathers_in_single(backend, view), True, not batch]
+        return Input(gatherer(backend, space, view), form, batch, single, array)
     return Input(address, FORMS[single, False, not batch], batch, single, array)

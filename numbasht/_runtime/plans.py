@@ -84,7 +84,9 @@ def with_tables(call: Call, ordinal: int | None, count: int, work: Callable[[Tab
     with _lock:
         if (tables := _entries.pop(key, None)) is None:
             recycling.chosen_limit()  # a bad setting is refused before any work
-            tables = call.operator.make_tables(selection.make_backend(ordinal, config))
+            tables = call.operator.make_tables(
+                selection.make_backend(ordinal, config, call.operator.problem.single)
+            )
         _entries[key] = tables
     before = tables.backend.nbytes
     try:

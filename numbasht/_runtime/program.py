@@ -11,6 +11,7 @@ import numpy as np
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._operators.base import Ends, Operator, Tables
+from numbasht._operators.precision import launches_between
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.records import Operand, numbers
 
@@ -106,7 +107,7 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
     backend, ends, operands = tables.backend, [], []
     spaces = operator.source, *operator.operands, operator.target
     for number, (space, (single, staged, shared)) in enumerate(zip(spaces, forms, strict=True)):
-        nbytes = 8 * space.parts * (1 if shared else maps)
+        nbytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
         memory = (
             backend.workspace("target" if number == len(forms) - 1 else f"input {number}", nbytes)
             if staged
@@ -115,7 +116,7 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
         ends.append(_End(memory, space.parts * (4 if single else 8), shared))
         operands.append(Operand(numbers(memory, single), 0 if shared else space.parts))
     source, *others, target = operands
-    launches = operator.launches(tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
+    launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
     touch = [] if operator.in_place else backend.first_touch(memory, ends[-1].map_bytes * maps)
     program = Program(backend.fused(touch + launches), ends[:-1], ends[-1])
     _remember(backend, (operator.key, maps, forms), program)

@@ -53,7 +53,7 @@ def gpu_pays(problem: Problem, maps: int) -> bool:
     That a card with slower float64 needs as many times more work is an estimate.
     """
     multiples = problem.L * problem.pixel_work * maps >> 26
-    return multiples > 0 and multiples >= devices.float64_slowdown()
+    return multiples > 0 and (problem.single or multiples >= devices.float64_slowdown())
 
 
 def choose_ordinal(placement: str, device: int | None) -> int | None:
@@ -69,7 +69,9 @@ def choose_ordinal(placement: str, device: int | None) -> int | None:
 
 
 def sizes_of(problem: Problem, batch: int) -> Sizes:
-    return Sizes(problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs)
+    return Sizes(
+        problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs, problem.single
+    )
 
 
 def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
@@ -105,7 +107,7 @@ def name_of(config: Config) -> str:
 config_named = _named_configs.get
 
 
-def make_backend(ordinal: int | None, config: Any) -> Backend:
+def make_backend(ordinal: int | None, config: Any, single: bool = False) -> Backend:
     if not isinstance(config, CpuConfig | CudaConfig):
         raise TypeError(f"config must be another plan's config; got {config!r}")
     if isinstance(config, CpuConfig) != (ordinal is None):
@@ -114,7 +116,7 @@ def make_backend(ordinal: int | None, config: Any) -> Backend:
         )
     if isinstance(config, CpuConfig):
         cpu.check_config(config)
-        return cpu.CpuBackend(config)
+        return cpu.CpuBackend(config, single)
     device = devices.open_device(ordinal)
     check_config(config, limits_of(device))
-    return CudaBackend(device, config)
+    return CudaBackend(device, config, single)

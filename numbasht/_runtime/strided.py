@@ -51,8 +51,12 @@ def may_overlap(first: View, second: View) -> bool:
     return low < other_high and other_low < high and 0 not in first.shape and 0 not in second.shape
 
 
+def gathers_in_single(backend: Backend, view: View) -> bool:
+    return backend.single and view.dtype.char not in "dD"
+
+
 def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
-    """What stages part of this array, in double precision."""
+    """What stages part of this array."""
     dtype, axes = view.dtype, _axes(view)
     kind = _KINDS.get(dtype, gathering.BRAIN_FLOAT if dtype.name == "bfloat16" else None)
     if kind is None:
@@ -73,13 +77,14 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
     lowest = Memory(_extent(view)[0], 0)
     sign = -1.0 if view.negated else 1.0
     source = lowest, lowest, lowest, view.address - lowest.address, sizes, strides
+    double = not gathers_in_single(backend, view)
     form = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
 
     def gather(target: Memory, first: int, maps: int, stream: int) -> None:
         args = gathering.Gathering(
             *source, *form, target, 1 + space.is_complex, first * space.size, space.size
         )
-        backend.each(gathering.gather, args, (space.size, 1, maps))(stream)
+        backend.each(gathering.gather, args, (space.size, 1, maps), double=double)(stream)
 
     return gather
 
@@ -98,6 +103,6 @@ def scatterer(backend: Backend, space: Space, view: View) -> Callable[[Memory, i
     def scatter(source: Memory, first: int, maps: int, stream: int) -> None:
         ends = numbers(Memory(view.address + first * stride, 0), single), numbers(source, single)
         args = vectors.Copy(*ends, space.parts, False, stride // (4 if single else 8) - space.parts)
-        backend.each(vectors.copy, args, (space.parts, 1, maps))(stream)
+        backend.each(vectors.copy, args, (space.parts, 1, maps), double=not single)(stream)
 
     return scatter

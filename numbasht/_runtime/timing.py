@@ -37,24 +37,28 @@ def _one_run(backend: Backend, launches: list[Launch], stream: int) -> list[floa
 
 def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
     """Zeros would draw less power than real data, and run faster."""
-    noise = np.random.default_rng(0).normal(size=min(memory.nbytes // 8, _NOISE_PERIOD))
+    width = backend.real_bytes
+    noise = (
+        np.random.default_rng(0).normal(size=min(memory.nbytes // width, _NOISE_PERIOD)).astype(f"f{width}")
+    )
     backend.copy_in(memory, noise.ctypes.data, noise.nbytes, stream)
     rest = Memory(memory.address + noise.nbytes, 0)
-    whole, remainder = divmod(memory.nbytes // 8 - noise.size, noise.size)
+    whole, remainder = divmod(memory.nbytes // width - noise.size, noise.size)
     for layers, size in (whole, noise.size), (1, remainder):
         if layers and size:
             backend.each(vectors.repeat, vectors.Repetition(rest, memory, size), (size, 1, layers))(stream)
-        rest = Memory(rest.address + 8 * size * layers, 0)
+        rest = Memory(rest.address + width * size * layers, 0)
 
 
 def launch_times(
     operator: Operator, tables: Tables, maps: int = 1, repeats: int = 5
 ) -> list[tuple[str, float]]:
-    """Each launch's name and median time in seconds, on double-precision noise."""
+    """Each launch's name and median time in seconds, on noise in the backend's precision."""
     backend, stream = tables.backend, tables.backend.host_stream
     with backend.exclusive(stream):
         source, target = (
-            backend.allocate(8 * space.parts * maps) for space in (operator.source, operator.target)
+            backend.allocate(backend.real_bytes * space.parts * maps)
+            for space in (operator.source, operator.target)
         )
         _fill_with_noise(backend, source, stream)
         launches = operator.launches(tables, Ends(numbers(source), numbers(target), maps))

@@ -44,7 +44,7 @@ def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | Non
 
 def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) -> float:
     """The card's time for one map's inverse and, if the grid allows it, forward transform."""
-    sphere, total = SphereTables(problem, CudaBackend(device, config)), 0.0
+    sphere, total = SphereTables(problem, CudaBackend(device, config, problem.single)), 0.0
     for direction in (INVERSE,) if problem.no_analysis else (INVERSE, FORWARD):
         operator = Harmonic(problem, direction)
         maps = reserve(operator, sphere, batch, True, device.host_stream)

@@ -8,10 +8,11 @@ import numpy as np
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._geometry.problem import Problem
+from numbasht._stages.precision import converter
 from numbasht._tables.groups import GroupTable
 from numbasht.kernels import packing, recurrence, vectors
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Groups, Numbers, Operand, Spins, Sweeps
+from numbasht.kernels.records import Groups, Numbers, Operand, Spins, Sweeps, numbers
 
 
 class Coefficients:
@@ -20,7 +21,7 @@ class Coefficients:
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self.problem, self.backend = problem, backend
         self.table = GroupTable(problem, backend.group_size)
-        self.map_bytes = 16 * self.table.channel_size * problem.signs
+        self.map_bytes = backend.complex_bytes * self.table.channel_size * problem.signs
 
     @cached_property
     def spins(self) -> Spins:
@@ -28,7 +29,7 @@ class Coefficients:
         return Spins(self.backend.upload(spins), spins.size, int(np.abs(spins).max()), self.problem.signs)
 
     @cached_property
-    def groups(self) -> Groups:
+    def groups_in_double(self) -> Groups:
         table, backend, steps = self.table, self.backend, int(self.table.offsets[-1])
         groups = Groups(
             spins=self.spins,
@@ -36,21 +37,46 @@ class Coefficients:
             orders=backend.upload(table.orders),
             offsets=backend.upload(table.offsets),
             recurrence=backend.table(32 * steps),
+            differences=None,
             factors=backend.table(32 * steps),
             total=len(table),
             size_log2=table.size.bit_length() - 1,
             steps=steps,
         )
-        args = recurrence.RecurrenceTable(groups)
-        backend.fill_tables([backend.each(recurrence.fill_recurrence, args, (len(table), 1, 1), slow=True)])
+        args, box = recurrence.RecurrenceTable(groups), (len(table), 1, 1)
+        backend.fill_tables([backend.each(recurrence.fill_recurrence, args, box, slow=True, double=True)])
         return groups
 
+    @cached_property
+    def ratios(self) -> Memory | None:
+        return self.backend.table(16 * self.groups_in_double.steps) if self.backend.single else None
+
+    @cached_property
+    def groups(self) -> Groups:
+        backend, wide = self.backend, self.groups_in_double
+        if not backend.single:
+            return wide
+        differences, factors, plain = (backend.table(size * wide.steps) for size in (32, 16, 16))
+        args = recurrence.DifferenceTable(wide, self.ratios, numbers(differences, True))
+        backend.fill_tables(
+            [
+                backend.each(recurrence.fill_differences, args, (wide.total, 2, 1), slow=True, double=True),
+                converter(backend, numbers(wide.factors), numbers(factors, True), 4 * wide.steps),
+                converter(backend, numbers(wide.recurrence), numbers(plain, True), 4 * wide.steps),
+            ]
+        )
+        return wide._replace(recurrence=plain, differences=differences, factors=factors)
+
     def missing_table_bytes(self) -> int:
-        return 0 if "groups" in vars(self) else 64 * int(self.table.offsets[-1])
+        return (
+            0
+            if "groups" in vars(self)
+            else (128 if self.backend.single else 64) * int(self.table.offsets[-1])
+        )
 
     @cached_property
     def norms(self) -> Memory:
-        return self.backend.upload(self.table.norms)
+        return self.backend.upload(self.table.norms, double=True)
 
     @cached_property
     def _origins(self) -> Memory:

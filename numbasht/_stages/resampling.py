@@ -58,11 +58,16 @@ class Resampler:
         self._coarse = _Side(coarse, source, band, (1 / source.points, 1 / source.points))
         self._fine = _Side(fine, target, band, (0.5, 1.0))
         self._circle_bytes = (
-            16 * self._fine.circle_count * max(source.points, target.points) * self._problem.signs
+            self._backend.complex_bytes
+            * self._fine.circle_count
+            * max(source.points, target.points)
+            * self._problem.signs
         )
         self._spectra_size = 4 * half_width(band) * self._fine.circle_count
         self.longest_line = max(source.points, target.points, key=fft_size)
-        self.map_bytes = self._circle_bytes + 16 * self._spectra_size * self._problem.signs
+        self.map_bytes = (
+            self._circle_bytes + self._backend.complex_bytes * self._spectra_size * self._problem.signs
+        )
 
     @cached_property
     def _taper(self) -> Memory:
@@ -82,7 +87,7 @@ class Resampler:
         problem, backend, resampling = self._problem, self._backend, self._resampling
         channels, count = maps * problem.signs, self._fine.circle_count
         circles = backend.workspace("circles", self._circle_bytes * maps)
-        memory = backend.workspace("circle spectra", 16 * self._spectra_size * channels)
+        memory = backend.workspace("circle spectra", backend.complex_bytes * self._spectra_size * channels)
         mode_rows = ModeRows(memory, half_width(resampling.band), self._spectra_size)
         sides = [(self._coarse, coarse_modes), (self._fine, fine_modes)]
         (source, source_modes), (target, target_modes) = sides[::-1] if adjoint else sides

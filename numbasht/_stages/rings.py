@@ -19,7 +19,7 @@ from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda.resampling import TARGET_PAIRS
 from numbasht.kernels.meridians import RingModes
 from numbasht.kernels.pixels import Cut, Pixels
-from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts
+from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts, numbers
 
 
 class Rings:
@@ -42,13 +42,13 @@ class Rings:
         )
         runs = tuple(self.backend.tiling(adjoint).pairs_in_step for adjoint in (False, True))
         self.table = PairTable(self.problem, colatitudes, resampled, runs, band)
-        self.map_bytes = 16 * self.table.channel_size * self.problem.signs
+        self.map_bytes = self.backend.complex_bytes * self.table.channel_size * self.problem.signs
         self.is_band = band is not None
         self._starts: dict[Tiling, Starts] = {}
 
-    def _padded(self, values: Floats | Integers, fill: int = 0) -> Memory:
+    def _padded(self, values: Floats | Integers, fill: int = 0, double: bool = False) -> Memory:
         room = max(TARGET_PAIRS, *(self.backend.tiling(adjoint).pairs for adjoint in (False, True)))
-        return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]))
+        return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]), double)
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -58,6 +58,13 @@ class Rings:
         return Pairs(
             self._padded(table.cos), self._padded(table.sin), limits, mirrored, len(table), table.half_width
         )
+
+    @cached_property
+    def _pairs_in_double(self) -> Pairs:
+        if not self.backend.single:
+            return self.pairs
+        cos, sin = (self._padded(values, double=True) for values in (self.table.cos, self.table.sin))
+        return self.pairs._replace(cos=cos, sin=sin)
 
     def holding(self, ring_modes: Memory) -> RingModes:
         return RingModes(self.pairs, ring_modes, self.problem.real)
@@ -70,7 +77,8 @@ class Rings:
         return self._padded(np.ones(len(self.table)))
 
     def start_bytes(self, tiling: Tiling) -> int:
-        return len(self.coefficients.table) * (len(self.table) + tiling.pairs) * (4 + 16 * tiling.stretches)
+        entry_bytes = 4 + self.backend.complex_bytes * tiling.stretches
+        return len(self.coefficients.table) * (len(self.table) + tiling.pairs) * entry_bytes
 
     def legendre_table_bytes(self, directions: tuple[bool, ...]) -> int:
         """About what the tables of these directions would add to the plan."""
@@ -91,21 +99,23 @@ class Rings:
             firsts, lengths = tile_ranges(groups, self.table, tiling)
             sizes = firsts.shape[1], tiling.pairs, tiling.stretches, tiling.wake_interval
             polar_from = self.table.first_polar(tiling.pairs_in_step)
-            starts = Starts(backend.upload(firsts), backend.upload(lengths), None, None, *sizes, polar_from)
+            variables = self._padded(np.r_[self.table.cos[:polar_from], self.table.sin[polar_from:]] ** 2)
+            ranges = backend.upload(firsts), backend.upload(lengths)
+            starts = Starts(*ranges, None, None, variables, *sizes, polar_from)
         elif not self.is_band:
             return starts, []
         entries = len(groups) * starts.tiles * tiling.pairs
-        nbytes = entries * (4 + 16 * tiling.stretches)
+        nbytes = entries * (4 + backend.complex_bytes * tiling.stretches)
         values = backend.workspace("starts", nbytes) if self.is_band else backend.table(nbytes)
         filled = starts._replace(
             values=values, wakes=Memory(values.address + nbytes - 4 * entries, 0, values)
         )
-        args = recurrence.StartTable(self.coefficients.groups, self.pairs, filled, self.coefficients.norms)
-        fill = [
-            backend.each(
-                recurrence.fill_starts, args, (starts.tiles * tiling.pairs, len(groups), 1), slow=True
-            )
-        ]
+        own, box = self.coefficients, (starts.tiles * tiling.pairs, len(groups), 1)
+        wide = own.groups_in_double, self._pairs_in_double, filled, own.norms
+        args = recurrence.StartTable(
+            *wide, numbers(values, backend.single), own.ratios, tiling.by_differences
+        )
+        fill = [backend.each(recurrence.fill_starts, args, box, slow=True, double=True)]
         if self.is_band:
             self._starts[tiling] = starts
             return filled, fill
@@ -120,10 +130,10 @@ class Rings:
     def legendre(
         self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool
     ) -> list[Launch]:
+        tables = self.coefficients.groups, self.pairs  # first, as the start values need the groups' ratios
         starts, fill = self._start_table(self.backend.tiling(adjoint))
-        tables = self.coefficients.groups, self.pairs, starts
         sizes = self.problem.real, maps * self.problem.signs, self.slabs(maps)
-        args = Legendre(*tables, amplitudes, amplitudes, ring_modes, scales, *sizes)
+        args = Legendre(*tables, starts, amplitudes, amplitudes, ring_modes, scales, *sizes)
         return [*fill, self.backend.legendre(args, adjoint)]
 
     @cached_property
@@ -135,15 +145,18 @@ class Rings:
         return self.backend.line_ffts(self._lines)
 
     def _mode_rows(self, ring_modes: Memory) -> modes.ModeRows:
-        return modes.ModeRows(ring_modes, self.table.half_width, self.map_bytes // 16)
+        return modes.ModeRows(ring_modes, self.table.half_width, self.table.channel_size * self.problem.signs)
 
     @cached_property
-    def _turned_lines(self) -> tuple[Memory, Memory, int] | None:
+    def _turned_lines(self) -> tuple[Memory, Memory, Memory, int] | None:
         turned = (angles := turns_of(self.problem, self._lines)) != 0
         if not turned.any():
             return None
         exact = np.array([exact_angle(angle, 0.0, 0) for angle in angles[turned].tolist()])
-        return self.backend.upload(self._lines[turned]), self.backend.upload(exact), len(exact)
+        lines, ticks, rests = map(
+            self.backend.upload, (self._lines[turned], exact.real.astype(np.int64), exact.imag)
+        )
+        return lines, ticks, rests, len(exact)
 
     @cached_property
     def _every_line(self) -> Memory:
@@ -156,8 +169,8 @@ class Rings:
             box = len(self._lines), 1, maps
             launches.append(each(modes.restore_order_zero, modes.Aliasing(self._every_line, mode_rows), box))
         if self._turned_lines is not None:
-            lines, angles, count = self._turned_lines
-            args = modes.Turning(lines, angles, mode_rows, adjoint)
+            lines, ticks, rests, count = self._turned_lines
+            args = modes.Turning(lines, ticks, rests, mode_rows, adjoint)
             launches.append(each(modes.turn_modes, args, (self.problem.mmax + 1, count, maps)))
         return launches
 

@@ -94,6 +94,7 @@ class Tiling(NamedTuple):
     stretches: int
     step_multiple: int  # of a stretch's length
     wake_interval: int
+    by_differences: bool = False
 
 
 def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[Integers, Integers]:

@@ -36,7 +36,13 @@ def exact_angle(high: float, low: float, right_angles: int) -> complex:
 
 
 @inline
+def phase_of(ticks: int, rest: float, m: int) -> complex:
+    """exp(-i m angle), given the two parts of an `exact_angle`."""
+    return conj(half_turns(m * ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * rest))
+
+
+@inline
 def phase(angles: Complexes, index: int, m: int) -> complex:
-    """exp(-i m angle), for one of a table of `exact_angle`s."""
+    """The same for one of a table of `exact_angle`s."""
     angle = load(angles, index)
-    return conj(half_turns(m * int(angle.real) & (2 * TICKS - 1), TICKS) * complex(1.0, m * angle.imag))
+    return phase_of(int(angle.real), angle.imag, m)

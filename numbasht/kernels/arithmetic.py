@@ -9,7 +9,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import F64, compiles, fma, inline
+from numbasht.kernels.language import compiles, fma, inline
 
 Wide = tuple[float, float]  # the unevaluated sum of two floats, good to about 1e-31
 
@@ -32,10 +32,12 @@ def conj(z: complex) -> complex:
 
 def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., tuple[Any, Any]]) -> None:
     """So that `cpu/quads.py` can define the same function for its vectors."""
-    kinds = (types.complex128, *others)
+    signature = types.complex128(types.complex128, *others)
 
     @compiles(
-        function, lambda z, *rest: types.complex128(*kinds) if isinstance(z, types.Complex) else None, kinds
+        function,
+        lambda z, *rest: signature if isinstance(z, types.Complex) else None,
+        (types.Complex, *map(type, others)),
     )
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         real, imaginary = (builder.extract_value(args[0], part) for part in range(2))
@@ -45,8 +47,8 @@ def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., t
 _as_primitive(
     scaled, (types.float64,), lambda code, x, y, factor: (code.fmul(x, factor), code.fmul(y, factor))
 )
-_as_primitive(times_i, (), lambda code, x, y: (code.fsub(F64(-0.0), y), x))
-_as_primitive(conj, (), lambda code, x, y: (x, code.fsub(F64(-0.0), y)))
+_as_primitive(times_i, (), lambda code, x, y: (code.fsub(y.type(-0.0), y), x))
+_as_primitive(conj, (), lambda code, x, y: (x, code.fsub(y.type(-0.0), y)))
 
 
 @inline

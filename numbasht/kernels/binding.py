@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class Kernel:
-    """`factory(*constants)` gives the function to compile. The pair also names it in the disk cache."""
+    """`factory(*constants)` gives the function to compile. The fields also name it in the disk cache."""
 
     factory: Callable[..., Callable[..., None]]
     constants: tuple[Any, ...] = ()
+    single: bool = False
 
     @property
     def name(self) -> str:
         words = [getattr(part, "__name__", str(part)) for part in (self.factory, *self.constants)]
-        return "_".join(words)
+        return "_".join(words + ["single"] * self.single)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -73,20 +74,23 @@ def leaves(args: tuple[Any, ...]) -> Iterator[Any]:
             yield field
 
 
-def _word(field: Any) -> int:
+def _word(field: Any, single: bool) -> int:
     if isinstance(field, Memory):
         return field.address
     if isinstance(field, float):
-        return int(struct.unpack("q", struct.pack("d", field))[0])
+        return int(struct.unpack("q", struct.pack("f4x" if single else "d", field))[0])
     return 0 if field is None or isinstance(field, Parameter) else int(field)
 
 
 class Arguments:
-    """A kernel's named tuple as it lies in memory. It keeps what it points to alive."""
+    """A kernel's named tuple as it lies in memory. It keeps what it points to alive.
 
-    def __init__(self, args: tuple[Any, ...]) -> None:
+    With `single`, a float fills the first half of its word, and cannot be a `Parameter`.
+    """
+
+    def __init__(self, args: tuple[Any, ...], single: bool = False) -> None:
         self._fields = list(leaves(args))
-        self.words = (ctypes.c_int64 * len(self._fields))(*map(_word, self._fields))
+        self.words = (ctypes.c_int64 * len(self._fields))(*(_word(field, single) for field in self._fields))
         self.address = ctypes.addressof(self.words)
         floats = (ctypes.c_double * len(self._fields)).from_buffer(self.words)
         self._parameters = [

@@ -1,4 +1,4 @@
-"""Copy a strided array of any numeric type into contiguous float64 or complex128, on its own device."""
+"""Copy a strided array of any numeric type into contiguous real or complex numbers, on its own device."""
 
 from __future__ import annotations
 

@@ -3,6 +3,8 @@
 A kernel is a plain Python function of one named tuple, whose fields are integers, floats, raw pointers
 or other such tuples. Numba compiles it for either device. Given NumPy arrays in place of the pointers
 it also runs as it stands, which is how the CUDA kernels are tested without a GPU.
+
+`float`, `complex`, `Reals` and `Complexes` have the precision that the kernel is compiled for.
 """
 
 from __future__ import annotations
@@ -96,22 +98,28 @@ def _advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [args[1]], inbounds=True)
 
 
-def _pair_pointer(builder: Any, pointer: Any, index: Any) -> tuple[Any, int]:
+def bits_of(real: Any) -> int:
+    """Of one of LLVM's two floating-point types."""
+    return 64 if real == F64 else 32
+
+
+def _pair_pointer(builder: Any, pointer: Any, index: Any, real: Any) -> tuple[Any, int]:
     """A complex number's address as a vector's, and the alignment that the target may assume."""
     address = builder.bitcast(
-        builder.gep(pointer, [index], inbounds=True), ir.VectorType(F64, 2).as_pointer()
+        builder.gep(pointer, [index], inbounds=True), ir.VectorType(real, 2).as_pointer()
     )
-    return address, 16 if builder.module.triple.startswith("nvptx") else 8
+    return address, bits_of(real) // (4 if builder.module.triple.startswith("nvptx") else 8)
 
 
 def load(pointer: Complexes, index: int) -> complex:
-    """`pointer[index]` in one 16-byte access, where indexing would make two."""
+    """`pointer[index]` in one access, where indexing would make two."""
     return complex(pointer[index])
 
 
 @compiles(load, lambda pointer, index: types.complex128(pointer, types.int64))
 def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    address, alignment = _pair_pointer(builder, *args)
+    real = context.get_value_type(signature.return_type.underlying_float)
+    address, alignment = _pair_pointer(builder, args[0], args[1], real)
     pair = builder.load(address, align=alignment)
     return cgutils.pack_struct(builder, [builder.extract_element(pair, I32(part)) for part in range(2)])
 
@@ -122,10 +130,10 @@ def store(pointer: Complexes, index: int, value: complex) -> None:
 
 @compiles(store, lambda pointer, index, value: types.void(pointer, types.int64, types.complex128))
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    pair = ir.VectorType(F64, 2)(ir.Undefined)
+    pair = ir.VectorType(real := args[2].type.elements[0], 2)(ir.Undefined)
     for part in range(2):
         pair = builder.insert_element(pair, builder.extract_value(args[2], part), I32(part))
-    address, alignment = _pair_pointer(builder, args[0], args[1])
+    address, alignment = _pair_pointer(builder, args[0], args[1], real)
     builder.store(pair, address, align=alignment)
 
 
@@ -136,8 +144,10 @@ def fma(a: float, b: float, c: float) -> float:
 
 @compiles(fma, lambda a, b, c: types.float64(types.float64, types.float64, types.float64))
 def _fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(F64, [F64] * 3), "llvm.fma.f64")
-    return builder.call(function, args)
+    kind = ir.FunctionType(real := args[0].type, [real] * 3)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.f{bits_of(real)}"), args
+    )
 
 
 def divide(a: int, b: int) -> tuple[int, int]:

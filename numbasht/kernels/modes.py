@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.angles import phase
+from numbasht.kernels.angles import phase_of
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Longs, advance, divide, inline, load, narrow, store
+from numbasht.kernels.language import Complexes, Longs, Reals, advance, divide, inline, load, narrow, store
 from numbasht.kernels.records import Legendre, Pairs
 
 
@@ -50,7 +50,8 @@ class Aliasing(NamedTuple):
 
 class Turning(NamedTuple):
     lines: Longs
-    angles: Complexes  # [line]
+    ticks: Longs  # [line]: with `rests`, φ₀ as an `exact_angle`
+    rests: Reals
     mode_rows: ModeRows
     adjoint: int
 
@@ -184,7 +185,10 @@ def turn_modes(args: Turning, m: int, line_number: int, map_index: int) -> None:
     """Multiply Z_m and Z_-m by exp(±i m φ₀), for a line whose first pixel lies at any φ₀."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))
     if 0 < m <= line.limit:
-        rows, factor = rows_of(args.mode_rows, line, map_index), phase(args.angles, line_number, m)
+        rows, factor = (
+            rows_of(args.mode_rows, line, map_index),
+            phase_of(args.ticks[line_number], args.rests[line_number], m),
+        )
         plus, minus = mode_at(rows, m), mode_at(rows, -m)
         store(plus, 0, load(plus, 0) * (factor if args.adjoint else conj(factor)))
         store(minus, 0, load(minus, 0) * (conj(factor) if args.adjoint else factor))

@@ -46,6 +46,7 @@ class Groups(NamedTuple):
     orders: Longs  # [spin, group, slot]
     offsets: Longs  # [group + 1]: the first step, padding included
     recurrence: Complexes  # [form, step]: (a, b) for cos²θ, then for sin²θ
+    differences: Complexes  # [form, step, 2]: in single precision, (a, -1 / ρ_(k-1)) and (ρ_k, 0)
     factors: Complexes  # [2 * step + parity]: what a degree gives to its own amplitude, and takes from l + 2
     total: int
     size_log2: int
@@ -74,13 +75,15 @@ class Starts(NamedTuple):
     """Where each recurrence starts, so that the hot loops need no scaling and skip what is negligible.
 
     A tile of pairs runs `stretches` stretches of `lengths` steps, from step `firsts` on. A pair is zero
-    until `wakes` steps after that. `values` holds (p[k-1], p[k]) at a stretch's first step awake.
+    until `wakes` steps after that. `values` holds (p[k-1], p[k]) at a stretch's first step awake, or by
+    differences (d[k], p[k]).
     """
 
     firsts: Longs  # [group, tile]
     lengths: Longs  # [group, tile]: -1 if no ring of the tile holds any of the orders
     wakes: Ints  # [group, padded pair]
     values: Complexes  # [group, padded pair, stretch]
+    variables: Reals  # [padded pair]: u, rounded just once
     tiles: int
     tile_pairs: int
     stretches: int
@@ -89,7 +92,7 @@ class Starts(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """A caller's array, whose precision is only known at run time. The pointers are one address."""
+    """A caller's array, which may be `single` in a kernel for double. The pointers are one address."""
 
     reals: Reals
     complexes: Complexes

@@ -1,7 +1,12 @@
 """The two-step Legendre recurrence p[k+1] = (a u + b) p[k] + p[k-1]: its coefficients and start values.
 
 After Ishioka (2018), doi:10.2151/jmsj.2018-019. u is cos²θ, or sin²θ near the poles, where cos²θ has
-lost the digits that matter. Both tables are filled once for each plan, on the plan's device.
+lost the digits that matter. The tables are filled once for each plan, on its device and in double.
+
+In single precision that form loses its phase where a u + b is near ±2. With ρ_k = p[k+1] / p[k] at u = 0,
+it runs by the differences d[k] = p[k] - ρ_(k-1) p[k-1] instead:
+
+    d[k+1] = a u p[k] - d[k] / ρ_(k-1)        p[k+1] = ρ_k p[k] + d[k+1]
 """
 
 from __future__ import annotations
@@ -11,14 +16,22 @@ from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import Wide, alternating, wide_product, wide_quotient, wide_sum
 from numbasht.kernels.language import Reals, divide, inline, load, store
-from numbasht.kernels.records import NEVER, PADDING_STEPS, Groups, Pairs, Starts
+from numbasht.kernels.pixels import write_complex
+from numbasht.kernels.records import NEVER, PADDING_STEPS, Groups, Numbers, Pairs, Starts
 
 # Powers of two scale exactly, and the product of two values above SMALL is still far from underflow.
 LARGE, SMALL = 2.0**350, 2.0**-350
+SMALL_SINGLE = 2.0**-100  # its difference is still a normal float32
 
 
 class RecurrenceTable(NamedTuple):
     groups: Groups
+
+
+class DifferenceTable(NamedTuple):
+    groups: Groups
+    ratios: Reals  # [form, step]: ρ_(k-1), or 1 at a group's first step
+    differences: Numbers
 
 
 class StartTable(NamedTuple):
@@ -26,6 +39,9 @@ class StartTable(NamedTuple):
     pairs: Pairs
     starts: Starts
     norms: Reals  # [group]: λ_mm / sin^m θ
+    values: Numbers  # those of `starts`
+    ratios: Reals
+    by_differences: int
 
 
 @inline
@@ -59,6 +75,18 @@ def fill_recurrence(args: RecurrenceTable, group: int, _row: int, _layer: int) -
         store(groups.factors, 2 * (first + k) + 1, complex(alpha, 0.0))
         lower = _epsilon_squared(m + 2 * k + 3, m)
         alpha_squared = wide_quotient(one, wide_product(wide_product(upper, lower), alpha_squared))
+
+
+@inline
+def fill_differences(args: DifferenceTable, group: int, form: int, _layer: int) -> None:
+    groups, ratio, inverse = args.groups, 1.0, 0.0
+    first, end = form * groups.steps + groups.offsets[group], form * groups.steps + groups.offsets[group + 1]
+    for step in range(first, end):
+        ab, used = load(groups.recurrence, step), 1.0 if step < end - PADDING_STEPS else 0.0
+        args.ratios[step], ratio = ratio, ab.imag + inverse
+        write_complex(args.differences, 2 * step, complex(ab.real, -used * inverse))
+        write_complex(args.differences, 2 * step + 1, complex(used * ratio, 0.0))
+        inverse = 1.0 / ratio
 
 
 @inline
@@ -107,12 +135,14 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
             if scale > 0 and abs(current) > 1.0:
                 previous, current, scale = previous * SMALL, current * SMALL, scale - 1
             step += 1
-        if scale > 1:  # still below SMALL
+        unit = SMALL if scale else 1.0
+        if scale > 1 or (args.values.single and not awake and abs(current * unit) < SMALL_SINGLE):
             offset += starts.interval
             continue
         if not awake:
             awake = True
             starts.wakes[entry] = offset
-        stretch, unit = divide(offset, length)[0], SMALL if scale else 1.0
-        store(starts.values, entry * starts.stretches + stretch, complex(previous * unit, current * unit))
+        stretch = divide(offset, length)[0]
+        other = current - args.ratios[step] * previous if args.by_differences else previous
+        write_complex(args.values, entry * starts.stretches + stretch, complex(other * unit, current * unit))
         offset = (stretch + 1) * length  # once awake, only each stretch's start is needed

@@ -3,6 +3,9 @@
 Numba would take each helper through forty passes and, on a CPU, optimise it and make its machine code, only
 to inline it and start again. Here a helper is typed once for each set of argument types, and lowered once
 if it is called. Optimising is left to the device's compiler, which sees the whole kernel.
+
+For single precision every type is narrowed between typing and lowering, constants and pointers included, so
+one source serves both precisions.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from numba import types
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -25,12 +29,24 @@ _MODULES = (
 )
 
 
+def narrowed(kind: Any) -> Any:
+    """A Numba type's counterpart in single precision. The kernels' own types name theirs."""
+    if isinstance(kind, types.Float | types.Complex):
+        return types.float32 if isinstance(kind, types.Float) else types.complex64
+    if isinstance(kind, types.CPointer):
+        return types.CPointer(narrowed(kind.dtype))
+    if isinstance(kind, types.BaseTuple) and (parts := tuple(map(narrowed, kind))) != tuple(kind):
+        return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
+    return getattr(kind, "in_single", kind)
+
+
 class Translator(ABC):
     """One device's front end. numba-cuda has a copy of each of Numba's modules, in its own `package`."""
 
     current: ClassVar[Translator]  # while Numba's lock is held
 
-    def __init__(self, package: str, target: Any, flags: Any) -> None:
+    def __init__(self, package: str, target: Any, flags: Any, single: bool) -> None:
+        self.own_type: Callable[[Any], Any] = narrowed if single else lambda kind: kind
         self.numba = SimpleNamespace(**{name: import_module(f"{package}.{name}") for name in _MODULES})
         self.typing, self.context, self.flags = target.typing_context, target.target_context, flags
         self._functions: dict[tuple[Any, ...], Function] = {}
@@ -61,14 +77,20 @@ class Translator(ABC):
                     gc.enable()
 
     def function(self, source: Callable[..., Any], args: tuple[Any, ...]) -> Function:
-        if (source, args) not in self._functions:
+        if (source, args := tuple(map(self.own_type, args))) not in self._functions:
             self._functions[source, args] = Function(self, source, args)
         return self._functions[source, args]
 
     def resolve_call(self, callee: Any, args: Any, keywords: dict[str, Any]) -> Any:
         """Inference asks about each operator several times, and Numba tries every definition each time."""
         if (key := (callee, tuple(args), *keywords.items())) not in self._calls:
-            self._calls[key] = self.typing.resolve_function_type(callee, args, keywords)
+            call = self.typing.resolve_function_type(callee, args, keywords)
+            if call and (own := tuple(map(self.own_type, call.args))) != call.args:
+                # Lowering looks a definition up by the types of its arguments. Ours serve any precision.
+                found = self.typing.resolve_function_type(callee, own, keywords)
+                if definitions := getattr(callee, "_impl_keys", None):
+                    definitions[own] = definitions[found.args]
+            self._calls[key] = call
         return self._calls[key]
 
 
@@ -76,7 +98,8 @@ class Function:
     """A Python function with the types of its arguments. To Numba's lowering it is a code library."""
 
     def __init__(self, translator: Translator, source: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._translator, self._args, numba = translator, args, translator.numba
+        own, numba = translator.own_type, translator.numba
+        self._translator, args = translator, tuple(map(own, args))
         identity = numba.bytecode.FunctionIdentity.from_function(source)
         code = translator.interpret(identity, numba.bytecode.ByteCode(identity))
         code.blocks = numba.transforms.canonicalize_cfg(code.blocks)
@@ -94,8 +117,13 @@ class Function:
                 inference.seed_argument(name, index, kind)
             inference.build_constraint()
             inference.propagate()
-            self._types, result, self._call_types = inference.unify()
-        self._result, self.signature = result, result(*args)
+            kinds, result, calls = inference.unify()
+        self._types = {name: own(kind) for name, kind in kinds.items()}
+        self._call_types = {
+            site: call and call.replace(return_type=own(call.return_type), args=tuple(map(own, call.args)))
+            for site, call in calls.items()
+        }
+        self._result, self.signature = own(result), own(result)(*args)
         self.callees: dict[Any, None] = {}  # functions, and libraries with Numba's own definitions
 
     @cached_property

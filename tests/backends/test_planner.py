@@ -18,9 +18,9 @@ from numbasht._backends.cuda.config import (
     candidates,
     check_config,
     configure,
-    fft_classes,
 )
 from numbasht._backends.cuda.fft_tables import PieceTable
+from numbasht._backends.cuda.ffts import fft_classes
 from numbasht._geometry.problem import make_problem
 from numbasht._runtime import selection, tuning
 from numbasht._tables.lines import ring_lines

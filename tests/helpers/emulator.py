@@ -2,7 +2,8 @@
 
 Numba's simulator has no warp shuffles or tensor-core instructions, and its barriers take milliseconds.
 Here both follow the PTX manual, every access is bounds-checked, fresh memory holds NaNs, and successive
-blocks run their threads in opposite orders, so that a missing barrier shows.
+blocks run their threads in opposite orders, so that a missing barrier shows. In single
+precision, numbers are rounded only when they are stored.
 """
 
 import bisect
@@ -10,6 +11,7 @@ import contextvars
 import ctypes
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import get_args, get_origin
 from unittest import mock
 
@@ -21,6 +23,7 @@ from numbasht._backends.cuda.config import Limits
 from numbasht.kernels.binding import Memory, Parameter
 from numbasht.kernels.cuda import simt
 from numbasht.kernels.language import field_types
+from numbasht.kernels.translation import narrowed
 
 CARDS = {
     "T4": Limits((7, 5), 40, 64 * 1024, 16),
@@ -89,7 +92,7 @@ def _advance_warp(lanes, order):
         replies = kinds.pop()([request[1] for request in requests])
 
 
-def _run_grid(function, args, blocks, threads, shared_bytes):
+def _run_grid(function, args, blocks, threads, shared_bytes, single=False):
     block, shared = 0, None
     stand_ins = {
         "thread": lambda: getcurrent().index,
@@ -98,7 +101,7 @@ def _run_grid(function, args, blocks, threads, shared_bytes):
         "blocks": lambda: blocks,
         "barrier": lambda: _meet("barrier"),
         "shared_longs": lambda: Pointer(_typed(shared, np.int64)),
-        "shared_complexes": lambda: Pointer(_typed(shared, complex)),
+        "shared_complexes": lambda: Pointer(_typed(shared, np.complex64 if single else complex)),
         "shuffle": lambda value, lane: _meet(_shuffle, value, lane),
         "add_to": _add_to,
         "rough_inverse_root": lambda value: float(np.float64(value) ** -0.5 * (1 + 2.0**-22)),
@@ -163,7 +166,8 @@ class EmulatedDevice(nullcontext):
 
     copy_out = copy_in
 
-    def _resolved(self, value, annotation):
+    def _resolved(self, value, annotation, single=False):
+        resolved = partial(self._resolved, single=single)
         if isinstance(value, Parameter):
             value = Memory(value.value, 0) if hasattr(annotation, "__metadata__") else value.value
         if hasattr(annotation, "__metadata__"):
@@ -171,14 +175,15 @@ class EmulatedDevice(nullcontext):
                 return Pointer(np.empty(0))
             starts = sorted(self._blocks)
             start = starts[bisect.bisect_right(starts, value.address) - 1]
-            values = _typed(self._blocks[start], annotation.__metadata__[0].name)
+            kind = annotation.__metadata__[0]
+            values = _typed(self._blocks[start], (narrowed(kind) if single else kind).name)
             return Pointer(values, (value.address - start) // values.itemsize)
         if get_origin(annotation) is tuple:
-            return tuple(map(self._resolved, value, get_args(annotation)))
+            return tuple(map(resolved, value, get_args(annotation)))
         if annotation is tuple:
-            return tuple(self._resolved(part, type(part)) for part in value)
+            return tuple(resolved(part, type(part)) for part in value)
         if issubclass(annotation, tuple):
-            return annotation(*map(self._resolved, value, field_types(annotation)))
+            return annotation(*map(resolved, value, field_types(annotation)))
         assert (annotation is float) == isinstance(value, float), "a word would be read as the wrong type"
         return annotation(value)
 
@@ -190,7 +195,8 @@ class EmulatedDevice(nullcontext):
 
         def launch(stream):
             if self.run:
-                _run_grid(kernel.build(), self._resolved(args, type(args)), blocks, threads, shared)
+                own = self._resolved(args, type(args), kernel.single)
+                _run_grid(kernel.build(), own, blocks, threads, shared, kernel.single)
 
         launch.name = kernel.name
         return launch

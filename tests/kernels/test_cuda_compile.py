@@ -109,7 +109,7 @@ def test_kernels_compile_without_spills(card):
 
 def launched_names(node):
     """What `backend.each(body, ...)` and `Kernel(factory, ...)` name."""
-    if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("each", "Kernel"):
+    if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("each", "Kernel", "kernel"):
         yield from re.findall(r"\w+\.(\w+)", ast.unparse(node.args[0]))
 
 

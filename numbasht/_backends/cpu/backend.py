@@ -63,8 +63,8 @@ class CpuBackend(Backend):
     batch_bytes, host_stream = 32 << 20, 0  # a chunk that stays in the last cache
     config: CpuConfig
 
-    def __init__(self, config: CpuConfig) -> None:
-        super().__init__()
+    def __init__(self, config: CpuConfig, single: bool = False) -> None:
+        super().__init__(single)
         self.config = config
         self._roots: dict[int, sweeps.Roots] = {}
 
@@ -78,8 +78,7 @@ class CpuBackend(Backend):
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
         return Memory(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, nbytes, block)
 
-    def upload(self, array: NDArray[Any]) -> Memory:
-        array = np.ascontiguousarray(array)
+    def _upload(self, array: NDArray[Any]) -> Memory:
         self.table_bytes += array.nbytes
         return Memory(array.ctypes.data, array.nbytes, array)
 
@@ -101,13 +100,19 @@ class CpuBackend(Backend):
         *,
         slow: bool = False,
         transposing: bool = False,
+        double: bool = False,
     ) -> Launch:
         tiled = Box(
             *box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
         )
         across, down = tiles_across(tiled)
         nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else 2.0)
-        return Tasks(Kernel(elements.each, (body,)), (tiled, args), across * down * box[2], nanoseconds)
+        return Tasks(
+            Kernel(elements.each, (body,), self.single and not double),
+            (tiled, args),
+            across * down * box[2],
+            nanoseconds,
+        )
 
     def tiling(self, adjoint: bool) -> Tiling:
         return Tiling(legendre.PAIRS, legendre.PAIRS, 1, 1, legendre.STEPS)

@@ -37,6 +37,7 @@ class Sizes(NamedTuple):
     orders: int
     pairs: int  # of rings
     channels: int  # maps in a batch, twice that if they are complex
+    single: bool = False
 
 
 class Blocks(NamedTuple):
@@ -102,6 +103,8 @@ def _group_size(sizes: Sizes) -> int:
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
+    if sizes.single:
+        tile_product = "shuffle"
     # Larger tiles add to memory less often, but waste more at the ends of the rings.
     synthesis, analysis = (
         Blocks(32, 2, 6),
@@ -127,7 +130,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         ),
         fft_shared_points=shared_points,
         fft_threads=640 if limits.capability >= (9, 0) else 512,  # as many as leave enough registers
-        dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 else 0,
+        dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 and not sizes.single else 0,
     )
 
 
@@ -197,22 +200,3 @@ def check_config(config: CudaConfig, limits: Limits) -> None:
     needed = max(16 * config.fft_shared_points, analysis_shared_bytes(config.analysis.warps))
     if needed > limits.shared_bytes:
         raise ValueError(f"config needs {needed} bytes of shared memory; this GPU has {limits.shared_bytes}")
-
-
-class FftClass(NamedTuple):
-    points: int  # the largest FFT that it takes
-    threads: int
-
-
-def fft_classes(config: CudaConfig, limits: Limits, largest: int, pieces: int) -> list[FftClass]:
-    """Size classes for shared memory, largest first, so that short FFTs do not hold a long one's share."""
-    classes = []
-    points = min(largest, config.fft_shared_points)
-    while True:
-        resident = max(1, (limits.shared_bytes + 1024) // (16 * points + 1024))
-        threads = max(32, min(config.fft_threads // resident, points // 8))
-        threads = max(threads, min(points // 8, 128))
-        classes.append(FftClass(points, 1 << (threads.bit_length() - 1)))
-        if points <= 1024 or pieces <= limits.multiprocessors * resident:
-            return classes
-        points = 1 << ((points - 1).bit_length() - 1)

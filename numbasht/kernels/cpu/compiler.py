@@ -22,7 +22,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from numbasht.kernels.binding import Build, Kernel, blank
-from numbasht.kernels.language import I64, numba_type
+from numbasht.kernels.language import F64, I64, numba_type
 from numbasht.kernels.translation import Function, Translator
 
 Compiled = Callable[[int, int, int], None]  # of the arguments' address, the task's number and the thread's
@@ -51,20 +51,27 @@ class _CpuTranslator(Translator):
 
 
 @cache
-def _translator() -> Translator:
+def _translator(single: bool) -> Translator:
     flags = compiler.Flags()
     flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"
-    return _CpuTranslator("numba.core", cpu_target, flags)
+    return _CpuTranslator("numba.core", cpu_target, flags, single)
 
 
-def _entry(context: Any, task: Function, name: str) -> Any:
-    """A module with the C function that reads the arguments and calls `task`."""
-    module, kinds = context.create_module(name), task.signature.args
-    pointer = context.get_data_type(kinds[0]).as_pointer()
+def _entry(context: Any, task: Function, stored: Any, name: str) -> Any:
+    """A module with the C function that reads the arguments, `stored` in double, and calls `task`."""
+    module, pointer = context.create_module(name), context.get_data_type(stored).as_pointer()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, I64, I64]), name)
     builder, (address, *numbers) = ir.IRBuilder(function.append_basic_block()), function.args
-    args = context.unpack_value(builder, kinds[0], address)
+    words = context.get_arg_packer([stored]).as_arguments(
+        builder, [context.unpack_value(builder, stored, address)]
+    )
+    packer = context.get_arg_packer(task.signature.args[:1])
+    words = [
+        (builder.fptrunc if word.type == F64 else builder.bitcast)(word, kind)
+        for word, kind in zip(words, packer.argument_types, strict=True)
+    ]
+    (args,) = packer.from_arguments(builder, words)
     context.call_internal_no_propagate(builder, task.descriptor, task.signature, [args, *numbers])
     builder.ret_void()
     return module
@@ -81,10 +88,10 @@ def _simplified(function: Function) -> Any:
 
 
 def _linked(kernel: Kernel, args: Any) -> Any:
-    source, translator = kernel.build(), _translator()
+    source, translator = kernel.build(), _translator(kernel.single)
     with translator.translating():
         task = Function(translator, source, (numba_type(args), types.int64, types.int64))
-        module = llvm.parse_assembly(str(_entry(translator.context, task, kernel.name)))
+        module = llvm.parse_assembly(str(_entry(translator.context, task, numba_type(args), kernel.name)))
     for part in task, *task.reach():
         own = _simplified(part) if isinstance(part, Function) else part._get_module_for_linking()
         module.link_in(own, preserve=True)
@@ -106,7 +113,7 @@ def compile_kernel(kernel: Kernel, args: Any) -> bytes:
 
 def warm_up() -> None:
     """Load what the first compilation would."""
-    with _translator().translating():
+    with _translator(False).translating():
         pass
 
 

@@ -123,7 +123,7 @@ def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
 
 
 @cache
-def _translator() -> Translator:
+def _translator(single: bool) -> Translator:
     from numba.cuda import compiler, lowering
     from numba.cuda.core import callconv
 
@@ -141,14 +141,14 @@ def _translator() -> Translator:
             descriptor = describe(mangler=convention.mangler, call_conv=convention, abi_info={})
             return lowering.CUDALower(context, function, descriptor, function.code, metadata={})
 
-    return CudaTranslator("numba.cuda.core", compiler.cuda_target, flags)
+    return CudaTranslator("numba.cuda.core", compiler.cuda_target, flags, single)
 
 
 def _modules(kernel: Kernel, args: Any, bounds: Bounds) -> list[str]:
     """The LLVM code of the kernel and of all that it calls."""
     from numba.cuda import compiler
 
-    source, translator = kernel.build(), _translator()
+    source, translator = kernel.build(), _translator(kernel.single)
     with translator.translating(), target_override("cuda"):
         function = Function(translator, source, (numba_type(args),))
         name = function.descriptor.llvm_func_name

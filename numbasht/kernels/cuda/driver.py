@@ -130,8 +130,10 @@ class Event:
 class KernelLaunch:
     """A kernel with its arguments bound once. Calling it with a stream enqueues it."""
 
-    def __init__(self, name: str, function: Any, args: Any, blocks: int, threads: int, shared: int) -> None:
-        self.name, self._function, self._arguments = name, function, Arguments(args)
+    def __init__(
+        self, kernel: Kernel, function: Any, args: Any, blocks: int, threads: int, shared: int
+    ) -> None:
+        self.name, self._function, self._arguments = kernel.name, function, Arguments(args, kernel.single)
         words = range(
             self._arguments.address, self._arguments.address + ctypes.sizeof(self._arguments.words), 8
         )
@@ -235,4 +237,4 @@ class Device:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
                 self._functions[kernel, bounds] = function
-        return KernelLaunch(kernel.name, self._functions[kernel, bounds], args, blocks, threads, shared)
+        return KernelLaunch(kernel, self._functions[kernel, bounds], args, blocks, threads, shared)

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import F64, I32, I64, Complexes, Longs, Reals, compiles
+from numbasht.kernels.language import F64, I32, I64, Complexes, Longs, Reals, bits_of, compiles
 
 float64, int64 = types.float64, types.int64
 
@@ -23,7 +23,15 @@ def _outside_a_kernel() -> Any:
 
 
 def _ptx(builder: Any, result: Any, text: str, constraints: str, args: Any, *, volatile: bool = True) -> Any:
-    """`constraints` has a letter for each operand: d a double, r 32 bits, l 64 bits, and = for a result."""
+    """`constraints` has a letter for each operand: x a real number, r 32 bits, l 64 bits, = for a result.
+
+    In `text`, .real is the type of those real numbers.
+    """
+    bits = next((bits_of(arg.type) for arg in args if isinstance(arg.type, ir.FloatType | ir.DoubleType)), 64)
+    text, constraints = (
+        text.replace(".real", f".f{bits}"),
+        constraints.replace("x", "d" if bits == 64 else "f"),
+    )
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(ir.InlineAsm(kind, text, constraints, side_effect=volatile), args)
 
@@ -98,12 +106,14 @@ def shuffle(value: float, lane: int) -> float:
 @compiles(shuffle, lambda value, lane: float64(float64, types.int32))
 def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     # A shuffle moves 32 bits, so a double takes two. 31 is the last lane, and -1 the mask of all lanes.
+    if args[0].type != F64:
+        return _ptx(builder, args[0].type, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=x,x,r", args)
     text = (
         "{ .reg .b32 low, high; mov.b64 {low, high}, $1;"
         "shfl.sync.idx.b32 low, low, $2, 31, -1; shfl.sync.idx.b32 high, high, $2, 31, -1;"
         "mov.b64 $0, {low, high}; }"
     )
-    return _ptx(builder, F64, text, "=d,d,r", args)
+    return _ptx(builder, F64, text, "=x,x,r", args)
 
 
 def add_to(pointer: Reals, value: float) -> None:
@@ -116,8 +126,8 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
     _ptx(
         builder,
         ir.VoidType(),
-        "red.global.add.f64 [$0], $1;",
-        "l,d",
+        "red.global.add.real [$0], $1;",
+        "l,x",
         [builder.ptrtoint(args[0], I64), args[1]],
     )
 
@@ -149,7 +159,7 @@ def rough_inverse_root(value: float) -> float:
 
 @compiles(rough_inverse_root, lambda value: float64(float64))
 def _rough_inverse_root(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return _ptx(builder, F64, "rsqrt.approx.ftz.f64 $0, $1;", "=d,d", args, volatile=False)
+    return _ptx(builder, args[0].type, "rsqrt.approx.ftz.real $0, $1;", "=x,x", args, volatile=False)
 
 
 def mma_8x8x4(c: Reals, a: float, b: float) -> None:
@@ -167,7 +177,7 @@ def _mma(shape: str, operands: str, count: int) -> Callable[..., None]:
         cells = [builder.gep(args[0], [I32(index)]) for index in range(count)]
         inputs = [*args[1:], *(builder.load(cell) for cell in cells)]
         text = f"mma.sync.aligned.{shape}.row.col.f64.f64.f64.f64 {operands};"
-        constraints = ",".join(["=d"] * count + ["d"] * len(inputs))
+        constraints = ",".join(["=x"] * count + ["x"] * len(inputs))
         sums = _ptx(builder, ir.LiteralStructType([F64] * count), text, constraints, inputs)
         for index, cell in enumerate(cells):
             builder.store(builder.extract_value(sums, index), cell)
