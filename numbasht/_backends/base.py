@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from numbasht._backends.recycling import Pin
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
+from numbasht._tables.working_rings import Costs
 from numbasht._threads import new_lock
 from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Legendre, Sweeps
+from numbasht.kernels.ring_change import RingChange
 from numbasht.kernels.rotation import QuarterTurn
 
 
@@ -41,6 +43,7 @@ class Backend(ABC):
     group_size: int
     config: Hashable
     batch_bytes: int  # of workspace, beyond which a batch goes in chunks
+    change_costs: Costs
     host_stream: int  # for work on host arrays
     pin: Pin | None = None  # makes host memory quicker to copy, while its result lives
 
@@ -152,6 +155,9 @@ class Backend(ABC):
 
     @abstractmethod
     def legendre(self, args: Legendre, adjoint: bool) -> Launch: ...
+
+    @abstractmethod
+    def change_rings(self, args: RingChange) -> Launch: ...
 
     @abstractmethod
     def line_ffts(self, lines: Integers) -> LineFfts: ...

@@ -2,49 +2,78 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from numbasht._backends.base import Backend
+from numbasht._backends.base import Backend, Launch
 from numbasht._backends.cuda.backend import CudaBackend
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem
-from numbasht._geometry.rings import Floats
+from numbasht._geometry.rectangular import Equiangular
+from numbasht._geometry.rings import Colatitudes, Floats
 from numbasht._stages.coefficients import Coefficients
-from numbasht._stages.dense_resampling import DenseResampler
 from numbasht._stages.points import Interpolator
 from numbasht._stages.resampling import Resampler
+from numbasht._stages.ring_change import Changer
 from numbasht._stages.rings import Rings
+from numbasht._tables.quadrature import quadrature_matrices, working_circle
 from numbasht._tables.taps import sharpening
+from numbasht._tables.working_rings import WorkingRings, cheapest, legendre_cost
 from numbasht.kernels.binding import Memory
 
 _BANDS = 16  # one band's modes are then small beside the amplitudes, which cannot be split
+_FFT_COST = 150  # of a line's point, in multiply-adds of the Legendre product
 
 
 class Route:
-    """The rings that an operator passes through: those with the pixels, and those of the Legendre product."""
+    """The rings that an operator passes through.
+
+    A `resampler` leads from those with the `pixels` to those that are `summed` with the weights, and a
+    `changer` from these to the working rings of the `legendre` product. Without it, the two are the same.
+    """
 
     def __init__(
         self,
         pixels: Rings,
-        legendre: Rings,
         weights: Floats | None = None,
-        resampler: Resampler | DenseResampler | None = None,
+        resampler: Resampler | None = None,
+        changer: Changer | None = None,
     ) -> None:
-        self.pixels, self.legendre, self._weights, self.resampler = pixels, legendre, weights, resampler
+        self.pixels, self._weights, self.resampler, self.changer = pixels, weights, resampler, changer
+        self.summed = resampler.fine if resampler else pixels
+        self.legendre = changer.working if changer else self.summed
 
     @cached_property
     def scales(self) -> Memory:
-        return self.legendre.ones if self._weights is None else self.legendre.scales(self._weights)
+        return self.summed.ones if self._weights is None else self.summed.scales(self._weights)
 
     @cached_property
     def round_trip_scales(self) -> Memory:
         assert self._weights is not None
-        return self.legendre.scales(self._weights * self.legendre.problem.grid.lengths)
+        return self.summed.scales(self._weights * self.summed.problem.grid.lengths)
 
-    def over(self, rings: Rings) -> Route:
-        return Route(rings, rings, self._weights)
+    @property
+    def mode_bytes(self) -> dict[str, int]:
+        """One map's share of each buffer."""
+        sizes = {"modes": self.summed.map_bytes}
+        sizes |= {"coarse modes": self.pixels.map_bytes} if self.resampler else {}
+        return sizes | ({"working modes": self.legendre.map_bytes} if self.changer else {})
+
+    def missing_table_bytes(self, directions: tuple[bool, ...]) -> int:
+        total = self.pixels.fft_table_bytes() + self.legendre.legendre_table_bytes(directions)
+        return total + (self.changer.missing_table_bytes(directions) if self.changer else 0)
+
+    def product(
+        self, amplitudes: Memory, buffers: dict[str, Memory], scales: Memory, maps: int, adjoint: bool
+    ) -> list[Launch]:
+        """Between the amplitudes and the modes of the summed rings."""
+        if self.changer is None:
+            return self.legendre.legendre(amplitudes, buffers["modes"], scales, maps, adjoint)
+        working = buffers["working modes"]
+        product = self.legendre.legendre(amplitudes, working, self.legendre.ones, maps, adjoint)
+        change = self.changer.launch(working, buffers["modes"], scales, maps, adjoint)
+        return [change, *product] if adjoint else [*product, change]
 
 
 class SphereTables:
@@ -54,30 +83,64 @@ class SphereTables:
         self.problem, self.backend = problem, backend
         self.coefficients = Coefficients(problem, backend)
         self._routes: dict[tuple[bool, bool], list[Route]] = {}
-        self.interpolator: Interpolator | None = None
-        if isinstance(grid := problem.grid, Scattered):
-            self.interpolator, resampling = Interpolator(problem, grid, backend), sharpening(grid)
-            own = Rings(self.coefficients, grid.rings, resampled=True)
+        self._working: dict[WorkingRings, Rings] = {}
+        grid = problem.grid
+        self.interpolator = Interpolator(problem, grid, backend) if isinstance(grid, Scattered) else None
+
+    @cached_property
+    def _own(self) -> Rings:
+        return Rings(self.coefficients, self.problem.grid.rings)
+
+    @cached_property
+    def _coarse(self) -> Rings:
+        """The same rings, where the Legendre product does not run on them."""
+        return Rings(self.coefficients, self.problem.grid.rings, resampled=True)
+
+    def _changer(self, rings: Rings, colatitudes: Colatitudes, budget: float | None = None) -> Changer | None:
+        """To `rings` from fewer, if that costs less than `budget`: by default, their own Legendre product."""
+        budget = legendre_cost(self.problem, rings.table.sin) if budget is None else budget
+        if (chosen := cheapest(self.problem, rings.table, self.backend.change_costs, budget)) is None:
+            return None
+        if chosen not in self._working:
+            self._working[chosen] = Rings(self.coefficients, chosen.colatitudes())
+        working = self._working[chosen]
+        matrix = partial(chosen.interpolation, colatitudes, rings.table, working.table)
+        return Changer(working, rings, matrix, chosen.taps)
+
+    @cached_property
+    def _own_changer(self) -> Changer | None:
+        return self._changer(self._own, self.problem.grid.rings)
+
+    def _unweighted(self) -> Route:
+        problem, grid = self.problem, self.problem.grid
+        if isinstance(grid, Scattered):
+            resampling = sharpening(grid)
             working = Rings(self.coefficients, resampling.target.colatitudes())
-            self._unweighted = Route(own, working, None, Resampler(own, working, resampling))
-        else:
-            self._unweighted = Route(rings := Rings(self.coefficients, grid.rings), rings)
+            return Route(self._coarse, None, Resampler(self._coarse, working, resampling))
+        if isinstance(grid, Equiangular) and not grid.rings.mirrored:
+            # These have no mirror images. From working rings that do, two real rings also share an FFT.
+            saved = _FFT_COST * grid.size / 2 * problem.real
+            budget = legendre_cost(problem, self._own.table.sin) + saved
+            if changer := self._changer(self._coarse, grid.rings, budget):
+                return Route(self._coarse, changer=changer)
+        return Route(self._own, changer=self._own_changer)
 
     def _weighted(self) -> Route:
-        grid = self.problem.grid
+        grid, backend = self.problem.grid, self.backend
         quadrature = grid.quadrature(self.problem.L)
         if quadrature.resampling is None:
-            return Route(self._unweighted.pixels, self._unweighted.legendre, quadrature.weights)
-        coarse, backend = Rings(self.coefficients, grid.rings, resampled=True), self.backend
-        if (
-            isinstance(backend, CudaBackend)
-            and grid.rings.mirrored
-            and len(grid.rings) <= backend.config.dense_rings
-        ):
-            dense = DenseResampler(backend, coarse, quadrature)
-            return Route(coarse, dense.working, None, dense)
+            return Route(self._own, quadrature.weights, changer=self._own_changer)
+        coarse, dense_rings = (
+            self._coarse,
+            backend.config.dense_rings if isinstance(backend, CudaBackend) else 0,
+        )
+        if grid.rings.mirrored and len(grid.rings) <= dense_rings:
+            working = Rings(self.coefficients, (circle := working_circle(self.problem.L)).colatitudes())
+            matrix = cache(partial(quadrature_matrices, quadrature, circle, coarse.table, working.table))
+            return Route(coarse, changer=Changer(working, coarse, matrix, len(working.table)))
         fine = Rings(self.coefficients, quadrature.rings)
-        return Route(coarse, fine, quadrature.weights, Resampler(coarse, fine, quadrature.resampling))
+        resampler = Resampler(coarse, fine, quadrature.resampling)
+        return Route(coarse, quadrature.weights, resampler, self._changer(fine, quadrature.rings))
 
     @cached_property
     def _bands(self) -> list[Rings]:
@@ -89,13 +152,22 @@ class SphereTables:
             for first in range(0, pairs, size)
         ]
 
+    def _leaner(self, weighted: bool) -> list[Route]:
+        """With no working rings. A resampling needs all the rings at once."""
+        (whole,) = self.routes(weighted, False)
+        quadrature = self.problem.grid.quadrature(self.problem.L) if weighted else None
+        weights = quadrature.weights if quadrature else None
+        if whole.resampler:
+            return [Route(whole.pixels, weights, whole.resampler)]
+        return (
+            [whole]
+            if quadrature and quadrature.resampling
+            else [Route(band, weights) for band in self._bands]
+        )
+
     def routes(self, weighted: bool, banded: bool) -> list[Route]:
-        """One for the whole grid, or one for each band. A resampling needs all the rings at once."""
-        if (weighted, False) not in self._routes:
-            self._routes[weighted, False] = [self._weighted() if weighted else self._unweighted]
+        """One for the whole grid, or one for each band."""
         if (weighted, banded) not in self._routes:
-            (whole,) = self._routes[weighted, False]
-            self._routes[weighted, banded] = (
-                [whole] if whole.resampler else list(map(whole.over, self._bands))
-            )
+            whole = self._weighted if weighted else self._unweighted
+            self._routes[weighted, banded] = self._leaner(weighted) if banded else [whole()]
         return self._routes[weighted, banded]

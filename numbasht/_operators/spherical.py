@@ -145,9 +145,7 @@ class Harmonic(Operator):
         routes, coefficients = self._routes(tables), tables.coefficients.map_bytes * maps
         route, adds_up = routes[0], True in self._directions
         sizes = {"amplitudes": coefficients * (route.legendre.slabs(maps) if adds_up else 1)}
-        sizes["modes"] = max(each.legendre.map_bytes for each in routes) * maps
-        if route.resampler:
-            sizes["coarse modes"] = route.pixels.map_bytes * maps
+        sizes |= {name: max(each.mode_bytes[name] for each in routes) * maps for name in route.mode_bytes}
         if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
         if route.legendre.is_band:
@@ -181,9 +179,7 @@ class Harmonic(Operator):
         total = sum(
             stage.missing_table_bytes() for stage in (tables.coefficients, tables.interpolator) if stage
         )
-        for route in self._routes(tables):
-            total += route.pixels.fft_table_bytes() + route.legendre.legendre_table_bytes(self._directions)
-        return total
+        return total + sum(route.missing_table_bytes(self._directions) for route in self._routes(tables))
 
     def _summed(
         self,
@@ -196,7 +192,7 @@ class Harmonic(Operator):
     ) -> list[Launch]:
         """The adjoint Legendre product of one route's modes, added to those of the routes before it."""
         rings, own = route.legendre, total if is_first else buffers["one band"]
-        product = rings.legendre(own, buffers["modes"], scales, maps, adjoint=True)
+        product = route.product(own, buffers, scales, maps, adjoint=True)
         return product if is_first else [*product, rings.coefficients.add(total, own, maps)]
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
@@ -214,8 +210,8 @@ class Harmonic(Operator):
         round_trip: list[Launch] = []
         for route in routes:
             rings = route.legendre
-            round_trip += rings.legendre(amplitudes, ring_modes, rings.ones, maps, adjoint=False)
-            round_trip += rings.alias(ring_modes, maps)
+            round_trip += route.product(amplitudes, buffers, route.summed.ones, maps, adjoint=False)
+            round_trip += route.summed.alias(ring_modes, maps)
             round_trip += self._summed(
                 route, route is routes[0], total, buffers, route.round_trip_scales, maps
             )
@@ -245,7 +241,7 @@ class Harmonic(Operator):
                 launches += ffts + resampling
                 launches += self._summed(route, route is routes[0], amplitudes, buffers, route.scales, maps)
             else:
-                launches += route.legendre.legendre(amplitudes, ring_modes, route.scales, maps, adjoint)
+                launches += route.product(amplitudes, buffers, route.scales, maps, adjoint)
                 launches += resampling + ffts
         return launches
 

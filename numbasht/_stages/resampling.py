@@ -54,6 +54,7 @@ class _Side:
 class Resampler:
     def __init__(self, coarse: Rings, fine: Rings, resampling: Resampling) -> None:
         self._problem, self._backend, self._resampling = coarse.problem, coarse.backend, resampling
+        self.fine = fine
         source, target, band = resampling.source, resampling.target, resampling.band
         self._coarse = _Side(coarse, source, band, (1 / source.points, 1 / source.points))
         self._fine = _Side(fine, target, band, (0.5, 1.0))

@@ -16,7 +16,6 @@ from numbasht.kernels import modes, nested, recurrence
 from numbasht.kernels import pixels as pixel_kernels
 from numbasht.kernels.angles import exact_angle
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.cuda.resampling import TARGET_PAIRS
 from numbasht.kernels.meridians import RingModes
 from numbasht.kernels.pixels import Cut, Pixels
 from numbasht.kernels.records import Legendre, Numbers, Pairs, Starts, numbers
@@ -47,7 +46,7 @@ class Rings:
         self._starts: dict[Tiling, Starts] = {}
 
     def _padded(self, values: Floats | Integers, fill: int = 0, double: bool = False) -> Memory:
-        room = max(TARGET_PAIRS, *(self.backend.tiling(adjoint).pairs for adjoint in (False, True)))
+        room = max(self.backend.tiling(adjoint).pairs for adjoint in (False, True))
         return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]), double)
 
     @cached_property

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._geometry.rings import Circle, Floats, Quadrature, interpolate
+from numbasht._geometry.rings import Circle, Quadrature, interpolate
 from numbasht._tables.pairs import PairTable
+from numbasht._tables.ring_change import Couplings
 
 
 def working_circle(L: int) -> Circle:
@@ -15,8 +16,8 @@ def working_circle(L: int) -> Circle:
 
 def quadrature_matrices(
     quadrature: Quadrature, working: Circle, source: PairTable, target: PairTable
-) -> Floats:
-    """[odd in θ, sum or difference, target pair, source pair].
+) -> Couplings:
+    """The transpose of what takes the pairs of `source`, the grid's, to those of `target`.
 
     The harmonics on the quadrature's rings follow from those on the working rings, so the transpose of
     that interpolation takes the weighted modes to the working rings without changing the result.
@@ -24,7 +25,7 @@ def quadrature_matrices(
     resampling = quadrature.resampling
     assert resampling is not None
     own, fine = resampling.source, resampling.target
-    matrices = np.empty((2, 2, len(target), len(source)))
+    matrices = np.empty((2, 2, len(target), len(source)))  # [odd in θ, sum or difference, ...]
     for odd in range(2):
         # [own ring, fine ring]. An odd order's values on the poles follow their own rule.
         onto_fine = interpolate(np.diag(np.where(own.on_pole & bool(odd), 0.0, 1.0)), own, fine, odd)
@@ -36,14 +37,5 @@ def quadrature_matrices(
         north = whole[:, source.rings[:, 0]]
         south = whole[:, own.ring_count - 1 - source.rings[:, 0]]
         matrices[odd] = (north + south) / 2, (north - south) / 2
-    return matrices
-
-
-def in_fragments(matrices: Floats, target_pairs: int, source_pairs: int) -> Floats:
-    """Padded with zeros to these sizes, in the order that the lanes of `quadrature_product` read."""
-    padded = np.zeros((2, 2, target_pairs, source_pairs))
-    padded[..., : matrices.shape[2], : matrices.shape[3]] = matrices
-    # A target pair is 32 strip + 16 tile + 8 bottom + g, and a source pair 4 quad + t: see `cuda/tiles.py`.
-    odd, half, strip, tile, bottom, g, quad, t = range(8)
-    split = padded.reshape(2, 2, -1, 2, 2, 8, source_pairs // 4, 4)
-    return split.transpose(odd, strip, quad, tile, half, g, t, bottom)
+    side, rows, columns = np.indices(matrices.shape[1:], sparse=True)
+    return Couplings(columns, rows, side, np.zeros_like(side), matrices, folded=True)

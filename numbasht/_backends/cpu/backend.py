@@ -21,12 +21,14 @@ from numbasht._backends.cpu.teams import Job, Tasks
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.passes import fft_size
+from numbasht._tables.working_rings import Costs
 from numbasht.kernels.binding import Kernel, Memory, Parameter
-from numbasht.kernels.cpu import elements, legendre, pages, rings, rotation, sweeps
+from numbasht.kernels.cpu import elements, legendre, pages, ring_change, rings, rotation, sweeps
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Legendre, Sweeps
+from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn
 from numbasht.kernels.simd import host_registers
 
@@ -61,6 +63,7 @@ def _most_threads() -> int:
 class CpuBackend(Backend):
     name, ordinal, group_size = "cpu", None, legendre.GROUP_SIZE
     batch_bytes, host_stream = 32 << 20, 0  # a chunk that stays in the last cache
+    change_costs = Costs(ring_change.PAIRS, 1.2, 30.0, 1e7)
     config: CpuConfig
 
     def __init__(self, config: CpuConfig, single: bool = False) -> None:
@@ -135,6 +138,11 @@ class CpuBackend(Backend):
         kernel = Kernel(legendre.legendre, (adjoint, self.config.vector_lanes, self.config.vector_registers))
         nanoseconds = 0.7 * args.groups.steps * args.pairs.total * args.channels
         return Tasks(kernel, args, args.groups.total * args.channels, nanoseconds)
+
+    def change_rings(self, args: RingChange) -> Launch:
+        kernel = self.kernel(ring_change.change_rings, self.config.vector_lanes, self.config.vector_registers)
+        tasks = 2 * order_tiles(args.highest_order, ring_change.ORDERS) * args.channels
+        return Tasks(kernel, args, tasks, 100.0 * args.matrix.entries * tasks)
 
     def line_ffts(self, lines: Integers) -> LineFfts:
         table = BundleTable(lines)

@@ -14,11 +14,13 @@ from numbasht._backends.cuda.devices import check_not_forked
 from numbasht._backends.cuda.queued_work import QueuedWork
 from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
+from numbasht._tables.working_rings import Costs
 from numbasht.kernels.binding import Kernel, Memory
-from numbasht.kernels.cuda import elements, rotation
+from numbasht.kernels.cuda import elements, ring_change, rotation
 from numbasht.kernels.cuda.compiler import Bounds
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.records import Legendre, Sweeps
+from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ class CudaBackend(Backend):
         self.ordinal, self.group_size = device.ordinal, config.group_size
         self.batch_bytes, self.host_stream = min(4 << 30, device.memory_bytes // 16), device.host_stream
         self.pin = device.pin
+        self.change_costs = Costs(ring_change.PAIRS, *((2.5, 100.0, 3e8) if single else (1.15, 30.0, 1.5e8)))
         with device:
             self.queued = QueuedWork(device)
 
@@ -135,6 +138,14 @@ class CudaBackend(Backend):
 
     def legendre(self, args: Legendre, adjoint: bool) -> Launch:
         return legendre.launch(self, args, adjoint)
+
+    def change_rings(self, args: RingChange) -> Launch:
+        on_tensor_cores = self.config.tile_product.endswith("k4") and not self.single
+        kernel = self.kernel(ring_change.change_rings, self.config.tile_product if on_tensor_cores else None)
+        tiles = 2 * order_tiles(args.highest_order, ring_change.ORDERS) * args.matrix.tile_count
+        threads, shared = ring_change.THREADS, self.complex_bytes * ring_change.SHARED_COMPLEXES
+        bounds = Bounds(threads, (512 if self.single else 256) // threads)
+        return self.device.bind(kernel, args, bounds, tiles * args.channels, threads, shared)
 
     def line_ffts(self, lines: Integers) -> LineFfts:
         return ffts.line_ffts(self, lines)

@@ -1,0 +1,52 @@
+"""The matrices that change rings, as the kernels read them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbasht._geometry.rings import Floats, Integers
+from numbasht._tables.pairs import PairTable
+from numbasht.kernels.ring_change import ROUND, source_word
+
+
+class Couplings(NamedTuple):
+    """The terms of a matrix, in arrays that broadcast. Terms with the same place add up."""
+
+    target: Integers  # pairs
+    source: Integers
+    side: Integers  # the target's
+    swapped: Integers  # 1 where the source's is the other
+    values: Floats  # with a first axis for even and odd in θ
+    folded: bool = False
+
+    @property
+    def transposed(self) -> Couplings:
+        return self._replace(target=self.source, source=self.target, side=self.side ^ self.swapped)
+
+
+def in_tiles(
+    couplings: Couplings, targets: PairTable, sources: PairTable, tile_pairs: int
+) -> tuple[Integers, Integers, Floats]:
+    """The `tiles`, `sources` and `values` of a `Matrix`."""
+    tile, row = np.divmod(couplings.target, tile_pairs)
+    count, width = -(-len(targets) // tile_pairs), 2 * len(sources)
+    keys, used = tile * width + (2 * couplings.source + couplings.swapped), np.zeros(count * width, bool)
+    used[keys] = True
+    listed = np.flatnonzero(used)
+    owners, (pairs, swapped) = listed // width, np.divmod(listed % width, 2)
+    lengths = np.bincount(owners, minlength=count)
+    ends = np.cumsum(lengths + -lengths % ROUND)
+    firsts, size = np.r_[0, ends[:-1]], int(ends[-1]) + 2 * ROUND
+    entries = np.arange(listed.size) + (firsts - (np.cumsum(lengths) - lengths))[owners]
+
+    words, source_limits = np.zeros(size, np.int64), np.full(count, -1)
+    words[entries] = source_word(pairs, sources.limits[pairs], sources.rings[pairs, 1] >= 0, swapped)
+    np.maximum.at(source_limits, owners, sources.limits[pairs])
+    target_limits = np.maximum.reduceat(targets.limits, tile_pairs * np.arange(count))
+    entry_of = np.empty(used.size, np.int64)
+    entry_of[listed] = entries
+    places = (2 * tile_pairs * entry_of[keys] + (2 * row + couplings.side)).ravel()
+    values = [np.bincount(places, own.ravel(), 2 * tile_pairs * size) for own in couplings.values]
+    return np.stack([firsts, ends, source_limits, target_limits], axis=1), words, np.array(values)

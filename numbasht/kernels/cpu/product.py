@@ -1,0 +1,38 @@
+"""A small product of matrices, with its sums in a CPU's vector registers."""
+
+from collections.abc import Callable
+
+from numbasht.kernels.language import Reals, advance, inline
+from numbasht.kernels.simd import load_vector, multiply_add, store_vector
+
+ROWS, COLUMNS = 6, 32
+
+
+def tile_product(lanes: int, registers: int, row_stride: int, inner_stride: int) -> Callable[..., None]:
+    """The strides are those of the left factor."""
+    # Columns at once: with 6 rows, the sums fill up to three quarters of the registers.
+    panel = min(lanes * registers // 8, COLUMNS)
+
+    @inline
+    def accumulate(sums: Reals, left: Reals, right: Reals, count: int) -> None:
+        """sums[6, 32] += left[6, count] right[count, 32]."""
+        for column in range(0, COLUMNS, panel):
+            at = advance(sums, column)
+            s0, s1 = load_vector(at, 0, panel), load_vector(at, COLUMNS, panel)
+            s2, s3 = load_vector(at, 2 * COLUMNS, panel), load_vector(at, 3 * COLUMNS, panel)
+            s4, s5 = load_vector(at, 4 * COLUMNS, panel), load_vector(at, 5 * COLUMNS, panel)
+            for j in range(count):
+                row, own = load_vector(right, COLUMNS * j + column, panel), advance(left, inner_stride * j)
+                s0, s1 = multiply_add(own[0], row, s0), multiply_add(own[row_stride], row, s1)
+                s2 = multiply_add(own[2 * row_stride], row, s2)
+                s3 = multiply_add(own[3 * row_stride], row, s3)
+                s4 = multiply_add(own[4 * row_stride], row, s4)
+                s5 = multiply_add(own[5 * row_stride], row, s5)
+            store_vector(at, 0, s0)
+            store_vector(at, COLUMNS, s1)
+            store_vector(at, 2 * COLUMNS, s2)
+            store_vector(at, 3 * COLUMNS, s3)
+            store_vector(at, 4 * COLUMNS, s4)
+            store_vector(at, 5 * COLUMNS, s5)
+
+    return accumulate
