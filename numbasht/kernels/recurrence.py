@@ -119,7 +119,7 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
     if length <= 0 or pair >= args.pairs.total:
         return
     m, cos, sin = groups.bases[group], args.pairs.cos[pair], args.pairs.sin[pair]
-    polar = sin * sin < 0.5
+    polar = pair >= starts.polar_from if args.by_differences else sin * sin < 0.5  # d depends on the form
     u = sin * sin if polar else cos * cos
     # p[0] = λ_mm, a multiple of sin^m θ. Take that from the rounded u, so that both belong to one θ.
     current, scale = _power((u, 0.0) if polar else wide_sum((1.0, 0.0), (-u, 0.0)), m >> 1)
