@@ -22,7 +22,7 @@ from numbasht._frameworks.labels import aligned, check_labels
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
-from numbasht._operators.least_squares import LeastSquares, Outcome
+from numbasht._operators.least_squares import SINGLE_TOLERANCE, LeastSquares, Outcome
 from numbasht._operators.objective import Objective, check_prior, check_weights
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
@@ -48,8 +48,8 @@ class Solution(NamedTuple):
     flm : array
         The coefficients, as the input's kind of array. If several fit equally well, those of least norm.
     residual : numpy array of the batch's shape
-        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in double precision. Both norms
-        have the weights, if there are any, and neither has the prior's term.
+        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in the plan's precision. Both
+        norms have the weights, if there are any, and neither has the prior's term.
     iterations : int
         The most that any map of the batch took.
     converged : numpy array of the batch's shape
@@ -271,8 +271,9 @@ class Plan:
         problem, ordinal = self._problem, self._tables.backend.ordinal
         grid = f"nside={problem.grid.nside}" if problem.grid.nside else f"shape={problem.grid.shape}"
         place = "cpu" if ordinal is None else f"cuda:{ordinal}"
+        precision = "in single precision " * problem.single
         return (
-            f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.grid.sampling} {grid} "
+            f"<numbasht.Plan L={problem.L} spin={problem.spin} {problem.grid.sampling} {grid} {precision}"
             f"on {place}, {self.nbytes / 1e6:.1f} MB, {self.config}>"
         )
 
@@ -394,7 +395,8 @@ class Plan:
             place of the layout's: with spin in the packed layout, ``(2, L)`` is E and B. Zero holds a degree
             at zero, and infinity leaves it free.
         tol : float
-            For the relative residual, or that of the normal equations.
+            For the relative residual, or that of the normal equations. In single precision, anything below
+            1e-5 counts as 1e-5.
         maxiter : int
         progress : bool
             Show a progress bar, which needs tqdm.
@@ -413,6 +415,7 @@ class Plan:
         if not 0 <= float(tol) < 1:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
+        tol = max(tol, SINGLE_TOLERANCE) if self._problem.single else tol
         check_labels(self._problem, f)
         weights = aligned(weights, f)
         masked = masked_entries("f", f, maps := admitted("f", f))

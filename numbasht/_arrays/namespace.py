@@ -57,13 +57,24 @@ def as_complex(name: str, value: Any) -> Array:
         return value.astype(np.complex64 if value.dtype.char in "fF" else complex, copy=False)
 
 
-def as_double(array: Array, is_complex: bool = False) -> Array:
-    """In double precision, or the best that JAX is configured for. A complex array stays complex."""
+def in_precision(array: Array, single: bool) -> Array:
+    """Double precision is the best that JAX is configured for. A complex array stays complex."""
     xp = namespace(array)
     if _belongs_to("torch", array):
-        return array.to(xp.complex128 if is_complex or array.is_complex() else xp.float64)
+        kinds = (xp.float32, xp.complex64) if single else (xp.float64, xp.complex128)
+        return array.to(kinds[array.is_complex()])
+    kinds = (np.float32, np.complex64) if single else (float, complex)
     with device_of(array):
-        return array.astype(complex if is_complex or array.dtype.kind == "c" else float, copy=False)
+        return array.astype(kinds[array.dtype.kind == "c"], copy=False)
+
+
+def as_double(array: Array) -> Array:
+    return in_precision(array, False)
+
+
+def narrowed_if(single: bool, array: Array) -> Array:
+    """Its own dtype will do for kernels in double precision."""
+    return in_precision(array, True) if single else array
 
 
 def take(array: Array, index: Array) -> Array:

@@ -14,13 +14,13 @@ from numbasht._backends.base import Backend
 from numbasht._frameworks.dispatch import is_concrete
 from numbasht._geometry.problem import Space
 from numbasht._runtime.inputs import check_address, check_gpu
-from numbasht._runtime.strided import gatherer
+from numbasht._runtime.strided import copies_in_single, gatherer
 
 
 def _downloaded(name: str, array: Any, library: Library, backend: Backend) -> NDArray[Any]:
     view, stream = library.view(array), library.stream(array)
     space = Space(name, (math.prod(view.shape),), view.dtype.kind == "c")
-    values = np.empty(view.shape, space.dtype(False))
+    values = np.empty(view.shape, space.dtype(copies_in_single(backend, view.dtype)))
     if values.size:
         check_address(name, view)
         check_gpu(space, backend, library.ordinal(array))

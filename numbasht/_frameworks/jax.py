@@ -63,7 +63,7 @@ def _conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, 
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{space.name} must hold numbers; got dtype {array.dtype}")
     only_single = jax.dtypes.canonicalize_dtype(np.float64) == np.float32  # 64-bit mode is off
-    single_in = only_single or rules.is_single(array)
+    single_in = only_single or rules.is_single(array) or (bool(single) and array.dtype.itemsize < 4)
     array = array.real if has_complex_dtype(array) and not space.is_complex else array
     return array.astype(space.dtype(single_in)), only_single or (single_in if single is None else single)
 

@@ -145,6 +145,10 @@ class Problem:
             raise ValueError(reason)
 
 
+def in_single(precision: Any) -> bool:
+    return choice("precision", precision, PRECISIONS) == "single"
+
+
 def make_problem(
     L: Any,
     spin: Any = 0,
@@ -190,5 +194,5 @@ def make_problem(
         raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     mmax = L - 1 if mmax is None else integer("mmax", mmax, 0, L - 1)
     real = spin == 0 if packed else reality
-    single = choice("precision", precision, PRECISIONS) == "single"
-    return Problem(L, spin, grid, real, integer("L_lower", L_lower, 0, L - 1), mmax, packed, nest, single)
+    L_lower = integer("L_lower", L_lower, 0, L - 1)
+    return Problem(L, spin, grid, real, L_lower, mmax, packed, nest, in_single(precision))

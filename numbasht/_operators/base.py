@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numbasht._arrays.namespace import Array
 from numbasht._backends.base import Backend, Launch
-from numbasht._geometry.problem import Problem, Space, make_problem
+from numbasht._geometry.problem import PRECISIONS, Problem, Space, make_problem
 from numbasht.kernels.records import Numbers, Operand
 
 
@@ -67,7 +68,6 @@ class Operator(ABC):
     problem: Problem  # with `transforms`, it chooses the device and the configuration
     transforms = 1  # of `problem`, that one source array is worth
     skips_unseen = False  # whether UNSEEN entries of the source count as zero, so that their gradient is zero
-    narrows = True  # whether a backend for single precision gives it only arrays of that precision
     in_place = False  # whether the target is the source's own memory, which the caller must give as `into`
 
     @property
@@ -137,14 +137,24 @@ class _NoTables:
         self.backend = backend
 
 
+@dataclass(frozen=True)
 class Light(Operator):
     """A pass over memory with no tables, which is never worth a copy to a GPU."""
 
-    problem = make_problem(1)
+    single: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def problem(self) -> Problem:  # type: ignore[override]
+        return make_problem(1, precision=PRECISIONS[self.single])
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        own = asdict(self)
+        return own | {"precision": "single"} if own.pop("single") else own
 
     @property
     def tables_key(self) -> Hashable:
-        return "light"
+        return "light", self.single
 
     def make_tables(self, backend: Backend) -> Tables:
         return _NoTables(backend)

@@ -26,7 +26,9 @@ from numbasht.kernels.binding import Memory
 from numbasht.kernels.records import Numbers, numbers
 
 _TERMS, _MOST_SUMS = 64, 1 << 16
-_ROUNDING = 1e-15  # a relative residual that is lost in rounding; going on past it makes the iterates diverge
+# In double and in single: a relative residual that is lost in rounding. Going on makes the iterates diverge.
+_ROUNDING = 1e-15, 5e-7
+SINGLE_TOLERANCE = 1e-5  # the least that transforms in single precision can be held to
 _STARTS = 3
 
 Flags = NDArray[np.bool_]
@@ -40,13 +42,13 @@ class _Vector:
     ) -> None:
         self._backend, self._maps, self._size = backend, maps, space.parts
         self._box, self._is_complex = (space.parts, 1, maps), space.is_complex
-        self.memory = backend.workspace(name, 8 * space.parts * maps)
+        self.memory = backend.workspace(name, backend.real_bytes * space.parts * maps)
         self.numbers = numbers(self.memory)
-        self._scalars = backend.workspace("scalars", 16 * maps)
+        self._scalars = backend.workspace("scalars", 2 * backend.real_bytes * maps)
         size = space.parts // components
         terms = max(_TERMS, -(-size // _MOST_SUMS))
         count = -(-size // terms)
-        self._sums = np.empty((maps, components * count))
+        self._sums = np.empty((maps, components * count), f"f{backend.real_bytes}")
         self._device_sums = backend.workspace(f"sums of {name}", self._sums.nbytes)
         strides = (terms, 1) if backend.ordinal is None else (1, count)  # a GPU's threads read side by side
         args = vectors.Squares(
@@ -58,19 +60,20 @@ class _Vector:
     def squared_norms(self, stream: int) -> Floats:
         self._sum_squares(stream)
         self._backend.copy_out(self._sums.ctypes.data, self._device_sums, self._sums.nbytes, stream)
-        return self._sums.sum(axis=1)
+        return self._sums.sum(axis=1, dtype=float)
 
     def update(self, keep: Floats | float, step: Floats | float, direction: _Vector, stream: int) -> None:
         """Set this to keep * this + step * direction."""
         if direction.memory not in self._updates:
             args = vectors.Update(self.memory, direction.memory, self._scalars, self._size)
             self._updates[direction.memory] = self._backend.each(vectors.update, args, self._box)
-        scalars = np.empty((self._maps, 2))
+        scalars = np.empty((self._maps, 2), self._sums.dtype)
         scalars[:, 0], scalars[:, 1] = keep, step
         self._backend.copy_in(self._scalars, scalars.ctypes.data, scalars.nbytes, stream)
         self._updates[direction.memory](stream)
 
     def fill(self, values: Floats, stream: int) -> None:
+        values = np.ascontiguousarray(values, self._sums.dtype)
         self._backend.copy_in(self.memory, values.ctypes.data, values.nbytes, stream)
 
     def loader(self, source: Numbers, skip_unseen: bool = True) -> Launch:
@@ -186,15 +189,23 @@ class _Descent:
         self._image.update(1.0, -1.0, self._residual, stream)
         return bool((self._image.squared_norms(stream) > 0).any())
 
+    def _normalise(self, stream: int) -> None:
+        """Powers of 2 take the data's norm near 1, so that no square leaves the range of numbers."""
+        top = 126 if self._problem.single else 1022
+        size, leap = self._residual.squared_norms(stream), 2.0 ** (5 * top // 8)
+        rough = np.where(size < 1 / leap, leap, np.where(size > leap, 1 / leap, 1.0))
+        if (rough != 1).any():
+            self._residual.update(0.0, rough, self._residual, stream)
+            size = self._residual.squared_norms(stream)
+        self._scale = np.clip(np.ldexp(rough, -(np.frexp(size)[1] // 2)), 2.0**-top, 2.0**top)
+        self._residual.update(0.0, self._scale / rough, self._residual, stream)
+
     def start(self, first: int, stream: int) -> None:
         """`first` is the chunk's place in the batch."""
         self._set_factors(first, stream)
         self._load(stream)
         self.zeroes_unseen, self.gain = self._zeroes_unseen(stream), np.zeros(self._maps)
-        # Powers of 2 keep the squares of very large or very small data within range.
-        size = self._residual.squared_norms(stream)
-        self._scale = np.where(size < 1e-200, 2.0**600, np.where(size > 1e200, 2.0**-600, 1.0))
-        self._residual.update(0.0, self._scale, self._residual, stream)
+        self._normalise(stream)
         self._measure(stream)
         self._direction.update(0.0, 1.0, self._gradient, stream)
         self._solution.update(0.0, 0.0, self._gradient, stream)  # zero, or NaN for data that hold one
@@ -257,7 +268,8 @@ class LeastSquares(Operator):
         parts = 2 * self.source.parts + 3 * self.target.parts
         parts += 0 if self.objective.weights is None else self.source.size
         parts += 0 if self.objective.prior is None else self.target.parts + 2 * self.target.size
-        return 8 * maps * parts + Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
+        transforms = Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
+        return tables.backend.real_bytes * maps * parts + transforms
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         return sum(
@@ -271,7 +283,7 @@ class LeastSquares(Operator):
     def _solve(self, descent: _Descent, stream: int) -> None:
         descent.start(len(self.outcome.residuals), stream)
         data, first_slope, count = descent.misfit, descent.slope, 0
-        bound, floor = self.tolerance**2, _ROUNDING**2
+        bound, floor = self.tolerance**2, _ROUNDING[self.problem.single] ** 2
 
         def unfinished() -> Flags:
             # Data that fit exactly must go on to a small misfit, though their slope gets small sooner.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from numbasht._backends.base import Launch
 from numbasht._checks import integer
-from numbasht._geometry.problem import Space
+from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
 from numbasht.kernels import pixels
 from numbasht.kernels.binding import Parameter
@@ -23,12 +23,8 @@ class Marks(Light):
     in_place = True
 
     @classmethod
-    def checked(cls, size: Any) -> Marks:
-        return cls(integer("size", size, 1))
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return asdict(self)
+    def checked(cls, size: Any, precision: Any = "double") -> Marks:
+        return cls(integer("size", size, 1), single=in_single(precision))
 
     @cached_property
     def source(self) -> Space:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from numbasht._backends.base import Launch
 from numbasht._checks import MAX_NSIDE, flag, integer
-from numbasht._geometry.problem import Space
+from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
 from numbasht.kernels import pixel_weights
 
@@ -23,15 +23,11 @@ class PixelWeights(Light):
     skips_unseen = True
 
     @classmethod
-    def checked(cls, nside: Any, nest: Any) -> PixelWeights:
+    def checked(cls, nside: Any, nest: Any, precision: Any = "double") -> PixelWeights:
         nside, nest = integer("nside", nside, 1, MAX_NSIDE), flag("nest", nest)
         if nest and nside & (nside - 1):
             raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
-        return cls(nside, nest)
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return asdict(self)
+        return cls(nside, nest, single=in_single(precision))
 
     @cached_property
     def source(self) -> Space:

@@ -12,16 +12,19 @@ from numbasht.kernels.records import Numbers, numbers
 def launches_between(operator: Operator, tables: Tables, ends: Ends) -> list[Launch]:
     """The operator's launches, for ends in either precision."""
     backend = tables.backend
-    if not (backend.single and operator.narrows):
+    if not backend.single:
         return operator.launches(tables, ends)
     before: list[Launch] = []
     after: list[Launch] = []
+    names: list[str] = []  # both directions share the copies, but two arrays of one call may share a name
 
     def own(end: Numbers, space: Space, maps: int, copies: list[Launch]) -> Numbers:
         """As these kernels take it: float32 is their `Reals`."""
         if end.single:
             return numbers(end.singles)
-        copy = numbers(backend.workspace(f"{space.name} in single", 4 * space.parts * maps), single=True)
+        names.append(space.name)
+        name = f"{space.name} in single {names.count(space.name)}"
+        copy = numbers(backend.workspace(name, 4 * space.parts * maps), single=True)
         copies.append(
             converter(backend, *((end, copy) if copies is before else (copy, end)), space.parts, maps)
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._checks import MAX_L, choice, flag, integer
-from numbasht._geometry.problem import Space
+from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
 from numbasht.kernels import philox, products
 from numbasht.kernels.products import Table, Weights
@@ -60,6 +60,7 @@ class Product(Light):
         complex_matrix: Any = False,
         storage: Any = "complex",
         in_place: Any = False,
+        precision: Any = "double",
     ) -> Product:
         storage, weights = choice("storage", storage, _STORAGES), choice("weights", weights, tuple(_WEIGHTS))
         roles = _ROLES[:2] if storage == "key" else _ROLES
@@ -71,13 +72,8 @@ class Product(Light):
         if flag("in_place", in_place) and (given, wanted, storage) != ("right", "left", "complex"):
             raise ValueError(f"in_place must go from complex right to left; got {given!r} to {wanted!r}")
         sizes = L, mmax, fields, pairs, degrees
-        return cls(
-            given, wanted, weights, *sizes, flag("complex_matrix", complex_matrix), storage, bool(in_place)
-        )
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return asdict(self)
+        form = flag("complex_matrix", complex_matrix), storage, bool(in_place)
+        return cls(given, wanted, weights, *sizes, *form, single=in_single(precision))
 
     @property
     def _size(self) -> int:
@@ -124,9 +120,8 @@ class Product(Light):
         """Of the partial sums, and of a key's numbers if the target cannot hold them."""
         if self.wanted != "matrix":
             return 0, 0
-        return 8 * self.target.parts * self._slabs * maps, 8 * self.source.parts * maps * (
-            self.storage == "key"
-        )
+        width = maps * (4 if self.single else 8)
+        return width * self.target.parts * self._slabs, width * self.source.parts * (self.storage == "key")
 
     def workspace_bytes(self, tables: Tables, maps: int) -> int:
         return sum(self._buffer_bytes(maps))

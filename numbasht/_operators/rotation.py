@@ -47,12 +47,21 @@ class Rotation(Operator):
     in_place: bool = False
 
     @classmethod
-    def checked(cls, L: Any, layout: Any = "2d", backwards: Any = False, in_place: Any = False) -> Rotation:
-        return cls(make_problem(L, layout=layout), flag("backwards", backwards), flag("in_place", in_place))
+    def checked(
+        cls,
+        L: Any,
+        layout: Any = "2d",
+        backwards: Any = False,
+        in_place: Any = False,
+        precision: Any = "double",
+    ) -> Rotation:
+        problem = make_problem(L, layout=layout, precision=precision)
+        return cls(problem, flag("backwards", backwards), flag("in_place", in_place))
 
     @property
     def arguments(self) -> dict[str, Any]:
         own = {"L": self.problem.L, "layout": self.problem.arguments["layout"], "backwards": self.backwards}
+        own |= {"precision": "single"} if self.problem.single else {}
         return own | ({"in_place": True} if self.in_place else {})
 
     @cached_property
@@ -69,29 +78,35 @@ class Rotation(Operator):
 
     @property
     def tables_key(self) -> Hashable:
-        return self.name, self.problem.L
+        return self.name, self.problem.L, self.problem.single
 
     def make_tables(self, backend: Backend) -> RotationTables:
         return RotationTables(self.problem.L, backend)
 
-    def _terms_bytes(self, maps: int) -> int:
-        return 8 * self.problem.L * (self.problem.L + 1) * self.problem.signs * maps
+    def _terms_bytes(self, backend: Backend, maps: int) -> int:
+        return backend.real_bytes * self.problem.L * (self.problem.L + 1) * self.problem.signs * maps
 
     def workspace_bytes(self, tables: RotationTables, maps: int) -> int:
-        return 2 * self._terms_bytes(maps) + 16 * rotation.TURNS * maps
+        return 2 * self._terms_bytes(tables.backend, maps) + 16 * rotation.TURNS * maps
 
     def launches(self, tables: RotationTables, ends: Ends) -> list[Launch]:
         (source, target, maps, (angles,)), backend = ends, tables.backend
         L, signs = self.problem.L, self.problem.signs
-        turns = backend.workspace("turns", 16 * rotation.TURNS * maps)
+        turns = rotation.Turns(
+            *(backend.workspace(name, 8 * rotation.TURNS * maps) for name in ("ticks", "rests"))
+        )
         terms, spare = (
-            rotation.Terms(backend.workspace(name, self._terms_bytes(maps)), tables.ratios, L)
+            rotation.Terms(backend.workspace(name, self._terms_bytes(backend, maps)), tables.ratios, L)
             for name in ("terms", "spare terms")
         )
         reduction = rotation.Reduction(angles, turns, self.backwards)
         own = terms, turns, self.problem.packed, self.backwards
         return [
-            backend.each(rotation.reduce_angles, reduction, (rotation.TURNS, 1, maps)),
+            backend.each(
+                rotation.round_angles if backend.single else rotation.reduce_angles,
+                reduction,
+                (rotation.TURNS, 1, maps),
+            ),
             backend.each(rotation.to_terms, rotation.Conversion(source, *own), (L, L, maps)),
             backend.quarter_turn(rotation.QuarterTurn(terms, spare, turns, 1, signs, maps * signs)),
             backend.quarter_turn(rotation.QuarterTurn(spare, terms, turns, 2, signs, maps * signs)),

@@ -13,7 +13,7 @@ from numbasht._backends.base import Backend
 from numbasht._checks import warn
 from numbasht._geometry.problem import Space
 from numbasht._runtime.program import FORMS, Form, Place
-from numbasht._runtime.strided import gatherer, gathers_in_single
+from numbasht._runtime.strided import copies_in_single, gatherer
 
 _SMALL_BYTES = 1 << 18
 
@@ -65,11 +65,8 @@ def _converter(backend: Backend, space: Space, values: Any, batch: tuple[int, ..
 
 def _on_host(backend: Backend, space: Space, values: Any) -> Input:
     dtype = values.dtype if isinstance(values, np.ndarray) else torch_dtype(values)
-    batch, single, on_gpu = (
-        space.batch_of(tuple(values.shape)),
-        dtype.char in "fF",
-        backend.ordinal is not None,
-    )
+    batch, on_gpu = space.batch_of(tuple(values.shape)), backend.ordinal is not None
+    single = dtype.char in "fF" or copies_in_single(backend, dtype)
     if (
         type(values) is np.ndarray
         and dtype == space.dtype(single)
@@ -96,11 +93,9 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
 
 def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
     """Its place and form, and what keeps its memory. It may lie on the host even if the source does not."""
-    is_small = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES
-    if is_small and array.shape == space.shape and array.dtype == space.dtype(False):
-        return array.astype(space.dtype(backend.single), copy=False).tobytes(), FORMS[
-            backend.single, True, True
-        ]
+    is_small, dtype = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES, space.dtype(backend.single)
+    if is_small and array.shape == space.shape and array.dtype in (space.dtype(False), dtype):
+        return array.astype(dtype, copy=False).tobytes(), FORMS[backend.single, True, True]
     own = prepared(backend, space, array, device_library(array))
     if own.batch not in ((), batch):
         raise ValueError(f"{space.name} must have no batch axes, or those of the input, {batch}")
@@ -123,6 +118,6 @@ def prepared(backend: Backend, space: Space, array: Any, library: Library | None
     if backend.ordinal is None or (0 not in shape and library.ordinal(array) != backend.ordinal):
         check_gpu(space, backend, None if 0 in shape else library.ordinal(array))
     if dtype != space.dtype(single) or strides or negated or conjugated or address % dtype.itemsize:
-        form = FORMS[gathers_in_single(backend, view), True, not batch]
+        form = FORMS[copies_in_single(backend, dtype), True, not batch]
         return Input(gatherer(backend, space, view), form, batch, single, array)
     return Input(address, FORMS[single, False, not batch], batch, single, array)

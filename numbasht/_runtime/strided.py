@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -51,8 +52,9 @@ def may_overlap(first: View, second: View) -> bool:
     return low < other_high and other_low < high and 0 not in first.shape and 0 not in second.shape
 
 
-def gathers_in_single(backend: Backend, view: View) -> bool:
-    return backend.single and view.dtype.char not in "dD"
+def copies_in_single(backend: Backend, dtype: np.dtype[Any]) -> bool:
+    """The precision to which an input is converted, where it cannot be read as it lies."""
+    return backend.single and dtype.char not in "dD"
 
 
 def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
@@ -77,7 +79,7 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
     lowest = Memory(_extent(view)[0], 0)
     sign = -1.0 if view.negated else 1.0
     source = lowest, lowest, lowest, view.address - lowest.address, sizes, strides
-    double = not gathers_in_single(backend, view)
+    double = not copies_in_single(backend, dtype)
     form = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
 
     def gather(target: Memory, first: int, maps: int, stream: int) -> None:

@@ -9,10 +9,12 @@ import numpy as np
 
 from numbasht._arrays import memory
 from numbasht._arrays.holes import masked_entries
-from numbasht._arrays.namespace import Array, as_double, constant, device_of, join, namespace, zeros
+from numbasht._arrays.namespace import Array, constant, device_of, in_precision, join, namespace, zeros
+from numbasht._frameworks.rules import is_single
 from numbasht._operators.base import FORWARD
 from numbasht._operators.objective import check_weights
 from numbasht._plan import Plan
+from numbasht._runtime.call import DTYPES
 from numbasht._runtime.selection import placement_of
 from numbasht.healpy._arguments import bound, real, truth
 from numbasht.healpy._fields import (
@@ -39,6 +41,7 @@ def analysis_setting(
     mmax: Any,
     nest: Any,
     method: Any,
+    precision: Any,
     iterations: Any = 0,
     use_weights: Any = False,
     use_pixel_weights: Any = False,
@@ -51,10 +54,14 @@ def analysis_setting(
             raise ValueError("use_weights=True needs use_pixel_weights=False, as each replaces the other")
         iterations = 0
     nside = nside_of(name, maps)
-    setting = make_setting(nside, to_analyse(nside, lmax, mmax), nest, method, iterations, use_weights)
+    setting = make_setting(
+        nside, to_analyse(nside, lmax, mmax), nest, method, precision, iterations, use_weights
+    )
     if type(gal_cut) is not int or gal_cut:
         setting = setting._replace(cut=rings_to_cut(gal_cut, nside))
-    return setting._replace(weights=pixel_weights(nside, datapath, setting.method)) if by_pixel else setting
+    if by_pixel:
+        setting = setting._replace(weights=pixel_weights(nside, datapath, setting.method, setting.single))
+    return setting
 
 
 def map2alm(
@@ -71,6 +78,7 @@ def map2alm(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Analyse HEALPix maps into coefficients. UNSEEN and masked pixels count as zero.
 
@@ -99,6 +107,9 @@ def map2alm(
         Whether the maps are in NESTED order.
     method : {"auto", "cuda", "cpu"}
         "auto" runs a device array on its own GPU, and a host array on a GPU where one is usable and pays.
+    precision : {"double", "single"}
+        That of the arithmetic and of the results. "single" gives complex64 coefficients and float32 maps and
+        spectra, with a relative error of about 1e-5 or less. On most GPUs it is many times as fast.
 
     Returns
     -------
@@ -115,7 +126,18 @@ def map2alm(
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
     setting = analysis_setting(
-        "maps", fields, lmax, mmax, nest, method, iter, use_weights, use_pixel_weights, datapath, gal_cut
+        "maps",
+        fields,
+        lmax,
+        mmax,
+        nest,
+        method,
+        precision,
+        iter,
+        use_weights,
+        use_pixel_weights,
+        datapath,
+        gal_cut,
     )
     return without_lone_field(
         placed_once(setting, partial(transform_fields, setting, FORWARD, polarised=polarised), fields)
@@ -131,6 +153,7 @@ def map2alm_spin(
     iter: int = 0,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Analyse the real and imaginary parts of a spin field into gradient and curl coefficients.
 
@@ -150,17 +173,26 @@ def map2alm_spin(
     (45,)
     """
     fields, _ = as_fields("maps", maps)
-    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, iter)
+    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, precision, iter)
     spin = checked_spin("maps", fields, spin, setting.triangle)
     return as_list(placed_once(setting, partial(transform_pair, setting, FORWARD, spin=spin), fields))
 
 
-def _squared_norms(maps: Array, weights: Array | None) -> np.ndarray[Any, Any]:
-    """Of each field's seen pixels, on the host."""
-    with device_of(maps):
-        weights = 1 if weights is None else as_double(alike("weights", weights, maps))
-        seen = namespace(maps).where(unseen(maps) | (weights == 0), 0, as_double(maps).real)
-        return np.reshape((weights * seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
+def _in_unit_range(skies: Array) -> Array:
+    largest = (xp := namespace(skies)).amax(abs(skies), (-2, -1), keepdims=True)
+    return skies / xp.where(largest == 0, 1, largest)
+
+
+def _squared_norms(maps: Array, weights: Array | None, single: bool) -> np.ndarray[Any, Any]:
+    """Of each field's seen pixels, on the host. Each sky has a unit of its own, so that none overflows."""
+    with device_of(maps), np.errstate(invalid="ignore"):
+        xp, holes, values = namespace(maps), unseen(maps), in_precision(maps, single).real
+        if weights is not None:
+            weights = in_precision(alike("weights", weights, maps), single and is_single(weights))
+            roots = in_precision(_in_unit_range(xp.atleast_2d(weights)) ** 0.5, single)
+            holes, values = holes | (roots == 0), values * roots
+        seen = _in_unit_range(xp.where(holes, 0, values))
+        return np.reshape((seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
 
 
 def map2alm_lsq(
@@ -174,12 +206,13 @@ def map2alm_lsq(
     weights: Any = None,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> tuple[Any, Any, int]:
     """Find the coefficients that minimise ``norm(maps - alm2map(alms))``, by conjugate gradients.
 
     Unlike the refinements of `map2alm`, this converges at any `lmax`. It stops when the relative residual,
-    or that of the normal equations, falls below `tol`, and warns if `maxiter` iterations are too few. The
-    other parameters are those of `map2alm`.
+    or that of the normal equations, falls below `tol`, and warns if `maxiter` iterations are too few. In
+    single precision, a `tol` below 1e-5 counts as 1e-5. The other parameters are those of `map2alm`.
 
     Parameters
     ----------
@@ -204,18 +237,26 @@ def map2alm_lsq(
     """
     fields, _ = as_fields("maps", maps)
     polarised = is_polarised("maps", fields, pol)
-    setting = analysis_setting("maps", fields, lmax, None, nest, method)
+    setting = analysis_setting("maps", fields, lmax, None, nest, method, precision)
     lmax, mmax = requested(setting.triangle.lmax, mmax, 0)
     tol, maxiter = real("tol", tol), fields.shape[-1] if maxiter is None else bound("maxiter", maxiter, 1)
-    nest, method, library = setting.nest, setting.method, memory.device_library(fields)
+    nest, method, single, library = (
+        setting.nest,
+        setting.method,
+        setting.single,
+        memory.device_library(fields),
+    )
     device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
     options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
+    options |= {"dtype": DTYPES[single], "precision": precision}
     if weights is not None:
         check_weights(weights := as_array("weights", weights), tuple(fields.shape))
-    norms = _squared_norms(fields, weights)  # first, so that its temporaries are gone before a plan is made
+    norms = _squared_norms(
+        fields, weights, single
+    )  # first, so that its temporaries are gone before a plan is made
     if (masked := masked_entries("maps", maps)) is not None:  # `as_fields` has made them zeros
         with device_of(fields):
-            fields = namespace(fields).where(constant(masked, fields), UNSEEN, as_double(fields))
+            fields = namespace(fields).where(constant(masked, fields), UNSEEN, in_precision(fields, single))
     by_field = weights is not None and weights.ndim > 1 and weights.shape[-2] > 1
     parts: list[Array] = []
     residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
@@ -223,7 +264,7 @@ def map2alm_lsq(
         if spin > lmax:
             parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))
             continue
-        plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, dtype=np.float64, **options)
+        plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, **options)
         own_weights = weights[..., chosen, :] if by_field else weights
         solution = plan.solve(fields[..., chosen, :], weights=own_weights, tol=tol, maxiter=maxiter)
         parts.append(solution.flm)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, as_double, constant, device_of, join, take
+from numbasht._arrays.namespace import Array, as_complex, constant, device_of, join, take
 from numbasht.healpy._fields import alike, as_fields, first_foreign, is_nested, resized
 from numbasht.healpy._triangle import Triangle, held_by
 
@@ -33,7 +33,7 @@ def _is_ragged(value: Any) -> bool:
 
 def _padded(name: str, value: Any, lmax: Any, mmax: Any) -> tuple[Array, Triangle, Form]:
     beside = first_foreign(list(value))
-    sets = [as_double(alike(name, item, beside), is_complex=True) for item in value]
+    sets = [as_complex(name, alike(name, item, beside)) for item in value]
     if any(alm.ndim != 1 for alm in sets):
         raise ValueError(f"{name} must be a list of 1-D arrays; got {[tuple(alm.shape) for alm in sets]}")
     triangles = [held_by(name, alm, lmax, mmax) for alm in sets]

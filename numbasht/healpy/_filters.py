@@ -17,13 +17,19 @@ from numbasht.healpy._windows import as_window, beam
 
 
 def apply_window(
-    original: Any, fields: Array, form: Form, triangle: Triangle, window: Array, inplace: bool
+    original: Any,
+    fields: Array,
+    form: Form,
+    triangle: Triangle,
+    window: Array,
+    inplace: bool,
+    single: bool = False,
 ) -> Any:
     """To the `fields` of the caller's `original`."""
-    if inplace and _in_place.can_overwrite(original, fields, window):
-        filtered(fields, triangle, window, in_place=True)
+    if inplace and _in_place.can_overwrite(original, fields, single, window):
+        filtered(fields, triangle, window, single, in_place=True)
         return original
-    result = as_given(filtered(fields, triangle, window), form)
+    result = as_given(filtered(fields, triangle, window, single), form)
     return original if inplace and _in_place.write_back(original, result) else result
 
 

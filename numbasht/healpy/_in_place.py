@@ -54,7 +54,7 @@ def write_back(target: Any, result: Array) -> bool:
     return bool(target.dtype.itemsize >= 16)
 
 
-def can_overwrite(original: Any, fields: Array, *operands: Array) -> bool:
+def can_overwrite(original: Any, fields: Array, single: bool, *operands: Array) -> bool:
     """Whether `fields` is the memory of the caller's `original`, in the form that kernels write."""
     if not (type(original) is np.ndarray or memory.is_cupy(original) or memory.is_tensor(original)):
         return False
@@ -62,5 +62,5 @@ def can_overwrite(original: Any, fields: Array, *operands: Array) -> bool:
         return False
     library = memory.device_library(fields)
     own, theirs = map(library.view if library else memory.host_view, (fields, original))
-    is_plain = own.strides is None and not (own.negated or own.conjugated or own.address % 16)
-    return is_plain and own.dtype == complex and theirs.writable and own.address == theirs.address
+    is_plain = own.strides is None and not (own.negated or own.conjugated or own.address % own.dtype.itemsize)
+    return is_plain and own.dtype == "DF"[single] and theirs.writable and own.address == theirs.address

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import narrowed_if
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.grids import RingGrid, Tabulated
 from numbasht._geometry.problem import make_problem
@@ -107,13 +108,13 @@ def computed(nside: int, placement: str) -> Floats:
 
 
 @lru_cache(4)
-def _kept(nside: int, placement: str) -> Floats:
-    return kept(f"pixel-weights-1-nside-{nside}", lambda: computed(nside, placement))
+def _kept(nside: int, placement: str, single: bool) -> Floats:
+    return narrowed_if(single, kept(f"pixel-weights-1-nside-{nside}", lambda: computed(nside, placement)))
 
 
 @constant_when_compiled
-def pixel_weights(nside: int, datapath: Any, method: str) -> Floats:
+def pixel_weights(nside: int, datapath: Any, method: str, single: bool = False) -> Floats:
     """w for each orbit, in the order of `kernels/pixel_weights.py`. Later calls share the array."""
     name = f"full_weights/healpix_full_weights_nside_{nside:04d}.fits"
     table = published(datapath, name, (1, first_orbit(nside, 2 * nside + 1)))
-    return _kept(nside, placement_of(method)) if table is None else table[0]
+    return _kept(nside, placement_of(method), single) if table is None else narrowed_if(single, table[0])

@@ -16,7 +16,7 @@ from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import is_concrete
-from numbasht._geometry.problem import Problem, make_problem
+from numbasht._geometry.problem import PRECISIONS, Problem, make_problem
 from numbasht._runtime import selection
 from numbasht._runtime.crossing import crossing
 from numbasht.healpy._transforms import Setting
@@ -25,8 +25,8 @@ _WORTH_STAYING = 2 << 20  # bytes of maps, below which a further copy costs less
 
 
 @lru_cache(64)
-def _problem(lmax: int, nside: int) -> Problem:
-    return make_problem(lmax + 1, 0, nside, "healpix", layout="packed")
+def _problem(lmax: int, nside: int, single: bool) -> Problem:
+    return make_problem(lmax + 1, 0, nside, "healpix", layout="packed", precision=PRECISIONS[single])
 
 
 def _gpu_for(setting: Setting, maps: int) -> int | None:
@@ -36,7 +36,7 @@ def _gpu_for(setting: Setting, maps: int) -> int | None:
     ):  # below that, polarisation is only filled with zeros
         return None
     placement = selection.placement_of(setting.method)
-    pays = placement != "auto" or selection.gpu_pays(_problem(lmax, nside), maps)
+    pays = placement != "auto" or selection.gpu_pays(_problem(lmax, nside, setting.single), maps)
     return selection.choose_ordinal(placement, None) if pays else None
 
 

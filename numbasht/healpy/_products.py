@@ -5,22 +5,23 @@ from __future__ import annotations
 from functools import lru_cache, partial
 from typing import Any
 
-from numbasht._arrays.namespace import Array, device_of, namespace
+from numbasht._arrays.namespace import Array, device_of, namespace, narrowed_if
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._runtime.call import Call, checked_call, constant_when_compiled
+from numbasht._geometry.problem import PRECISIONS
+from numbasht._runtime.call import DTYPES, Call, checked_call, constant_when_compiled
 from numbasht.healpy._triangle import Triangle
 
-_kept_call = lru_cache(256)(partial(checked_call, placement="auto", dtype="float64"))
+_kept_call = lru_cache(256)(partial(checked_call, placement="auto"))
 
 
 @constant_when_compiled
-def _call(operator: str, **arguments: Any) -> Call:
-    return _kept_call(operator, **arguments)
+def _call(operator: str, single: bool, **arguments: Any) -> Call:
+    return _kept_call(operator, dtype=DTYPES[single], precision=PRECISIONS[single], **arguments)
 
 
-def _product(triangle: Triangle, **arguments: Any) -> Call:
-    return _call("product", L=triangle.lmax + 1, mmax=triangle.mmax, **arguments)
+def _product(triangle: Triangle, single: bool, **arguments: Any) -> Call:
+    return _call("product", single, L=triangle.lmax + 1, mmax=triangle.mmax, **arguments)
 
 
 def repeated(values: Array, leading: tuple[int, ...]) -> Array:
@@ -31,29 +32,35 @@ def repeated(values: Array, leading: tuple[int, ...]) -> Array:
         return namespace(values).broadcast_to(values, (*leading, values.shape[-1])) + 0.0  # a plain array
 
 
-def filtered(alms: Array, triangle: Triangle, window: Array, in_place: bool = False) -> Array:
+def filtered(alms: Array, triangle: Triangle, window: Array, single: bool, in_place: bool = False) -> Array:
     """Times ``window[..., l]``, whose leading axes broadcast to those of `alms`."""
     fields = alms.shape[-2]
-    window = repeated(window, tuple(alms.shape[:-1]) if window.ndim > 2 else (fields,))
+    window = repeated(narrowed_if(single, window), tuple(alms.shape[:-1]) if window.ndim > 2 else (fields,))
     form = {
         "fields": fields,
         "pairs": fields,
         "degrees": triangle.lmax + 1,
         "complex_matrix": has_complex_dtype(window),
     }
-    call = _product(triangle, given="right", wanted="left", weights="filter", in_place=in_place, **form)
+    call = _product(
+        triangle, single, given="right", wanted="left", weights="filter", in_place=in_place, **form
+    )
     return dispatch(call, alms, window, into=alms if in_place else None)
 
 
-def cross_spectra(first: Array, second: Array, triangle: Triangle, count: int, degrees: int) -> Array:
+def cross_spectra(
+    first: Array, second: Array, triangle: Triangle, count: int, degrees: int, single: bool
+) -> Array:
     """The first `count` by diagonals."""
     form = {"fields": first.shape[-2], "pairs": count, "degrees": degrees}
     return dispatch(
-        _product(triangle, given="right", wanted="matrix", weights="spectrum", **form), first, second
+        _product(triangle, single, given="right", wanted="matrix", weights="spectrum", **form), first, second
     )
 
 
-def coloured(source: Array, operand: Array, triangle: Triangle, fields: int, storage: str) -> Array:
+def coloured(
+    source: Array, operand: Array, triangle: Triangle, fields: int, storage: str, single: bool
+) -> Array:
     """Normal numbers times a lower factor ``[..., pair, l]``.
 
     For a key the factor is the source. Otherwise the numbers are, and complex ones are coloured in place.
@@ -69,16 +76,23 @@ def coloured(source: Array, operand: Array, triangle: Triangle, fields: int, sto
         "complex_matrix": has_complex_dtype(factor),
     }
     call = _product(
-        triangle, given=given, wanted="left", weights="noise", storage=storage, in_place=in_place, **form
+        triangle,
+        single,
+        given=given,
+        wanted="left",
+        weights="noise",
+        storage=storage,
+        in_place=in_place,
+        **form,
     )
     return dispatch(call, source, operand, into=source if in_place else None)
 
 
-def weighted(maps: Array, weights: Array, nside: int, nest: bool) -> Array:
+def weighted(maps: Array, weights: Array, nside: int, nest: bool, single: bool) -> Array:
     """Times the pixel weights, with UNSEEN as zero."""
-    return dispatch(_call("pixel_weights", nside=nside, nest=nest), maps, weights)
+    return dispatch(_call("pixel_weights", single, nside=nside, nest=nest), maps, weights)
 
 
-def mark_unseen(maps: Array, original: Array) -> None:
+def mark_unseen(maps: Array, original: Array, single: bool) -> None:
     """In concrete `maps` of numbasht's own, wherever `original` is UNSEEN."""
-    dispatch(_call("marks", size=maps.shape[-1]), maps, original, into=maps)
+    dispatch(_call("marks", single, size=maps.shape[-1]), maps, original, into=maps)

@@ -125,6 +125,7 @@ def harmonic_ud_grade(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Resample HEALPix maps by way of their coefficients, exchanging one beam and pixel window for another.
 
@@ -149,7 +150,7 @@ def harmonic_ud_grade(
     beam_window_in, beam_window_out : array, optional
         They replace the Gaussians: ``(degrees,)``, or with columns for temperature and polarisation.
     dtype : optional
-        Of the result, in place of float64.
+        Of the result, in place of that of `precision`.
     input_type : {"map", "alm"}
 
     Returns
@@ -173,7 +174,7 @@ def harmonic_ud_grade(
     nside_in, nside_out = checked_nside("nside_in", nside_in), checked_nside("nside_out", nside_out)
     polarised, dtype = is_polarised("map_in", fields, pol), _checked_dtype(dtype, fields)
     lmax, mmax = triangle = to_analyse(min(nside_in, nside_out), lmax, mmax)
-    synthesis = make_setting(nside_out, triangle, nest, method)
+    synthesis = make_setting(nside_out, triangle, nest, method, precision)
     fwhm_out = _FWHM_AT_NSIDE_1 / nside_out if fwhm_out is None else fwhm_out
     window = times(
         _beam("out", fwhm_out, beam_window_out, fields, lmax, polarised),
@@ -184,7 +185,7 @@ def harmonic_ud_grade(
         window = times(window, for_fields(ratio, polarised))
     if from_maps:
         options = 3 if iter is None else iter, use_weights, use_pixel_weights, datapath
-        first = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
+        first = analysis_setting("map_in", fields, lmax, mmax, nest, method, precision, *options)
     else:
         first, fields = synthesis, refitted(fields, held, triangle)
 

@@ -13,13 +13,15 @@ from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._checks import choice, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._runtime.call import cached_call
+from numbasht._geometry.problem import PRECISIONS, in_single
+from numbasht._runtime.call import DTYPES, cached_call
 from numbasht._runtime.selection import METHODS
 from numbasht.healpy._arguments import real
 from numbasht.healpy._coefficients import as_given, read_alms
 from numbasht.healpy._fields import as_array, is_nested
 from numbasht.healpy._in_place import can_overwrite, write_back
 from numbasht.healpy._triangle import Triangle
+from numbasht.kernels.angles import in_two_singles
 
 _ORTHOGONAL = 2e-3  # wide enough for a matrix printed with three decimals
 
@@ -56,14 +58,18 @@ def euler_angles(matrix: Any) -> tuple[float, float, float]:
 
 
 def turner(
-    triangle: Triangle, angles: tuple[float, float, float], method: Any, in_place: bool = False
+    triangle: Triangle, angles: tuple[float, float, float], method: Any, single: bool, in_place: bool = False
 ) -> Callable[[Array], Array]:
     """The rotation of coefficients by (phi, theta, psi), once all is checked."""
     lmax, mmax = triangle
     if mmax != lmax:
         raise ValueError(f"mmax must equal lmax={lmax}, as a rotation mixes all orders; got {mmax}")
-    method, operand = choice("method", method, METHODS), np.array([(each, 0.0) for each in angles])
-    call = cached_call("rotation", method, dtype="float64", L=lmax + 1, layout="packed", in_place=in_place)
+    if single:
+        operand = np.array([in_two_singles(math.atan2(math.sin(a), math.cos(a))) for a in angles], np.float32)
+    else:
+        operand = np.array([(each, 0.0) for each in angles])
+    options = {"dtype": DTYPES[single], "precision": PRECISIONS[single], "in_place": in_place}
+    call = cached_call("rotation", choice("method", method, METHODS), L=lmax + 1, layout="packed", **options)
     return lambda fields: dispatch(call, fields, operand, into=fields if in_place else None)
 
 
@@ -77,6 +83,7 @@ def rotate_alm(
     mmax: int | None = None,
     *,
     method: str = "auto",
+    precision: str = "double",
 ) -> None:
     """Rotate coefficients in place: by `psi` about z, by `theta` about y, and then by `phi` about z.
 
@@ -93,6 +100,8 @@ def rotate_alm(
         They describe `alm`. A rotation mixes all orders, so `mmax` must equal `lmax`.
     method : {"auto", "cuda", "cpu"}
         As for `numbasht.forward`.
+    precision : {"double", "single"}
+        That of the arithmetic. `alm` keeps its dtype.
 
     Examples
     --------
@@ -109,18 +118,20 @@ def rotate_alm(
     )
     _check_writable(alm)
     fields, triangle, form = read_alms("alm", alm, lmax, mmax)
-    in_place = can_overwrite(alm, fields)
-    rotated = turner(triangle, angles, method, in_place)(fields)
+    in_place = can_overwrite(alm, fields, single := in_single(precision))
+    rotated = turner(triangle, angles, method, single, in_place)(fields)
     if not in_place:
         write_back(alm, as_given(rotated, form))
 
 
-def rotated_copy(alm: Any, matrix: Any, lmax: Any, mmax: Any, method: Any) -> Any:
+def rotated_copy(alm: Any, matrix: Any, lmax: Any, mmax: Any, method: Any, precision: Any) -> Any:
     """In the form of `alm`: a list gives a list, and NumPy's subclasses keep their unit or mask."""
     if is_nested(alm):
-        return [rotated_copy(each, matrix, lmax, mmax, method) for each in alm]
+        return [rotated_copy(each, matrix, lmax, mmax, method, precision) for each in alm]
+    single = in_single(precision)
     if isinstance(alm, np.ndarray) and type(alm) is not np.ndarray:
-        rotate_alm(copy := alm.astype(complex), matrix=matrix, lmax=lmax, mmax=mmax, method=method)
+        copy = alm.astype("DF"[single])
+        rotate_alm(copy, matrix=matrix, lmax=lmax, mmax=mmax, method=method, precision=precision)
         return copy
     fields, triangle, form = read_alms("alm", alm, lmax, mmax)
-    return as_given(turner(triangle, euler_angles(matrix), method)(fields), form)
+    return as_given(turner(triangle, euler_angles(matrix), method, single)(fields), form)

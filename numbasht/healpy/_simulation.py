@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, constant, device_of, namespace
+from numbasht._arrays.namespace import Array, constant, device_of, namespace, narrowed_if
 from numbasht._operators.base import INVERSE
 from numbasht.healpy._arguments import truth, whole
 from numbasht.healpy._covariance import Covariance, by_diagonals, read_covariance
@@ -26,22 +26,31 @@ def _batch_shape(batch: Any) -> tuple[int, ...]:
 
 
 def _draw(
-    covariance: Covariance, factor: Array, triangle: Triangle, rng: Any, batch: Any, in_place: bool = False
+    covariance: Covariance,
+    factor: Array,
+    triangle: Triangle,
+    rng: Any,
+    batch: Any,
+    single: bool,
+    in_place: bool = False,
 ) -> tuple[Array, Array, str]:
     """The source, operand and storage for `coloured`. The source is on the device where the work is done.
 
-    Drawing `in_place` spares the host an array, but takes longer.
+    Drawing `in_place` spares the host an array, but takes longer. A generator always draws in double
+    precision, since in single it would give another sky.
     """
     shape = *_batch_shape(batch), *covariance.first.shape[:-1]
-    for_each = *shape, factor.shape[-2]
+    for_each, factor = (*shape, factor.shape[-2]), narrowed_if(single, factor)
     if isinstance(rng, Key):
-        return alike("cls", repeated(factor, for_each), covariance.like), key_numbers(rng, shape), "key"
+        numbers = narrowed_if(single, key_numbers(rng, shape))
+        return alike("cls", repeated(factor, for_each), covariance.like), numbers, "key"
     factor, rows = factor if factor.ndim == 2 else repeated(factor, for_each), (*shape, covariance.fields)
     if in_place and is_numpys(rng) and namespace(covariance.like) is np:
         fill_with_normals(normals := new_fields(factor, (*rows, triangle.size), np.dtype(complex)), rng)
         return normals, factor, "complex"
     # Field by field: all the real parts, then all the imaginary parts, which is healpy's order.
     normals = normal_source(rng)((*rows, 2, triangle.size)).reshape(*rows, 2 * triangle.size)
+    normals = narrowed_if(single, normals)
     normals = alike("rng", normals, covariance.like) if namespace(normals) is np else normals
     return normals, factor if namespace(factor) is np else alike("cls", factor, normals), "planar"
 
@@ -101,9 +110,9 @@ def synalm(
     longest = max(spectrum.shape[-1] for spectrum in covariance.spectra.values())
     triangle = requested(lmax, mmax, longest - 1)
     source, operand, storage = _draw(
-        covariance, covariance.cholesky(triangle.lmax + 1), triangle, rng, batch, True
+        covariance, covariance.cholesky(triangle.lmax + 1), triangle, rng, batch, single=False, in_place=True
     )
-    alms = coloured(source, operand, triangle, covariance.fields, storage)
+    alms = coloured(source, operand, triangle, covariance.fields, storage, False)
     return alms[0] if covariance.lone and alms.ndim == 2 else alms
 
 
@@ -124,6 +133,7 @@ def synfast(
     batch: int | tuple[int, ...] | None = None,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Draw Gaussian maps with the given spectra: `synalm` and `alm2map`, with their parameters.
 
@@ -147,16 +157,16 @@ def synfast(
         raise ValueError(f"cls must be of 1 field or of 3, unless pol=False; got {covariance.fields} fields")
     polarised, nside = pol and covariance.fields == 3, whole("nside", nside, 1)
     triangle = requested(lmax, mmax, min(covariance.first.shape[-1], 3 * nside) - 1)
-    setting = make_setting(nside, triangle, nest, method)
+    setting = make_setting(nside, triangle, nest, method, precision)
     fields = covariance.fields
     follows_cls = isinstance(rng, Key) or is_numpys(rng)
     beside = covariance.like if follows_cls else first_foreign(pixwin)
     window = instrument(setting, fields, polarised, pixwin, fwhm, sigma, beside)
     factor = _as_observed(covariance.cholesky(triangle.lmax + 1), fields, window)
-    source, operand, storage = _draw(covariance, factor, triangle, rng, batch)
+    source, operand, storage = _draw(covariance, factor, triangle, rng, batch, setting.single)
 
     def work(source: Array, operand: Array) -> list[Array]:
-        alms = coloured(source, operand, triangle, fields, storage)
+        alms = coloured(source, operand, triangle, fields, storage, setting.single)
         return [transform_fields(setting, INVERSE, alms, polarised), *[alms] * with_alms]
 
     results = placed(setting, work, source, operand)

@@ -10,6 +10,7 @@ import numpy as np
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, constant, device_of, namespace
 from numbasht._frameworks.dispatch import is_concrete
+from numbasht._geometry.problem import in_single
 from numbasht._operators.base import FORWARD, INVERSE, Direction
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._fields import as_fields, is_polarised, nside_of
@@ -22,14 +23,14 @@ from numbasht.healpy._windows import beam
 from numbasht.kernels.pixels import UNSEEN
 
 
-def _marked(maps: Array, fields: Array) -> Array:
+def _marked(maps: Array, fields: Array, single: bool) -> Array:
     if is_instance(maps, "jax", "Array"):
         from numbasht._frameworks.jax_unseen import fill_unseen
 
         return fill_unseen(maps, fields, unseen, UNSEEN)
     if not is_concrete(maps, fields):
         return namespace(maps).where(unseen(fields), UNSEEN, maps)
-    mark_unseen(maps, fields)
+    mark_unseen(maps, fields, single)
     return maps
 
 
@@ -42,10 +43,10 @@ def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | 
     ) -> Array:
         alms = transform(setting, FORWARD, own, spin)
         maps = transform(setting._replace(iterations=0), direction, alms, spin, factors, into)
-        return _marked(maps, own) if each_marks else maps
+        return _marked(maps, own, setting.single) if each_marks else maps
 
     maps = transform_fields(setting, INVERSE, fields, polarised, window, step)
-    return maps if each_marks else _marked(maps, fields)
+    return maps if each_marks else _marked(maps, fields, setting.single)
 
 
 def _masked(maps: Array, mask: np.ndarray[Any, Any]) -> Array:
@@ -72,6 +73,7 @@ def smoothing(
     nest: bool = False,
     *,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Convolve HEALPix maps with a beam: `map2alm`, `smoothalm` and `alm2map`, with their parameters.
 
@@ -93,8 +95,8 @@ def smoothing(
     fields, axes = as_fields("map_in", map_in)
     polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights, datapath)
     lmax, mmax = to_analyse(nside_of("map_in", fields), lmax, mmax)
-    window = beam(fields, lmax, polarised, fwhm, sigma, beam_window)
-    setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, *options)
+    window = beam(fields, lmax, polarised, fwhm, sigma, beam_window, in_single(precision))
+    setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, precision, *options)
     maps = placed_once(setting, lambda own: _smoothed(setting, own, polarised, window), fields, window)
     if (mask := own_mask(map_in)) is not None:
         maps = _masked(maps, mask)

@@ -15,11 +15,13 @@ from numbasht.healpy._transforms import transform_fields
 from numbasht.healpy._triangle import Triangle, held_by
 
 
-def _spectra(first: Array, second: Array, triangle: Triangle, lmax_out: int, nspec: int | None) -> Array:
+def _spectra(
+    first: Array, second: Array, triangle: Triangle, lmax_out: int, nspec: int | None, single: bool
+) -> Array:
     """For `nspec` 0 there is still one, as an operator's result cannot be empty."""
     count = first.shape[-2] * (first.shape[-2] + 1) // 2
     count = count if nspec is None else max(1, min(nspec, count))
-    return cross_spectra(first, second, triangle, count, min(lmax_out, triangle.lmax) + 1)
+    return cross_spectra(first, second, triangle, count, min(lmax_out, triangle.lmax) + 1, single)
 
 
 def _shaped(spectra: Array, nspec: int | None, lone: bool) -> Array:
@@ -76,7 +78,7 @@ def alm2cl(
     triangle = held_by("alms1", first, lmax, mmax)
     lmax_out = triangle.lmax if lmax_out is None else whole("lmax_out", lmax_out, 0)
     count = _spectrum_count(nspec, axes == 1)
-    return _shaped(_spectra(first, second, triangle, lmax_out, count), count, axes == 1)
+    return _shaped(_spectra(first, second, triangle, lmax_out, count, False), count, axes == 1)
 
 
 def anafast(
@@ -95,6 +97,7 @@ def anafast(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """The spectra of a map, or its cross spectra with `map2`: `map2alm` and `alm2cl`, with their parameters.
 
@@ -126,14 +129,19 @@ def anafast(
     polarised, with_alms = is_polarised("map1", first, pol), truth("alm", alm)
     lone = tuple(first.shape[:-1]) == (1,)
     count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights, datapath, gal_cut)
-    settings = [analysis_setting(name, maps[name], lmax, mmax, nest, method, *options) for name in maps]
+    settings = [
+        analysis_setting(name, maps[name], lmax, mmax, nest, method, precision, *options) for name in maps
+    ]
     triangle = settings[0].triangle
 
     def work(*skies: Array) -> list[Array]:
         alms = [
             transform_fields(own, FORWARD, sky, polarised) for own, sky in zip(settings, skies, strict=True)
         ]
-        return [_spectra(alms[0], alms[-1], triangle, triangle.lmax, count), *alms * with_alms]
+        return [
+            _spectra(alms[0], alms[-1], triangle, triangle.lmax, count, settings[0].single),
+            *alms * with_alms,
+        ]
 
     spectra, *alms = placed(settings[0], work, *maps.values())
     spectra = _shaped(spectra, count, lone)

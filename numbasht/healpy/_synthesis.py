@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._frameworks.rules import is_single
 from numbasht._operators.base import INVERSE
 from numbasht.healpy import _in_place
 from numbasht.healpy._arguments import truth
@@ -38,6 +39,7 @@ def alm2map(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Synthesise HEALPix maps. Imaginary parts at m = 0 are ignored, as are E and B below l = 2.
 
@@ -59,7 +61,7 @@ def alm2map(
         Leave the beam and the pixel window multiplied into `alms`. A JAX array is a TypeError.
     verbose
         Accepted for healpy's sake, with no effect.
-    nest, method
+    nest, method, precision
         As for `map2alm`.
 
     Returns
@@ -75,14 +77,14 @@ def alm2map(
     """
     inplace, (fields, triangle, form) = truth("inplace", inplace), read_alms("alms", alms, lmax, mmax)
     polarised = is_polarised("alms", fields, pol)
-    setting = make_setting(nside, triangle, nest, method)
+    setting = make_setting(nside, triangle, nest, method, precision)
     window = instrument(setting, fields.shape[-2], polarised, pixwin, fwhm, sigma, fields)
     inplace = inplace and window is not None and _in_place.wanted("alms", alms, True)
     maps = placed_once(
         setting, lambda own: transform_fields(setting, INVERSE, own, polarised, window), fields, window
     )
     if inplace:
-        apply_window(alms, fields, form, triangle, window, True)
+        apply_window(alms, fields, form, triangle, window, True, setting.single and is_single(fields))
     return maps[0] if form == 1 else maps
 
 
@@ -95,6 +97,7 @@ def alm2map_spin(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Synthesise the real and imaginary parts of a spin field from gradient and curl coefficients.
 
@@ -114,7 +117,7 @@ def alm2map_spin(
     (192,)
     """
     fields, _ = as_fields("alms", alms)
-    setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method)
+    setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method, precision)
     spin = checked_spin("alms", fields, spin, setting.triangle)
     return as_list(placed_once(setting, lambda own: transform_pair(setting, INVERSE, own, spin), fields))
 
@@ -127,6 +130,7 @@ def alm2map_der1(
     *,
     nest: bool = False,
     method: str = "auto",
+    precision: str = "double",
 ) -> Any:
     """Synthesise a scalar field f with its gradient. The parameters are those of `alm2map`.
 
@@ -144,7 +148,7 @@ def alm2map_der1(
     fields, _ = as_fields("alm", alm)
     check_count("alm", fields, 1)
     triangle = held_by("alm", fields, lmax, mmax)
-    setting = make_setting(nside, triangle, nest, method)
+    setting = make_setting(nside, triangle, nest, method, precision)
     l = np.arange(triangle.lmax + 1.0)[None]
     windows = None, np.sqrt(l * (l + 1))
     return placed_once(setting, lambda own: scalar_and_spin(setting, INVERSE, own, own, 1, windows), fields)

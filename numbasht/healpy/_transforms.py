@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.namespace import Array, device_of, join, zeros
+from numbasht._arrays.namespace import Array, device_of, join, narrowed_if, zeros
 from numbasht._backends.recycling import new_result
 from numbasht._checks import Unsupported, choice, has_complex_dtype, warn
 from numbasht._frameworks.dispatch import dispatch, is_concrete
+from numbasht._geometry.problem import PRECISIONS, in_single
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
-from numbasht._runtime.call import cached_call
+from numbasht._runtime.call import DTYPES, cached_call
 from numbasht._runtime.crossing import leave_early
 from numbasht.healpy._arguments import checked_nside, truth, whole
 from numbasht.healpy._fields import check_count
@@ -32,6 +33,7 @@ class Setting(NamedTuple):
     triangle: Triangle
     nest: bool
     method: str
+    single: bool
     iterations: int
     ring_weights: bool
     cut: tuple[int, int] = (0, 0)  # the range of rings that count as zero
@@ -39,7 +41,13 @@ class Setting(NamedTuple):
 
 
 def make_setting(
-    nside: Any, triangle: Triangle, nest: Any, method: Any, iterations: Any = 0, use_weights: Any = False
+    nside: Any,
+    triangle: Triangle,
+    nest: Any,
+    method: Any,
+    precision: Any,
+    iterations: Any = 0,
+    use_weights: Any = False,
 ) -> Setting:
     nside, iterations = checked_nside("nside", nside), whole("iter", iterations, 0)
     nest, use_weights = truth("nest", nest), truth("use_weights", use_weights)
@@ -55,7 +63,7 @@ def make_setting(
             "use iter=0, a lower lmax, or map2alm_lsq"
         )
     method = choice("method", method, selection.METHODS)
-    return Setting(nside, triangle, nest, method, iterations, use_weights)
+    return Setting(nside, triangle, nest, method, in_single(precision), iterations, use_weights)
 
 
 def transform(
@@ -67,13 +75,16 @@ def transform(
     into: Any = None,
 ) -> Array:
     """With spin there are two fields, or E alone. ``window[1 or field, l]`` multiplies coefficients."""
-    nside, (lmax, mmax), nest, method, iterations, ring_weights, (cut_start, cut_stop), weights = setting
+    nside, (lmax, mmax), nest, method, single, iterations, ring_weights, (cut_start, cut_stop), weights = (
+        setting
+    )
+    window = None if window is None else narrowed_if(single, window)
     if weights is not None and direction.analyses:
-        fields = weighted(fields, weights, nside, nest)
+        fields = weighted(fields, weights, nside, nest, single)
     if window is None:
         operands: list[Array] = []
     elif has_complex_dtype(window) or not is_concrete(window):  # no analysis has such a window
-        operands, fields = [], filtered(fields, setting.triangle, window)
+        operands, fields = [], filtered(fields, setting.triangle, window, single)
     elif spin:
         operands = [repeated(window, (fields.shape[-2],))]
     else:
@@ -83,9 +94,8 @@ def transform(
     if operands or cut_stop:
         curl = not spin or fields.shape[-2] != 1
         options |= {"window": bool(operands), "curl": curl, "cut_start": cut_start, "cut_stop": cut_stop}
-    call = cached_call(
-        "harmonic", method, warns=False, direction=direction, dtype="float64", **sizes, **options
-    )
+    options |= {"dtype": DTYPES[single], "precision": PRECISIONS[single]}
+    call = cached_call("harmonic", method, warns=False, direction=direction, **sizes, **options)
     return dispatch(call, fields, *operands, into=into)
 
 
@@ -118,8 +128,8 @@ def scalar_and_spin(
         if absent:
             return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
         return join([first, step(setting, direction, others, spin, windows[1])])
-    size, kind = (setting.triangle.size, complex) if direction.analyses else (12 * setting.nside**2, float)
-    result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kind), absent)
+    size, kinds = (setting.triangle.size, "DF") if direction.analyses else (12 * setting.nside**2, "df")
+    result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kinds[setting.single]), absent)
     first, rest = result[..., :1, :], result[..., 1:, :]
     # In analysis the shorter transform comes last, since no copy is left to hide it.
     if direction.analyses and not absent:

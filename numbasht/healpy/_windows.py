@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, as_double, device_of, join, namespace
+from numbasht._arrays.namespace import Array, device_of, in_precision, join, namespace, narrowed_if
 from numbasht.healpy._arguments import real, truth
 from numbasht.healpy._fields import alike, as_array, first_foreign, resized
 from numbasht.healpy._pixel_windows import pixel_windows
@@ -24,8 +24,9 @@ def for_fields(pair: Array, polarised: bool) -> Array:
     return join([pair[:2], pair[1:2]]) if polarised else pair[:1]
 
 
-def as_window(name: str, value: Any, beside: Array) -> Array:
-    return as_double(as_array(name, value) if first_foreign(value) is None else alike(name, value, beside))
+def as_window(name: str, value: Any, beside: Array, single: bool = False) -> Array:
+    window = as_array(name, value) if first_foreign(value) is None else alike(name, value, beside)
+    return in_precision(window, single)
 
 
 def gaussian(fields: int, lmax: int, polarised: bool, fwhm: Any, sigma: Any) -> Array | None:
@@ -37,11 +38,13 @@ def gaussian(fields: int, lmax: int, polarised: bool, fwhm: Any, sigma: Any) -> 
     return np.exp(-0.5 * width**2 * (l * (l + 1.0) - spin**2))
 
 
-def beam(alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any, beam_window: Any) -> Array | None:
+def beam(
+    alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any, beam_window: Any, single: bool = False
+) -> Array | None:
     """`beam_window` takes the Gaussian's place. It is one window, or has a column for each field."""
     if beam_window is None:
         return gaussian(alms.shape[-2], lmax, polarised, fwhm, sigma)
-    window, fields = as_window("beam_window", beam_window, alms), alms.shape[-2]
+    window, fields = as_window("beam_window", beam_window, alms, single), alms.shape[-2]
     if window.ndim == 1:
         return resized(window[None], lmax + 1)
     if window.ndim != 2 or not fields <= window.shape[1] <= max(fields, 4):
@@ -51,13 +54,14 @@ def beam(alms: Array, lmax: int, polarised: bool, fwhm: Any, sigma: Any, beam_wi
     return resized(window.T[:fields], lmax + 1)
 
 
-def _pixel_window(lmax: int, polarised: bool, pixwin: Any, nside: int, beside: Array) -> Array | None:
+def _pixel_window(setting: Setting, polarised: bool, pixwin: Any, beside: Array) -> Array | None:
     """`pixwin` is a flag, one window, or a pair for temperature and polarisation."""
+    lmax, nside = setting.triangle.lmax, setting.nside
     if pixwin is None or isinstance(pixwin, (int, float)) or getattr(pixwin, "ndim", None) == 0:
         if not truth("pixwin", pixwin):
             return None
         pixwin = pixel_windows(nside)[:, : 3 * nside]
-    window = as_window("pixwin", pixwin, beside)
+    window = as_window("pixwin", pixwin, beside, setting.single)
     if window.ndim == 1:
         return resized(window[None], lmax + 1)
     if window.ndim != 2 or window.shape[0] != 2:
@@ -78,6 +82,6 @@ def instrument(
     setting: Setting, fields: int, polarised: bool, pixwin: Any, fwhm: Any, sigma: Any, beside: Array
 ) -> Array | None:
     """The beam times the pixel window, or None if there is neither."""
-    sizes = setting.triangle.lmax, polarised
-    own, pixel = gaussian(fields, *sizes, fwhm, sigma), _pixel_window(*sizes, pixwin, setting.nside, beside)
-    return own if pixel is None else pixel if own is None else times(own, pixel)
+    own = gaussian(fields, setting.triangle.lmax, polarised, fwhm, sigma)
+    pixel = _pixel_window(setting, polarised, pixwin, beside)
+    return own if pixel is None else pixel if own is None else times(narrowed_if(setting.single, own), pixel)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from numbasht._arrays.namespace import Array
+from numbasht._geometry.problem import in_single
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy import _rotation
 from numbasht.healpy._analysis import analysis_setting
@@ -49,14 +50,17 @@ class Rotator(_Original):
         inplace: bool = False,
         *,
         method: str = "auto",
+        precision: str = "double",
     ) -> Any:
         """Return rotated coefficients, or with `inplace` change `alm` and return None.
 
         The other parameters are those of `numbasht.healpy.rotate_alm`. JAX arrays need ``inplace=False``.
         """
         if truth("inplace", inplace):
-            return _rotation.rotate_alm(alm, matrix=self.mat, lmax=lmax, mmax=mmax, method=method)
-        return _rotation.rotated_copy(alm, self.mat, lmax, mmax, method)
+            return _rotation.rotate_alm(
+                alm, matrix=self.mat, lmax=lmax, mmax=mmax, method=method, precision=precision
+            )
+        return _rotation.rotated_copy(alm, self.mat, lmax, mmax, method, precision)
 
     def rotate_map_alms(
         self,
@@ -69,15 +73,15 @@ class Rotator(_Original):
         *,
         nest: bool = False,
         method: str = "auto",
+        precision: str = "double",
     ) -> Any:
         """Rotate a map, or I, Q, U: `map2alm`, `rotate_alm` and `alm2map`, with their parameters."""
         fields, _ = as_fields("m", m)
         polarised = is_polarised("m", fields, True)
-        turn = _rotation.turner(
-            to_analyse(nside_of("m", fields), lmax, mmax), _rotation.euler_angles(self.mat), method
-        )
+        triangle = to_analyse(nside_of("m", fields), lmax, mmax)
+        turn = _rotation.turner(triangle, _rotation.euler_angles(self.mat), method, in_single(precision))
         options = 3, False, use_pixel_weights, datapath
-        setting = analysis_setting("m", fields, lmax, mmax, nest, method, *options)
+        setting = analysis_setting("m", fields, lmax, mmax, nest, method, precision, *options)
 
         def work(own: Array) -> Array:
             alms = turn(transform_fields(setting, FORWARD, own, polarised))

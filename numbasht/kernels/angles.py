@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from numbasht.kernels.arithmetic import Wide, conj, half_turns, wide_product, wide_sum
-from numbasht.kernels.language import Complexes, fma, inline, load
+from numbasht.kernels.language import fma, inline
 
 TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
 _TURN = 2 * math.pi, 2 * math.sin(math.pi)  # the sine is what math.pi lacks
 _TICK = _TURN[0] / (2 * TICKS), _TURN[1] / (2 * TICKS)
 ROUNDER = 1.5 * 2.0**52  # adding it leaves no room for a fraction
+
+
+def in_two_singles(value: float) -> Wide:
+    high = float(np.float32(value))
+    return high, value - high
+
+
+_TICKS_IN_RADIAN = in_two_singles(TICKS / math.pi)
 
 
 @inline
@@ -36,13 +46,13 @@ def exact_angle(high: float, low: float, right_angles: int) -> complex:
 
 
 @inline
-def phase_of(ticks: int, rest: float, m: int) -> complex:
-    """exp(-i m angle), given the two parts of an `exact_angle`."""
-    return conj(half_turns(m * ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * rest))
+def rounded_ticks(high: float, low: float) -> int:
+    """For single precision, where two numbers hold an angle of about a turn to a tick."""
+    ticks = wide_product((high, low), _TICKS_IN_RADIAN)
+    return int(ticks[0]) + int(ticks[1])
 
 
 @inline
-def phase(angles: Complexes, index: int, m: int) -> complex:
-    """The same for one of a table of `exact_angle`s."""
-    angle = load(angles, index)
-    return phase_of(int(angle.real), angle.imag, m)
+def phase_of(ticks: int, rest: float, m: int) -> complex:
+    """exp(-i m angle), given the two parts of an `exact_angle`."""
+    return conj(half_turns(m * ticks & (2 * TICKS - 1), TICKS) * complex(1.0, m * rest))

@@ -58,6 +58,13 @@ def alternating(n: int) -> float:
 
 
 @inline
+def integer_root(n: int) -> int:
+    """`math.isqrt` for n < 2**44. Single precision's own root may be one off."""
+    root = int(math.sqrt(float(n)))
+    return root - (root * root > n) + ((root + 1) * (root + 1) <= n)
+
+
+@inline
 def half_turns(numerator: int, denominator: int) -> complex:
     """exp(iπ numerator / denominator) for numerator >= 0, with the angle reduced exactly."""
     unit = 1.0 / denominator

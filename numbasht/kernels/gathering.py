@@ -32,16 +32,24 @@ class Gathering(NamedTuple):
 
 
 @inline
+def _power_of_two(exponent: int) -> float:
+    """Numba's own power would be in double precision."""
+    quarter = float(1 << (abs(exponent) >> 2))
+    power = (quarter * quarter) * (quarter * quarter) * (1 << (abs(exponent) & 3))
+    return power if exponent >= 0 else 1.0 / power
+
+
+@inline
 def _short_float(bits: int, fraction_bits: int) -> float:
     top = (1 << (15 - fraction_bits)) - 1
     exponent, fraction = (
         (bits >> fraction_bits) & top,
-        (bits & ((1 << fraction_bits) - 1)) / (1 << fraction_bits),
+        float(bits & ((1 << fraction_bits) - 1)) / (1 << fraction_bits),
     )
     if exponent == top:
         value = math.nan if fraction else math.inf
     else:
-        value = (fraction + min(exponent, 1)) * 2.0 ** (max(exponent, 1) - (top >> 1))
+        value = (fraction + min(exponent, 1)) * _power_of_two(max(exponent, 1) - (top >> 1))
     return -value if bits >> 15 else value
 
 

@@ -37,7 +37,7 @@ def philox(a: int, b: int, c: int, d: int, low_key: int, high_key: int) -> tuple
 
 @inline
 def _word(keys: Operand, at: int) -> int:
-    return int(read_real(keys.numbers, at) + 65536.0 * read_real(keys.numbers, at + 1))
+    return int(read_real(keys.numbers, at)) + (int(read_real(keys.numbers, at + 1)) << 16)
 
 
 @inline
@@ -48,6 +48,9 @@ def draw(args: Drawing, l: int, m: int, layer: int) -> None:
     number, field = divide(layer, args.fields)
     keys, at = args.keys, number * args.keys.stride
     a, b, c, d = philox(l, m, field, _word(keys, at + 4), _word(keys, at), _word(keys, at + 2))
-    radius = math.sqrt(-2.0 * math.log((((a << 20) | (b >> 12)) + 0.5) * 2.0**-52))
+    # Single precision rounds the uniform number. Near 1, what it drops is much of the logarithm.
+    odd = (a << 21) | (b >> 11) | 1
+    rounded = float(odd)
+    radius = math.sqrt(-2.0 * (math.log(rounded * 2.0**-53) + (odd - int(rounded)) * 2.0**-53))
     direction = half_turns((c << 20) | (d >> 12), 1 << 51)
     write_complex(args.normals, layer * args.size + origin(args.L, m) + l, scaled(direction, radius))

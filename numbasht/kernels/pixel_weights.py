@@ -6,9 +6,9 @@ exchange form an *orbit*. Orbits go ring by ring to the equator, and within a ri
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
+from numbasht.kernels.arithmetic import integer_root
 from numbasht.kernels.language import divide, inline
 from numbasht.kernels.nested import ring_index
 from numbasht.kernels.pixels import read_real, seen_part, write_real
@@ -38,7 +38,7 @@ def orbit_of(nside: int, pixel: int) -> int:
     """Of a pixel in RING order."""
     cap, from_pole = 2 * nside * (nside - 1), min(pixel, 12 * nside * nside - 1 - pixel)
     if from_pole < cap:
-        ring = (1 + int(math.sqrt(1.0 + 2.0 * from_pole))) >> 1
+        ring = (1 + integer_root(1 + 2 * from_pole)) >> 1
         place = divide(from_pole - 2 * ring * (ring - 1), ring)[1]
         return first_orbit(nside, ring) + min(place, ring - 1 - place)
     quadrant, place = divide(pixel - cap, nside)

@@ -5,10 +5,9 @@ Coefficients are in the packed layout. The pairs (i, j), i >= j, go by diagonals
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import conj, scaled
+from numbasht.kernels.arithmetic import conj, integer_root, scaled
 from numbasht.kernels.language import (
     Complexes,
     Reals,
@@ -171,7 +170,7 @@ def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
 @inline
 def _fields_of(pair: int, fields: int) -> tuple[int, int]:
     after = ((fields * (fields + 1)) >> 1) - 1 - pair
-    shorter = int(0.5 * math.sqrt(8.0 * after + 1.0) - 0.5)  # the diagonals after this pair's
+    shorter = (integer_root(8 * after + 1) - 1) >> 1  # the diagonals after this pair's
     right = shorter - after + ((shorter * (shorter + 1)) >> 1)
     return right + fields - 1 - shorter, right
 

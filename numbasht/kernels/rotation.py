@@ -20,20 +20,30 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht.kernels.angles import exact_angle, phase
+from numbasht.kernels.angles import TICKS, exact_angle, phase_of, rounded_ticks
 from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Reals, advance, inline, load, store
+from numbasht.kernels.language import Complexes, Longs, Reals, advance, inline, load, store
 from numbasht.kernels.pixels import read_complex, read_real, write_complex
 from numbasht.kernels.records import Numbers, Operand
 
 # Up to 128 rows may share a starting order. The last of them then grows by less than SEED**-2.
 SEED = 2.0**-200
+_CEILING = (
+    1024.0  # single precision starts from 1 instead, and divides by this, which two steps cannot outgrow
+)
 TURNS = 3
+
+
+class Turns(NamedTuple):
+    """[field, turn]: the angles about z, in the order in which they act, as the parts of an `exact_angle`."""
+
+    ticks: Longs
+    rests: Reals
 
 
 class Reduction(NamedTuple):
     euler: Operand  # [3, 2]: α, β and γ, each as the sum of two numbers
-    turns: Complexes  # [field, turn]: the angles about z, in the order in which they act
+    turns: Turns
     backwards: int
 
 
@@ -48,7 +58,7 @@ class Conversion(NamedTuple):
 
     flm: Numbers
     terms: Terms
-    turns: Complexes  # the first is on the way to terms
+    turns: Turns  # the first is on the way to terms
     packed: int  # healpy's order, for a real field
     plain: int  # see `packing.py`
 
@@ -58,18 +68,43 @@ class QuarterTurn(NamedTuple):
 
     source: Terms
     target: Terms
-    turns: Complexes
+    turns: Turns
     turn: int
     signs: int  # channels for each field
     channels: int
 
 
 @inline
-def reduce_angles(args: Reduction, turn: int, _row: int, field: int) -> None:
+def _euler_angle(args: Reduction, turn: int, field: int) -> tuple[float, float, int]:
+    """Its two numbers, and the right angles that go with it."""
     which = turn if args.backwards else TURNS - 1 - turn
     numbers, at = args.euler.numbers, field * args.euler.stride + 2 * which
-    angle = exact_angle(read_real(numbers, at), read_real(numbers, at + 1), 1 - which)
-    store(args.turns, TURNS * field + turn, -angle if args.backwards else angle)
+    return read_real(numbers, at), read_real(numbers, at + 1), 1 - which
+
+
+@inline
+def _store_turn(args: Reduction, at: int, ticks: int, rest: float) -> None:
+    args.turns.ticks[at] = -ticks if args.backwards else ticks
+    args.turns.rests[at] = -rest if args.backwards else rest
+
+
+@inline
+def reduce_angles(args: Reduction, turn: int, _row: int, field: int) -> None:
+    high, low, right_angles = _euler_angle(args, turn, field)
+    angle = exact_angle(high, low, right_angles)
+    _store_turn(args, TURNS * field + turn, int(angle.real), angle.imag)
+
+
+@inline
+def round_angles(args: Reduction, turn: int, _row: int, field: int) -> None:
+    """For single precision, whose caller has taken the whole turns out."""
+    high, low, right_angles = _euler_angle(args, turn, field)
+    _store_turn(args, TURNS * field + turn, rounded_ticks(high, low) + right_angles * (TICKS >> 1), 0.0)
+
+
+@inline
+def phase(turns: Turns, at: int, m: int) -> complex:
+    return phase_of(turns.ticks[at], turns.rests[at], m)
 
 
 @inline
@@ -83,11 +118,23 @@ def scale_squared(terms: Terms, l: int, m: int) -> float:
 
 
 @inline
+def turning_point(l: int, k: int) -> float:
+    """The order down to which row k grows."""
+    return math.sqrt((l - k) * (l + k) + l + 0.25)
+
+
+@inline
+def shrinkage(q: float) -> float:
+    """The factor for a growing row and its sums, in single precision."""
+    return 1 / _CEILING if abs(q) > _CEILING else 1.0
+
+
+@inline
 def starting_order(l: int, k: int) -> int:
     """Where rows from k on are below 1e-18, or else l. It has the parity of l."""
-    turning_point = math.sqrt((l + 0.5) * (l + 0.5) - k * k)
-    skirt = 4.0 + 13.0 * (k * k / turning_point) ** (1 / 3)
-    return l - (max(l - int(turning_point + skirt), 0) & ~1)
+    edge = turning_point(l, k)
+    skirt = 4.0 + 13.0 * (k * k / edge) ** (1 / 3)
+    return l - (max(l - int(edge + skirt), 0) & ~1)
 
 
 @inline

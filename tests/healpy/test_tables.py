@@ -140,7 +140,7 @@ def test_orbits_are_the_grids_symmetries(nside):
     numbers = np.arange(float(first_orbit(nside, 2 * nside + 1)))
     assert orbits.max() == numbers[-1]
     np.testing.assert_array_equal(
-        _products.weighted(np.ones((1, phi.size)), numbers, nside, False)[0], 1 + orbits
+        _products.weighted(np.ones((1, phi.size)), numbers, nside, False, False)[0], 1 + orbits
     )
 
 

@@ -4,14 +4,20 @@ import ast
 import dataclasses
 import importlib.metadata
 import re
+import struct
+import subprocess
+from collections import Counter
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numbasht
 from numbasht._arrays.memory import View
-from numbasht._backends.cuda.config import configure
+from numbasht._backends.cuda.backend import CudaBackend
+from numbasht._backends.cuda.config import Limits
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
@@ -22,8 +28,9 @@ from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection, strided, timing
+from numbasht.kernels import vectors
 from numbasht.kernels.binding import Parameter
-from numbasht.kernels.cuda import elements
+from numbasht.kernels.cuda import compiler, elements
 from numbasht.kernels.cuda.compiler import compile_kernel
 from numbasht.kernels.points import RUN
 from numbasht.kernels.records import Operand, numbers
@@ -39,78 +46,148 @@ except importlib.metadata.PackageNotFoundError:
 SPILLED_BYTES = 8 if pytest.importorskip("cuda.bindings.nvjitlink").version() <= (13, 0) else 0
 PRODUCT = {"weights": "noise", "L": 3, "mmax": 2, "fields": 2, "pairs": 3, "degrees": 3, "storage": "key"}
 INSTRUCTIONS = {"T4": set(), "A100": {"m8n8k4"}, "H100": {"m16n8k4"}}
+SLOW_CARDS = {"RTX 3090": Limits((8, 6), 82, 99 * 1024, 32), "RTX 5090": Limits((12, 0), 170, 99 * 1024, 32)}
+FLOAT64 = re.compile(r"^D(ADD|FMA|MMA|MNMX|MUL|SET)|F64|64H")  # arithmetic, conversions and atomics, roots
+MODULES = {}
 
 
-def launches(card):
-    """Of small problems under the configurations of large and small ones: the kernels are the same."""
-    ends = Ends(numbers(Parameter()), numbers(Parameter()), 1)
-    with emulated(card, run=False) as device, np.errstate(all="ignore"):
-        for large in make_problem(4096, 0, 2048, "healpix"), make_problem(128, 0, 64, "healpix"):
-            config = configure(selection.sizes_of(large, 1), CARDS[card])
-            cases = [
-                (make_problem(16, 2, 8, "healpix", nest=True), config),
-                (
-                    make_problem(7, sampling="mw"),
-                    dataclasses.replace(config, fft_points=8, fft_shared_points=8),
-                ),
-                (make_problem(8, sampling="mwss"), config),
-                (make_problem(8, sampling="mwss"), dataclasses.replace(config, dense_rings=0)),
-                (
-                    make_problem(4, grid={"kind": "rings", "rings": [(0, 1, 5, 0.3, 1)], "westward": True}),
-                    config,
-                ),
-            ]
-            for problem, own in cases:
-                sphere = SphereTables(problem, selection.make_backend(device.ordinal, own))
-                for direction in FORWARD, FORWARD_ADJOINT:
-                    Harmonic(problem, direction, int(not problem.grid.exact)).launches(sphere, ends)
-        objective = Objective((), np.ones(problem.maps.shape), None, np.ones(problem.L))
-        _Descent(sphere, ends, objective).start(0, 0)
-        backend, spare = sphere.backend, sphere.backend.allocate(1 << 20)
-        strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(
-            spare, 0, 1, 0
-        )
-        timing._fill_with_noise(backend, spare, 0)
-        numbasht.rotate_flms(np.ones((4, 7)), 4, (0.1, 0.2, 0.3), method="cuda")
-        for operator in (
-            Product.checked(given="left", wanted="matrix", **PRODUCT),
-            Product.checked(given="matrix", wanted="left", **PRODUCT),
-            Marks(5),
-            PixelWeights(2, True),
-        ):
-            operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
-        packed = make_problem(4, 0, 2, "healpix", layout="packed")
+def bind_all(device, precision):
+    """Small problems under the configurations of large and small ones: the kernels are the same."""
+    ends, own = Ends(numbers(Parameter()), numbers(Parameter()), 1), {"precision": precision}
+    single, problem_of = precision == "single", partial(make_problem, **own)
+    for large in problem_of(4096, 0, 2048, "healpix"), problem_of(128, 0, 64, "healpix"):
+        config = selection.planned_config(large, device, 1)
+        rings = {"kind": "rings", "rings": [(0, 1, 5, 0.3, 1)], "westward": True}
+        for problem, changes in [
+            (problem_of(16, 2, 8, "healpix", nest=True), {}),
+            (problem_of(7, sampling="mw"), {"fft_points": 8, "fft_shared_points": 8}),
+            (problem_of(8, sampling="mwss"), {}),
+            (problem_of(8, sampling="mwss"), {"dense_rings": 0}),
+            (problem_of(4, grid=rings), {}),
+        ]:
+            backend = selection.make_backend(device.ordinal, dataclasses.replace(config, **changes), single)
+            sphere = SphereTables(problem, backend)
+            for direction in FORWARD, FORWARD_ADJOINT:
+                Harmonic(problem, direction, int(not problem.grid.exact)).launches(sphere, ends)
+    objective = Objective((), np.ones(problem.maps.shape), None, np.ones(problem.L))
+    _Descent(sphere, ends, objective).start(0, 0)
+    spare = backend.allocate(1 << 20)
+    strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(spare, 0, 1, 0)
+    timing._fill_with_noise(backend, spare, 0)
+    for operator in (
+        Product.checked(given="left", wanted="matrix", **PRODUCT, **own),
+        Product.checked(given="matrix", wanted="left", **PRODUCT, **own),
+        Marks.checked(5, **own),
+        PixelWeights.checked(2, True, **own),
+    ):
+        operator.launches(sphere, ends._replace(operands=(Operand(ends.source, 0),)))
+    packed = problem_of(4, 0, 2, "healpix", layout="packed")
+    if not single:  # bands work out their start values afresh, and in double
         Harmonic(packed, FORWARD, banded=True).launches(SphereTables(packed, backend), ends)
-        Harmonic(packed, FORWARD_ADJOINT, cut=range(2, 4)).launches(SphereTables(packed, backend), ends)
-        points = numbasht.Plan(2, sampling=numbasht.grids.points(np.ones(RUN), 0.0), method="cuda")
-        points.inverse_adjoint(points.inverse(np.ones((2, 3))))
-        numbasht.wigner.forward(
-            numbasht.wigner.inverse(np.ones((3, 4, 7)), 4, 2, method="cuda"), 4, 2, method="cuda"
-        )
-    return {(kernel, bounds): args for kernel, args, bounds in device.bound}
+    Harmonic(packed, FORWARD_ADJOINT, cut=range(2, 4)).launches(SphereTables(packed, backend), ends)
+    own, ones = own | {"method": "cuda"}, partial(np.ones, dtype="F" if single else "D")
+    numbasht.healpy.rotate_alm(ones(10), 0.1, 0.2, 0.3, **own)
+    if not single:
+        points = numbasht.Plan(2, sampling=numbasht.grids.points(np.ones(RUN), 0.0), **own)
+        points.inverse_adjoint(points.inverse(ones((2, 3))))
+    numbasht.wigner.forward(numbasht.wigner.inverse(ones((3, 4, 7)), 4, 2, **own), 4, 2, **own)
 
 
-@pytest.mark.parametrize("card", INSTRUCTIONS)
-def test_kernels_compile_without_spills(card):
-    bound, spills = launches(card), {}
+def launches(card, precision="double", warm=False):
+    """The arguments of each kernel and its bounds. `warm` leaves out the launches that fill tables."""
+    with mock.patch.dict(CARDS, SLOW_CARDS), emulated(card, run=False) as device, np.errstate(all="ignore"):
+        filling = []
+        with mock.patch.object(CudaBackend, "fill_tables", lambda self, launches: filling.extend(launches)):
+            bind_all(device, precision)
+    cold = Counter(launch.name for launch in filling if warm)
+    counts = Counter(kernel.name for kernel, _, _ in device.bound) - cold
+    return {(kernel, bounds): args for kernel, args, bounds in device.bound if kernel.name in counts}
+
+
+@pytest.fixture(autouse=True)
+def translated_once(monkeypatch):
+    """A kernel's LLVM code is the same for every card."""
+    translate = compiler._modules
+
+    def modules(kernel, args, bounds):
+        if (kernel, bounds) not in MODULES:
+            MODULES[kernel, bounds] = translate(kernel, args, bounds)
+        return MODULES[kernel, bounds]
+
+    monkeypatch.setattr(compiler, "_modules", modules)
+
+
+def compiled(bound, capability):
+    """Each kernel's binary, and the spills of those that have any."""
+    cubins, spills = {}, {}
     for (kernel, bounds), args in bound.items():
-        if card == "A100" and kernel.factory is elements.each:  # the same code as on the cards either side
-            continue
-        report = compile_kernel(kernel, args, bounds, CARDS[card].capability).report
+        cubins[f"{kernel.name} {tuple(bounds)}"], report = compile_kernel(kernel, args, bounds, capability)
         figures = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
         assert figures, report
         if max(map(int, figures.groups())) > SPILLED_BYTES:
             spills[kernel.name] = figures[0]
-    assert spills == {}
+    return cubins, spills
+
+
+@pytest.mark.parametrize("card", INSTRUCTIONS)
+def test_kernels_compile_without_spills(card):
+    bound = launches(card)
+    if card == "A100":  # its element kernels are those of the cards either side
+        bound = {key: args for key, args in bound.items() if key[0].factory is not elements.each}
+    assert compiled(bound, CARDS[card].capability)[1] == {}
     assert {word for kernel, _ in bound for word in re.findall(r"m\d+n8k4", kernel.name)} == INSTRUCTIONS[
         card
     ]
 
 
+def float64_instructions(cubins, capability, folder):
+    """Of each kernel that has any. The disassembler is slow to start, so it gets all the code at once."""
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvdisasm")
+    program = next(file.locate() for file in files if file.stem == "nvdisasm")
+    codes = [machine_code(cubin) for cubin in cubins.values()]
+    (path := folder / "code").write_bytes(b"".join(codes))
+    command = program, "--binary", "SM{}{}".format(*capability), "--no-dataflow", path
+    listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    instructions = re.findall(r"/\*([0-9a-f]+)\*/\s+(?:@!?\w+\s+)?([\w.]+)", listing)
+    names = [name for name, code in zip(cubins, codes, strict=True) for _ in range(len(code) // 16)]
+    assert len(instructions) == len(names) > 0
+    found = {}
+    for name, (_, instruction) in zip(names, instructions, strict=True):
+        if FLOAT64.search(instruction):
+            found.setdefault(name, set()).add(instruction)
+    return found
+
+
+def machine_code(cubin):
+    """The executable sections of an ELF file, in which each instruction has 16 bytes."""
+    start, size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, start + number * size) for number in range(count)]
+    code = b"".join(cubin[offset : offset + length] for flags, offset, length in sections if flags & 4)
+    assert code
+    return code
+
+
+@pytest.mark.parametrize("card", ["T4", "RTX 4090", *SLOW_CARDS])
+def test_warm_calls_in_single_precision_have_no_float64_instruction_and_no_spills(card, tmp_path):
+    capability, bound = (CARDS | SLOW_CARDS)[card].capability, launches(card, "single", warm=True)
+    cubins, spills = compiled(bound, capability)
+    # The same search must find them in a kernel for double precision.
+    (kernel, bounds), args = next(each for each in bound.items() if each[0][0].constants == (vectors.update,))
+    cubins["double"] = compile_kernel(
+        dataclasses.replace(kernel, single=False), args, bounds, capability
+    ).cubin
+    found = float64_instructions(cubins, capability, tmp_path)
+    assert "DFMA" in found.pop("double") and len(bound) > 25
+    assert (found, spills) == ({}, {})
+
+
 def launched_names(node):
     """What `backend.each(body, ...)` and `Kernel(factory, ...)` name."""
     if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("each", "Kernel", "kernel"):
-        yield from re.findall(r"\w+\.(\w+)", ast.unparse(node.args[0]))
+        yield from re.findall(r"\b(?!backend)\w+\.(\w+)", ast.unparse(node.args[0]))
 
 
 def test_no_kernel_is_left_out():
@@ -119,7 +196,8 @@ def test_no_kernel_is_left_out():
     names = {name for node in nodes for name in launched_names(node)}
     compiled = {
         part.__name__
-        for kernel, _ in launches("H100")
+        for precision in ("double", "single")
+        for kernel, _ in launches("H100", precision)
         for part in (kernel.factory, *kernel.constants)
         if callable(part)
     }

@@ -152,5 +152,8 @@ class CudaBackend(Backend):
 
     def quarter_turn(self, args: QuarterTurn) -> Launch:
         L, threads = args.source.L, rotation.THREADS
-        kernel, blocks = Kernel(rotation.quarter_turn), L * rotation.tiles_of(L) * args.channels
+        kernel, blocks = (
+            self.kernel(rotation.quarter_turn, self.single),
+            L * rotation.tiles_of(L) * args.channels,
+        )
         return self.device.bind(kernel, args, Bounds(threads, 16), blocks, threads, rotation.SHARED_BYTES)

@@ -7,23 +7,34 @@ each term.
 from collections.abc import Callable
 
 from numbasht.kernels.language import divide, inline, load, local_reals
-from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
-from numbasht.kernels.simd import load_vector, multiply_add, store_vector
+from numbasht.kernels.rotation import (
+    SEED,
+    QuarterTurn,
+    degree_of,
+    finish_row,
+    scale_squared,
+    shrinkage,
+    starting_order,
+    turning_point,
+)
+from numbasht.kernels.simd import load_vector, multiply_add, store_vector, times
 
 
-def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int], None]:
+def quarter_turn(
+    lanes: int, registers: int, rescales: bool = False
+) -> Callable[[QuarterTurn, int, int], None]:
     rows = lanes * registers // 8  # five such vectors stay in registers
-    state_size = 4 * rows
+    state_size, seed = 4 * rows, 1.0 if rescales else SEED
 
     @inline
     def turn_rows(args: QuarterTurn, channel: int, l: int, first: int) -> None:
         """Rows first, first + 2, …. Adding -0.0 changes nothing, so it compiles to a bare product."""
         terms, state = degree_of(args.source, channel, l), local_reals(state_size)
         for r in range(rows):
-            state[r], state[rows + r], state[2 * rows + r] = 2.0 * (first + 2 * r), SEED, 0.0
+            state[r], state[rows + r], state[2 * rows + r] = 2.0 * (first + 2 * r), seed, 0.0
         twice_k, current = load_vector(state, 0, rows), load_vector(state, rows, rows)
         previous = even = odd = load_vector(state, 2 * rows, rows)
-        m = starting_order(l, first)
+        m, settled = starting_order(l, first), int(turning_point(l, min(first + 2 * rows, l)))
         while m > 0:  # a `range` leaves LLVM short of registers here
             upper, lower = load(terms, m), load(terms, m - 1)
             even = multiply_add(upper.imag if first & 1 else upper.real, current, even)
@@ -32,6 +43,13 @@ def quarter_turn(lanes: int, registers: int) -> Callable[[QuarterTurn, int, int]
             odd = multiply_add(lower.real if first & 1 else lower.imag, previous, odd)
             factor = multiply_add(scale_squared(args.source, l, m - 1), twice_k, -0.0)
             current = multiply_add(factor, previous, multiply_add(-1.0, current, -0.0))
+            if rescales and m > settled:
+                store_vector(state, 0, current)
+                for r in range(rows):
+                    state[r] = shrinkage(state[r])
+                factor = load_vector(state, 0, rows)
+                previous, current = times(factor, previous), times(factor, current)
+                even, odd = times(factor, even), times(factor, odd)
             m -= 2
         store_vector(state, 0, previous)
         store_vector(state, rows, current)

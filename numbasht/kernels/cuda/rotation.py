@@ -9,7 +9,16 @@ from collections.abc import Callable
 
 from numbasht.kernels.cuda import simt
 from numbasht.kernels.language import Complexes, advance, divide, inline, load, local_reals, store
-from numbasht.kernels.rotation import SEED, QuarterTurn, degree_of, finish_row, scale_squared, starting_order
+from numbasht.kernels.rotation import (
+    SEED,
+    QuarterTurn,
+    degree_of,
+    finish_row,
+    scale_squared,
+    shrinkage,
+    starting_order,
+    turning_point,
+)
 
 THREADS, ROWS = 32, 4
 TILE = THREADS * ROWS
@@ -31,7 +40,9 @@ def _stage(args: QuarterTurn, staged: Complexes, channel: int, l: int, m: int) -
     store(staged, 2, complex(upper.imag, lower.real))
 
 
-def quarter_turn() -> Callable[[QuarterTurn], None]:
+def quarter_turn(rescales: bool) -> Callable[[QuarterTurn], None]:
+    seed = 1.0 if rescales else SEED
+
     def kernel(args: QuarterTurn) -> None:
         rest, tile = divide(simt.block(), tiles_of(args.source.L))
         from_top, channel = divide(rest, args.channels)
@@ -42,9 +53,9 @@ def quarter_turn() -> Callable[[QuarterTurn], None]:
         previous, current = local_reals(ROWS), local_reals(ROWS)
         even, odd, twice_k = local_reals(ROWS), local_reals(ROWS), local_reals(ROWS)
         for r in range(ROWS):
-            previous[r], current[r], even[r], odd[r] = 0.0, SEED, 0.0, 0.0
+            previous[r], current[r], even[r], odd[r] = 0.0, seed, 0.0, 0.0
             twice_k[r] = 2.0 * (first + THREADS * r)
-        m = starting_order(l, TILE * tile)
+        m, settled = starting_order(l, TILE * tile), int(turning_point(l, min(TILE * (tile + 1), l)))
         while m > 0:
             if m > 2 * lane:
                 _stage(args, advance(staged, 3 * lane), channel, l, m - 2 * lane)
@@ -56,6 +67,11 @@ def quarter_turn() -> Callable[[QuarterTurn], None]:
                     previous[r] = squares.real * twice_k[r] * current[r] - previous[r]
                     odd[r] += parts.imag * previous[r]
                     current[r] = squares.imag * twice_k[r] * previous[r] - current[r]
+                if rescales and m > settled:
+                    for r in range(ROWS):
+                        factor = shrinkage(current[r])
+                        previous[r], current[r] = factor * previous[r], factor * current[r]
+                        even[r], odd[r] = factor * even[r], factor * odd[r]
             simt.barrier()
             m -= 2 * THREADS
         for r in range(ROWS):
