@@ -1,4 +1,4 @@
-"""Explicit vectors of float64. LLVM splits one of any length over the device's registers."""
+"""Explicit vectors of real numbers. LLVM splits one of any length over the device's registers."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import models, register_model
 
-from numbasht.kernels.language import F64, I32, Reals, compiles, inline
+from numbasht.kernels.language import I32, Reals, bits_of, compiles, inline
+from numbasht.kernels.translation import Translator
 
 
 class Registers(NamedTuple):
-    lanes: int
+    lanes: int  # in double precision
     number: int
 
 
@@ -27,19 +28,29 @@ def host_registers() -> Registers:
 
 
 class Vector(types.Type):
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(f"numbasht.Vector({lanes})")
+    def __init__(self, lanes: int, real: Any = types.float64) -> None:
+        self.lanes, self.real = lanes, real
+        super().__init__(f"numbasht.{type(self).__name__}({lanes}, {real})")
+
+    @property
+    def in_single(self) -> Vector:
+        return type(self)(self.lanes, types.float32)
 
 
 @register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
+class VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(F64, vector.lanes))
+        super().__init__(manager, vector, ir.VectorType(manager[vector.real].get_value_type(), vector.lanes))
 
 
-def _address(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index], inbounds=True), vector.as_pointer())
+def read_lanes(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    address = builder.bitcast(builder.gep(pointer, [index], inbounds=True), vector.as_pointer())
+    return builder.load(address, align=bits_of(vector.element) // 8)
+
+
+def write_lanes(builder: Any, pointer: Any, index: Any, value: Any) -> None:
+    address = builder.bitcast(builder.gep(pointer, [index], inbounds=True), value.type.as_pointer())
+    builder.store(value, address, align=bits_of(value.type.element) // 8)
 
 
 def load_vector(pointer: Reals, index: int, lanes: int) -> Any:
@@ -49,14 +60,13 @@ def load_vector(pointer: Reals, index: int, lanes: int) -> Any:
 
 def _load_signature(pointer: Any, index: Any, lanes: Any) -> Any:
     if isinstance(lanes, types.IntegerLiteral):
-        return Vector(lanes.literal_value)(pointer, types.int64, lanes)
+        return Translator.current.own_type(Vector(lanes.literal_value))(pointer, types.int64, lanes)
     return None
 
 
 @compiles(load_vector, _load_signature)
 def _load_vector(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    vector = context.get_value_type(signature.return_type)
-    return builder.load(_address(builder, args[0], args[1], vector), align=8)
+    return read_lanes(builder, args[0], args[1], context.get_value_type(signature.return_type))
 
 
 def store_vector(pointer: Reals, index: int, vector: Any) -> None:
@@ -66,7 +76,7 @@ def store_vector(pointer: Reals, index: int, vector: Any) -> None:
 
 @compiles(store_vector, lambda pointer, index, vector: types.void(pointer, types.int64, vector))
 def _store_vector(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    builder.store(args[2], _address(builder, args[0], args[1], args[2].type), align=8)
+    write_lanes(builder, *args)
 
 
 def prefetch(pointer: Any) -> None:
@@ -105,7 +115,10 @@ def spread(builder: Any, value: Any, vector: Any) -> Any:
 
 def vector_multiply_add(builder: Any, *operands: Any) -> Any:
     vector = operands[0].type
-    kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{vector.count}f64"
+    kind, name = (
+        ir.FunctionType(vector, [vector] * 3),
+        f"llvm.fmuladd.v{vector.count}f{bits_of(vector.element)}",
+    )
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 

@@ -85,6 +85,8 @@ class Translator(ABC):
         """Inference asks about each operator several times, and Numba tries every definition each time."""
         if (key := (callee, tuple(args), *keywords.items())) not in self._calls:
             call = self.typing.resolve_function_type(callee, args, keywords)
+            if call and len(call.args) < len(args):  # `max` and `min` take theirs as one tuple
+                call = self.typing.resolve_function_type(callee, tuple(map(self.own_type, args)), keywords)
             if call and (own := tuple(map(self.own_type, call.args))) != call.args:
                 # Lowering looks a definition up by the types of its arguments. Ours serve any precision.
                 found = self.typing.resolve_function_type(callee, own, keywords)

@@ -68,7 +68,7 @@ class CpuBackend(Backend):
 
     def __init__(self, config: CpuConfig, single: bool = False) -> None:
         super().__init__(single)
-        self.config = config
+        self.config, self._lanes = config, config.vector_lanes * 8 // self.real_bytes
         self._roots: dict[int, sweeps.Roots] = {}
 
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
@@ -118,24 +118,33 @@ class CpuBackend(Backend):
         )
 
     def tiling(self, adjoint: bool) -> Tiling:
+        if self.single:  # in more than 12 steps, a value could grow from too small for a float32 to matter
+            return Tiling(legendre.PAIRS, legendre.PAIRS, 4, 1, 12)
         return Tiling(legendre.PAIRS, legendre.PAIRS, 1, 1, legendre.STEPS)
 
     def slabs(self, groups: int, pairs: int, channels: int) -> int:
         return 1
 
     def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
-        return 128 * fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line) * _most_threads()
+        size = fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line)
+        return 8 * self.complex_bytes * size * _most_threads()
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Launch:
         if args.L not in self._roots:
             tables, top, half = sweeps.root_tables(args.L)
             self._roots[args.L] = sweeps.Roots._make([*map(self.upload, tables), top, half])
         nanoseconds = args.groups.steps * args.channels * (100.0 + 10.0 * args.groups.spins.largest)
-        kernel, tasks = Kernel(sweeps.sweeps, (adjoint,)), args.groups.total * args.channels
+        kernel, tasks = self.kernel(sweeps.sweeps, adjoint), args.groups.total * args.channels
         return Tasks(kernel, (args, self._roots[args.L]), tasks, nanoseconds)
 
     def legendre(self, args: Legendre, adjoint: bool) -> Launch:
-        kernel = Kernel(legendre.legendre, (adjoint, self.config.vector_lanes, self.config.vector_registers))
+        kernel = self.kernel(
+            legendre.legendre,
+            adjoint,
+            self._lanes,
+            self.config.vector_registers,
+            self.tiling(adjoint).by_differences,
+        )
         nanoseconds = 0.7 * args.groups.steps * args.pairs.total * args.channels
         return Tasks(kernel, args, args.groups.total * args.channels, nanoseconds)
 
@@ -154,10 +163,12 @@ class CpuBackend(Backend):
 
         def launches(mode_rows: ModeRows, pixels: Pixels, maps: int, adjoint: bool) -> list[Launch]:
             threads = min(count * maps, _most_threads())
-            scratch = self.workspace("fft", 128 * capacity * threads)
+            scratch = self.workspace("fft", 8 * self.complex_bytes * capacity * threads)
             args = rings.RingFfts._make([*tables, mode_rows, pixels, scratch, scratch, capacity, maps])
             return [
-                Tasks(Kernel(rings.ring_ffts, (adjoint,)), args, count * maps, 12.0 * points * maps, threads)
+                Tasks(
+                    self.kernel(rings.ring_ffts, adjoint), args, count * maps, 12.0 * points * maps, threads
+                )
             ]
 
         return launches

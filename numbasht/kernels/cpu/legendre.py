@@ -4,64 +4,77 @@ A task owns one channel of one group of 8 orders, so each row of amplitudes is 3
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from numbasht.kernels.cpu.quads import load_quad, store_quad
+from numbasht.kernels.cpu.team import FLUSHING_MODE, swap_mode
 from numbasht.kernels.language import Longs, Reals, advance, divide, inline, load, local_reals
 from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_from_parts, store_parts
-from numbasht.kernels.records import NEVER, Legendre, orders_of
-from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector
+from numbasht.kernels.records import NEVER, Groups, Legendre, Starts, orders_of
+from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector, times
 
 GROUP_SIZE, COLUMNS = 8, 32
 _ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even ones
 ROWS = 6  # of a register tile
 PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
+_WORTH_RESTARTING = 32  # steps of a stretch; fewer gather too little error
 
 
 @inline
 def _begin_tile(args: Legendre, state: Reals, pair: int) -> None:
-    """`state` holds u, p[k-1] and p[k] for each pair of the tile."""
-    source = args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos
+    """`state` holds u, p[k-1] or d[k], and p[k] for each pair of the tile."""
     for r in range(args.starts.tile_pairs):  # with a constant bound, LLVM would break `state` into scalars
-        state[r], state[PAIRS + r], state[2 * PAIRS + r] = source[pair + r] * source[pair + r], 0.0, 0.0
+        state[r], state[PAIRS + r], state[2 * PAIRS + r] = args.starts.variables[pair + r], 0.0, 0.0
 
 
 @inline
-def _wake(args: Legendre, state: Reals, entry: int, step: int) -> int:
-    """Load the recurrences that start at this step, and return when the next one does."""
-    soonest = NEVER
-    for r in range(args.starts.tile_pairs):
-        when = args.starts.wakes[entry + r]
-        if when == step:
-            value = load(args.starts.values, entry + r)
-            state[PAIRS + r], state[2 * PAIRS + r] = value.real, value.imag
-        elif when > step:
+def _wake(starts: Starts, state: Reals, entry: int, step: int, length: int) -> int:
+    """Load the recurrences that start or restart at this step, and return when the next one does."""
+    stretch, within = divide(step, length)
+    restarts = length >= _WORTH_RESTARTING
+    soonest = step - within + length if restarts and stretch + 1 < starts.stretches else NEVER
+    for r in range(starts.tile_pairs):
+        when = starts.wakes[entry + r]
+        if when > step:
             soonest = min(soonest, when)
+        elif when == step or within == 0:
+            value = load(starts.values, (entry + r) * starts.stretches + stretch)
+            state[PAIRS + r], state[2 * PAIRS + r] = value.real, value.imag
     return soonest
 
 
-def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, int, int], None]:
-    # Columns at once: with 6 rows, the sums fill three quarters of the registers.
-    panel = lanes * registers // 8
+def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callable[[Legendre, int, int], None]:
+    # Columns at once: with 6 rows, the sums fill up to three quarters of the registers.
+    panel = min(lanes * registers // 8, COLUMNS)
     # Recurrences at once. Each step waits for the last, so run as many as the registers hold.
-    side_by_side = PAIRS if lanes == 8 else 16 if lanes * registers == 64 else 8
+    side_by_side = max(count for count in (8, 16, 24, PAIRS) if 4 * count <= lanes * registers)
     # A block is p[step, pair]. Synthesis sums over its steps, and analysis over its pairs.
     row_stride, inner_stride = (PAIRS, 1) if adjoint else (1, PAIRS)
+
+    @inline
+    def plain_step(groups: Groups, step: int, u: Any, previous: Any, current: Any) -> tuple[Any, Any]:
+        ab = load(groups.recurrence, step)
+        return current, multiply_add(multiply_add(ab.real, u, ab.imag), current, previous)
+
+    @inline
+    def difference_step(groups: Groups, step: int, u: Any, difference: Any, current: Any) -> tuple[Any, Any]:
+        factors, ratio = load(groups.differences, 2 * step), load(groups.differences, 2 * step + 1).real
+        difference = multiply_add(times(factors.real, u), current, times(factors.imag, difference))
+        return difference, multiply_add(ratio, current, difference)
+
+    take_step = difference_step if single else plain_step
 
     @inline
     def run_recurrence(args: Legendre, state: Reals, block: Reals, first: int, steps: int) -> None:
         for r in range(0, PAIRS, side_by_side):
             u = load_vector(state, r, side_by_side)
-            previous = load_vector(state, PAIRS + r, side_by_side)
+            other = load_vector(state, PAIRS + r, side_by_side)
             current = load_vector(state, 2 * PAIRS + r, side_by_side)
             for k in range(steps):
-                ab = load(args.groups.recurrence, first + k)
                 store_vector(block, PAIRS * k + r, current)
-                previous, current = (
-                    current,
-                    multiply_add(multiply_add(ab.real, u, ab.imag), current, previous),
-                )
-            store_vector(state, PAIRS + r, previous)
+                other, current = take_step(args.groups, first + k, u, other, current)
+            store_vector(state, PAIRS + r, other)
             store_vector(state, 2 * PAIRS + r, current)
 
     @inline
@@ -77,7 +90,8 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                 load_vector(sums, column + 4 * COLUMNS, panel),
                 load_vector(sums, column + 5 * COLUMNS, panel),
             )
-            for j in range(count):
+            for done in range(count):
+                j = count - 1 - done if adjoint else done
                 row, own = load_vector(factors, COLUMNS * j + column, panel), advance(p, inner_stride * j)
                 s0, s1 = multiply_add(own[0], row, s0), multiply_add(own[row_stride], row, s1)
                 s2, s3 = (
@@ -134,13 +148,15 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
     @inline
     def fetch_ahead(args: Legendre, channel: int, pair: int, m: int) -> None:
         """Each pair's modes are on another page, where the hardware will not look."""
-        if pair < args.pairs.total and m <= args.pairs.limits[pair]:
+        if 0 <= pair < args.pairs.total and m <= args.pairs.limits[pair]:
             first = advance(args.modes, mode_index(args.pairs, channel, pair, m))
             for slot in range(0, GROUP_SIZE, 4):
                 prefetch(advance(first, slot))
                 prefetch(advance(first, 2 * args.pairs.half_width + slot))
 
     def task(args: Legendre, number: int, _thread: int) -> None:
+        # In single precision the first terms of a sum underflow, and a subnormal result is very slow.
+        mode = swap_mode(FLUSHING_MODE) if single else 0
         groups, starts = args.groups, args.starts
         group, channel = divide(number, args.channels)
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
@@ -149,13 +165,15 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
         if adjoint:
             for index in range(COLUMNS * (groups.offsets[group + 1] - offset)):
                 amplitudes[index] = 0.0
-        for tile in range(starts.tiles):
+        for count in range(starts.tiles):
+            # Analysis adds the equator's terms last: they are the largest, and would cost the others digits.
+            tile = starts.tiles - 1 - count if adjoint else count
             first, length = (
                 starts.firsts[group * starts.tiles + tile],
                 starts.lengths[group * starts.tiles + tile],
             )
             if length < 0:
-                break
+                continue
             pair, next_wake = PAIRS * tile, 0
             form = groups.steps if pair >= starts.polar_from else 0
             _begin_tile(args, state, pair)
@@ -166,21 +184,27 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                     parts[index] = 0.0
             # Prefetch, a few between products, the pairs that move next: this tile's, or in analysis the
             # next one's.
-            ahead, last = pair + PAIRS * adjoint, pair + PAIRS * (1 + adjoint)
-            for step in range(0, length, STEPS):
-                if step == next_wake:
-                    next_wake = _wake(args, state, group * starts.tiles * PAIRS + pair, step)
-                steps, own = min(STEPS, length - step), advance(amplitudes, COLUMNS * (first + step))
+            ahead, last = pair - PAIRS * adjoint, pair + PAIRS * (1 - adjoint)
+            entry, total = group * starts.tiles * PAIRS + pair, starts.stretches * length
+            for step in range(0, total, STEPS):
+                steps, own = min(STEPS, total - step), advance(amplitudes, COLUMNS * (first + step))
+                # The last register tile of analysis may reach past `steps`, into the padding.
+                at, end = step, step + min(STEPS, steps + ROWS * adjoint)
+                while at < end:
+                    if at == next_wake:
+                        next_wake = _wake(starts, state, entry, at, length)
+                    run = min(end, next_wake) - at
+                    run_recurrence(
+                        args, state, advance(block, PAIRS * (at - step)), form + offset + first + at, run
+                    )
+                    at += run
                 if adjoint:
-                    # The last register tile may reach past `steps`, into the padding.
-                    run_recurrence(args, state, block, form + offset + first + step, min(STEPS, steps + ROWS))
                     for k in range(0, steps, ROWS):
                         for _ in range(min(3, last - ahead)):
                             fetch_ahead(args, channel, ahead, orders[0])
                             ahead += 1
                         accumulate(advance(own, COLUMNS * k), advance(block, PAIRS * k), parts, PAIRS)
                 else:
-                    run_recurrence(args, state, block, form + offset + first + step, steps)
                     for r in range(0, PAIRS, ROWS):
                         for _ in range(min(2, last - ahead)):
                             fetch_ahead(args, channel, ahead, orders[0])
@@ -188,5 +212,7 @@ def legendre(adjoint: bool, lanes: int, registers: int) -> Callable[[Legendre, i
                         accumulate(advance(parts, COLUMNS * r), advance(block, r), own, steps)
             if not adjoint:
                 move_tile(args, parts, orders, channel, pair)
+        if single:
+            swap_mode(mode)
 
     return task

@@ -8,29 +8,26 @@ from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.extending import models, register_model
+from numba.extending import register_model
 
 from numbasht.kernels.arithmetic import conj, scaled, times_i
-from numbasht.kernels.language import F64, I32, Complexes, compiles, local_array, local_signature
-from numbasht.kernels.simd import spread, vector_multiply_add
-
-_VECTOR = ir.VectorType(F64, 8)
-
-
-class _QuadType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("numbasht.Quad")
+from numbasht.kernels.language import I32, Complexes, compiles, local_array, local_signature
+from numbasht.kernels.simd import Vector, VectorModel, read_lanes, spread, vector_multiply_add, write_lanes
+from numbasht.kernels.translation import Translator
 
 
-@register_model(_QuadType)
-class _QuadModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _QuadType) -> None:
-        super().__init__(manager, kind, _VECTOR)
+class _QuadType(Vector):
+    """Real and imaginary parts take turns."""
 
 
-_QUAD = _QuadType()
+register_model(_QuadType)(VectorModel)
+_QUAD = _QuadType(8)
 Quad: TypeAlias = Any
-Quads: TypeAlias = Annotated[Any, _QUAD]  # aligned to 64 bytes
+Quads: TypeAlias = Annotated[Any, _QUAD]  # aligned to its size
+
+
+def _own_quad() -> Any:
+    return Translator.current.own_type(_QUAD)
 
 
 def _shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -38,7 +35,7 @@ def _shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 
 def _turned(builder: Any, z: Any) -> Any:
-    return builder.fmul(_shuffled(builder, z, z, [1, 0, 3, 2, 5, 4, 7, 6]), _VECTOR([-1.0, 1.0] * 4))
+    return builder.fmul(_shuffled(builder, z, z, [1, 0, 3, 2, 5, 4, 7, 6]), z.type([-1.0, 1.0] * 4))
 
 
 def _product(builder: Any, z: Any, real: Any, imaginary: Any) -> Any:
@@ -52,15 +49,17 @@ def _times_quad(builder: Any, z: Any, w: Any) -> Any:
 
 def _times_complex(builder: Any, z: Any, w: Any) -> Any:
     return _product(
-        builder, z, *(spread(builder, builder.extract_value(w, part), _VECTOR) for part in range(2))
+        builder, z, *(spread(builder, builder.extract_value(w, part), z.type) for part in range(2))
     )
 
 
 def _define(function: Any, others: tuple[Any, ...], emit: Callable[..., Any]) -> None:
-    kinds = (_QUAD, *others)
-    compiles(function, lambda *args: _QUAD(*kinds) if args == kinds else None, kinds)(
-        lambda context, builder, signature, args: emit(builder, *args)
-    )
+    kinds = tuple(map(type, (_QUAD, *others)))
+
+    def signature(*args: Any) -> Any:
+        return args[0](*args) if tuple(map(type, args)) == kinds else None
+
+    compiles(function, signature, kinds)(lambda context, builder, signature, args: emit(builder, *args))
 
 
 _define(operator.add, (_QUAD,), lambda builder, z, w: builder.fadd(z, w, flags=["contract"]))
@@ -70,10 +69,10 @@ _define(operator.mul, (types.complex128,), _times_complex)
 _define(
     scaled,
     (types.float64,),
-    lambda builder, z, x: builder.fmul(z, spread(builder, x, _VECTOR), flags=["contract"]),
+    lambda builder, z, x: builder.fmul(z, spread(builder, x, z.type), flags=["contract"]),
 )
 _define(times_i, (), _turned)
-_define(conj, (), lambda builder, z: builder.fmul(z, _VECTOR([1.0, -1.0] * 4)))
+_define(conj, (), lambda builder, z: builder.fmul(z, z.type([1.0, -1.0] * 4)))
 
 
 def _compiled_only() -> Any:
@@ -85,26 +84,22 @@ def load_quad(pointer: Complexes | Any, index: int) -> Quad:
     return _compiled_only()
 
 
-def _address(builder: Any, pointer: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index], inbounds=True), _VECTOR.as_pointer())
-
-
-@compiles(load_quad, lambda pointer, index: _QUAD(pointer, types.int64))
+@compiles(load_quad, lambda pointer, index: _own_quad()(pointer, types.int64))
 def _load_quad(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.load(_address(builder, *args), align=8)
+    return read_lanes(builder, args[0], args[1], context.get_value_type(signature.return_type))
 
 
 def store_quad(pointer: Complexes | Any, index: int, value: Quad) -> None:
     _compiled_only()
 
 
-@compiles(store_quad, lambda pointer, index, value: types.void(pointer, types.int64, _QUAD))
+@compiles(store_quad, lambda pointer, index, value: types.void(pointer, types.int64, value))
 def _store_quad(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    builder.store(args[2], _address(builder, args[0], args[1]), align=8)
+    write_lanes(builder, *args)
 
 
 def local_quads(count: int) -> Quads:
     return _compiled_only()
 
 
-compiles(local_quads, local_signature(_QUAD))(local_array)
+compiles(local_quads, lambda count: local_signature(_own_quad())(count))(local_array)

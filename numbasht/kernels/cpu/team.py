@@ -24,6 +24,7 @@ _IS_X86, _IS_ARM = (
     binding.get_process_triple().startswith(names) for names in ("x86_64", ("aarch64", "arm64"))
 )
 _IEEE_MODE = 0x1F80 if _IS_X86 else 0  # rounding to nearest, with no flush to zero, which XLA turns on
+FLUSHING_MODE = _IEEE_MODE | (0x8040 if _IS_X86 else 1 << 24)  # subnormal numbers count as zero
 
 
 class Team(NamedTuple):
@@ -76,12 +77,12 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
 
-def _swap_mode(mode: int) -> int:
+def swap_mode(mode: int) -> int:
     """Set this thread's floating-point mode, which it inherited from its maker. Returns the one before."""
     return _native()
 
 
-@compiles(_swap_mode, lambda mode: types.int64(types.int64))
+@compiles(swap_mode, lambda mode: types.int64(types.int64))
 def _swap_control_register(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     def call(name: str, result: Any, *operands: Any) -> Any:
         kind = ir.FunctionType(result, [each.type for each in operands])
@@ -131,7 +132,7 @@ def _work(team: Team, member: int) -> bool:
 def take_part() -> Callable[[Team, int, int], None]:
     def kernel(team: Team, role: int, member: int) -> None:
         """A job is over when the board's THREADS is 0. Until then the leader must RESUME or STOP it."""
-        board, callers_mode = team.board, _swap_mode(_IEEE_MODE)
+        board, callers_mode = team.board, swap_mode(_IEEE_MODE)
         while role == SERVE:  # if Ctrl-C led to two helpers for one lock, each wake-up still goes to just one
             _call(team.acquire, board[LOCKS + member], 1)
             _wake_next(team, member)
@@ -149,6 +150,6 @@ def take_part() -> Callable[[Team, int, int], None]:
             while _read(advance(board, AWAKE)) > 0:
                 _call(team.give_way)
             board[THREADS] = 0
-        _swap_mode(callers_mode)
+        swap_mode(callers_mode)
 
     return kernel
