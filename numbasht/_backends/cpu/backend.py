@@ -119,7 +119,7 @@ class CpuBackend(Backend):
 
     def tiling(self, adjoint: bool) -> Tiling:
         if self.single:  # in more than 12 steps, a value could grow from too small for a float32 to matter
-            return Tiling(legendre.PAIRS, legendre.PAIRS, 4, 1, 12)
+            return Tiling(legendre.PAIRS, legendre.PAIRS, 4, 1, 12, by_differences=True)
         return Tiling(legendre.PAIRS, legendre.PAIRS, 1, 1, legendre.STEPS)
 
     def slabs(self, groups: int, pairs: int, channels: int) -> int:
@@ -143,13 +143,13 @@ class CpuBackend(Backend):
             adjoint,
             self._lanes,
             self.config.vector_registers,
-            self.tiling(adjoint).by_differences,
+            self.single,
         )
         nanoseconds = 0.7 * args.groups.steps * args.pairs.total * args.channels
         return Tasks(kernel, args, args.groups.total * args.channels, nanoseconds)
 
     def change_rings(self, args: RingChange) -> Launch:
-        kernel = self.kernel(ring_change.change_rings, self.config.vector_lanes, self.config.vector_registers)
+        kernel = self.kernel(ring_change.change_rings, self._lanes, self.config.vector_registers)
         tasks = 2 * order_tiles(args.highest_order, ring_change.ORDERS) * args.channels
         return Tasks(kernel, args, tasks, 100.0 * args.matrix.entries * tasks)
 

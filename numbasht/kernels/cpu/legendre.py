@@ -6,6 +6,7 @@ A task owns one channel of one group of 8 orders, so each row of amplitudes is 3
 from collections.abc import Callable
 from typing import Any
 
+from numbasht.kernels.cpu.product import COLUMNS, ROWS, tile_product
 from numbasht.kernels.cpu.quads import load_quad, store_quad
 from numbasht.kernels.cpu.team import FLUSHING_MODE, swap_mode
 from numbasht.kernels.language import Longs, Reals, advance, divide, inline, load, local_reals
@@ -13,9 +14,8 @@ from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_
 from numbasht.kernels.records import NEVER, Groups, Legendre, Starts, orders_of
 from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector, times
 
-GROUP_SIZE, COLUMNS = 8, 32
+GROUP_SIZE = COLUMNS // 4
 _ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even ones
-ROWS = 6  # of a register tile
 PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 _WORTH_RESTARTING = 32  # steps of a stretch; fewer gather too little error
@@ -45,12 +45,10 @@ def _wake(starts: Starts, state: Reals, entry: int, step: int, length: int) -> i
 
 
 def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callable[[Legendre, int, int], None]:
-    # Columns at once: with 6 rows, the sums fill up to three quarters of the registers.
-    panel = min(lanes * registers // 8, COLUMNS)
     # Recurrences at once. Each step waits for the last, so run as many as the registers hold.
     side_by_side = max(count for count in (8, 16, 24, PAIRS) if 4 * count <= lanes * registers)
     # A block is p[step, pair]. Synthesis sums over its steps, and analysis over its pairs.
-    row_stride, inner_stride = (PAIRS, 1) if adjoint else (1, PAIRS)
+    accumulate = tile_product(lanes, registers, *((PAIRS, 1) if adjoint else (1, PAIRS)), backwards=adjoint)
 
     @inline
     def plain_step(groups: Groups, step: int, u: Any, previous: Any, current: Any) -> tuple[Any, Any]:
@@ -76,38 +74,6 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                 other, current = take_step(args.groups, first + k, u, other, current)
             store_vector(state, PAIRS + r, other)
             store_vector(state, 2 * PAIRS + r, current)
-
-    @inline
-    def accumulate(sums: Reals, p: Reals, factors: Reals, count: int) -> None:
-        """sums[6, 32] += p[6, count] factors[count, 32]."""
-        for column in range(0, COLUMNS, panel):
-            s0, s1 = load_vector(sums, column, panel), load_vector(sums, column + COLUMNS, panel)
-            s2, s3 = (
-                load_vector(sums, column + 2 * COLUMNS, panel),
-                load_vector(sums, column + 3 * COLUMNS, panel),
-            )
-            s4, s5 = (
-                load_vector(sums, column + 4 * COLUMNS, panel),
-                load_vector(sums, column + 5 * COLUMNS, panel),
-            )
-            for done in range(count):
-                j = count - 1 - done if adjoint else done
-                row, own = load_vector(factors, COLUMNS * j + column, panel), advance(p, inner_stride * j)
-                s0, s1 = multiply_add(own[0], row, s0), multiply_add(own[row_stride], row, s1)
-                s2, s3 = (
-                    multiply_add(own[2 * row_stride], row, s2),
-                    multiply_add(own[3 * row_stride], row, s3),
-                )
-                s4, s5 = (
-                    multiply_add(own[4 * row_stride], row, s4),
-                    multiply_add(own[5 * row_stride], row, s5),
-                )
-            store_vector(sums, column, s0)
-            store_vector(sums, column + COLUMNS, s1)
-            store_vector(sums, column + 2 * COLUMNS, s2)
-            store_vector(sums, column + 3 * COLUMNS, s3)
-            store_vector(sums, column + 4 * COLUMNS, s4)
-            store_vector(sums, column + 5 * COLUMNS, s5)
 
     @inline
     def move_row(args: Legendre, parts: Reals, channel: int, pair: int, m: int) -> None:

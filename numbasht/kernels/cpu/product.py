@@ -8,8 +8,10 @@ from numbasht.kernels.simd import load_vector, multiply_add, store_vector
 ROWS, COLUMNS = 6, 32
 
 
-def tile_product(lanes: int, registers: int, row_stride: int, inner_stride: int) -> Callable[..., None]:
-    """The strides are those of the left factor."""
+def tile_product(
+    lanes: int, registers: int, row_stride: int, inner_stride: int, backwards: bool = False
+) -> Callable[..., None]:
+    """The strides are those of the left factor. Going `backwards`, it adds the first terms last."""
     # Columns at once: with 6 rows, the sums fill up to three quarters of the registers.
     panel = min(lanes * registers // 8, COLUMNS)
 
@@ -21,7 +23,8 @@ def tile_product(lanes: int, registers: int, row_stride: int, inner_stride: int)
             s0, s1 = load_vector(at, 0, panel), load_vector(at, COLUMNS, panel)
             s2, s3 = load_vector(at, 2 * COLUMNS, panel), load_vector(at, 3 * COLUMNS, panel)
             s4, s5 = load_vector(at, 4 * COLUMNS, panel), load_vector(at, 5 * COLUMNS, panel)
-            for j in range(count):
+            for done in range(count):
+                j = count - 1 - done if backwards else done
                 row, own = load_vector(right, COLUMNS * j + column, panel), advance(left, inner_stride * j)
                 s0, s1 = multiply_add(own[0], row, s0), multiply_add(own[row_stride], row, s1)
                 s2 = multiply_add(own[2 * row_stride], row, s2)
