@@ -13,7 +13,7 @@ from numbasht._checks import integer
 from numbasht._cli import ahead_of_time, map_files, skies
 from numbasht._cli.check import run as run_check
 from numbasht._cli.info import show_config
-from numbasht._geometry.problem import make_problem
+from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
 from numbasht._runtime import selection, tuning
 from numbasht._version import __version__
 
@@ -26,7 +26,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _compile(arguments: argparse.Namespace) -> int:
-    ahead_of_time.fill_cache(arguments.targets)
+    ahead_of_time.fill_cache(arguments.targets, in_single(arguments.precision))
     return 0
 
 
@@ -38,7 +38,9 @@ def _info(arguments: argparse.Namespace) -> int:
 def _tune(arguments: argparse.Namespace) -> int:
     sampling = arguments.sampling or ("healpix" if arguments.nside else "mw")
     sizes = arguments.L, arguments.spin, arguments.nside, sampling, arguments.reality
-    problem = make_problem(*sizes, shape=arguments.shape, layout=arguments.layout)
+    problem = make_problem(
+        *sizes, shape=arguments.shape, layout=arguments.layout, precision=arguments.precision
+    )
     batch = integer("batch", arguments.batch, 1)
     device = devices.open_device(None if arguments.device is None else integer("device", arguments.device, 0))
     planned = selection.planned_config(problem, device, batch)
@@ -81,6 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--batch", type=int, default=1)
     tune.add_argument("--device", type=int)
     tune.set_defaults(run=_tune)
+    for each in ahead, tune:
+        each.add_argument("--precision", choices=PRECISIONS, default="double", help="default: double")
     return parser
 
 

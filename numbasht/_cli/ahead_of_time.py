@@ -50,11 +50,11 @@ def _ensure(build: Build) -> None:
         raise RuntimeError(f"cannot write to {disk_cache.folder()}; set NUMBASHT_CACHE_DIR")
 
 
-def _fill(capability: Capability) -> int:
+def _fill(capability: Capability, single: bool) -> int:
     if capability:
         _ensure(compiler.trial_build(capability))
     turn = Turn("cuda" if capability else "cpu", ("everything", capability))
-    batch = Batch(capability, "everything", turn)
+    batch = Batch(capability, ("everything", single), turn)
     try:
         turn.take()
         batch.start(workers.affordable())
@@ -68,7 +68,7 @@ def _fill(capability: Capability) -> int:
     return len(batch.builds)
 
 
-def fill_cache(targets: Sequence[str]) -> None:
+def fill_cache(targets: Sequence[str], single: bool) -> None:
     capabilities = list(map(_capability, targets))
     if (folder := disk_cache.folder()) is None:
         raise RuntimeError("there is no home folder for the cache; set NUMBASHT_CACHE_DIR")
@@ -80,7 +80,7 @@ def fill_cache(targets: Sequence[str]) -> None:
     with _threads.limited_threads(1):  # or trying a GPU would start workers of its own
         capabilities = capabilities or _present()
     for capability in dict.fromkeys(capabilities):
-        begin, count = time.perf_counter(), _fill(capability)
+        begin, count = time.perf_counter(), _fill(capability, single)
         name = "Compute capability {}.{}".format(*capability) if capability else "CPU"
         print(
             f"{name}: {count} kernels are in {folder}, after {time.perf_counter() - begin:.1f} s", flush=True

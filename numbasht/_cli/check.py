@@ -11,7 +11,9 @@ import numpy as np
 from scipy.linalg import norm
 
 from numbasht import _threads
+from numbasht._arrays.namespace import narrowed_if
 from numbasht._backends.cuda import devices
+from numbasht._cli.info import SLOW_FLOAT64
 from numbasht._cli.skies import Sky
 from numbasht._plan import Plan
 
@@ -52,11 +54,14 @@ def _device(plan: Plan) -> str:
 class _Field:
     """I, or Q and U together."""
 
-    def __init__(self, sky: Sky, spin: int) -> None:
+    def __init__(self, sky: Sky, spin: int, precision: str = "double") -> None:
         self.name = "Q, U" if spin else "I"
         self.rows: slice = slice(-2, None) if spin else slice(1)
-        self.plan = Plan(sky.L, spin, sky.nside, "healpix", nest=sky.nest, layout="packed")
-        self.maps = sky.maps[self.rows]
+        self.plan = Plan(
+            sky.L, spin, sky.nside, "healpix", nest=sky.nest, layout="packed", precision=precision
+        )
+        with np.errstate(over="ignore"):  # the difference from double will show it
+            self.maps = narrowed_if(precision == "single", sky.maps[self.rows])
         self.alm: Any = None
         self.synthesised: Any = None
 
@@ -64,6 +69,25 @@ class _Field:
         self.alm = self.plan.forward(self.maps, iter=iterations)
         self.synthesised = self.plan.inverse(self.alm)
         return _relative_error(self.synthesised, self.maps)
+
+
+def _offer_single_precision(sky: Sky, fields: list[_Field]) -> None:
+    """With this card's own figures."""
+    print(f"\n{SLOW_FLOAT64}\nIn single precision")
+    singles = [_Field(sky, spin, "single") for spin in sky.spins]
+    for field in singles:
+        field.round_trip(_ITERATIONS)
+    _time_both_ways(singles)
+    pairs = zip(singles, fields, strict=True)
+    _row(
+        "  difference from double",
+        *(f"{_relative_error(a.synthesised, b.synthesised):.1e}" for a, b in pairs),
+    )
+
+
+def _time_both_ways(fields: list[_Field]) -> None:
+    _row("  forward", *(_duration(field.plan.forward, field.maps, repeats=3) for field in fields))
+    _row("  inverse", *(_duration(field.plan.inverse, field.alm, repeats=3) for field in fields))
 
 
 def _differences_from_healpy(sky: Sky, fields: list[_Field]) -> list[float]:
@@ -88,8 +112,7 @@ def run(sky: Sky) -> bool:
     print(f"Map      {sky.description}\nDegrees  0 to {sky.L - 1}\nDevice   {_device(fields[0].plan)}\n")
     _row("Time", *(field.name for field in fields))
     _row("  first round trip, with set-up", *(_duration(field.round_trip, 0) for field in fields))
-    _row("  forward", *(_duration(field.plan.forward, field.maps, repeats=3) for field in fields))
-    _row("  inverse", *(_duration(field.plan.inverse, field.alm, repeats=3) for field in fields))
+    _time_both_ways(fields)
 
     print("Residual |f - inverse(forward(f))| / |f|")
     for iterations in range(_ITERATIONS + 1):
@@ -101,6 +124,8 @@ def run(sky: Sky) -> bool:
     compared = find_spec("healpy") is not None
     print("Relative difference from healpy" if compared else "healpy is not installed, so is not compared.")
     differences = _differences_from_healpy(sky, fields) if compared else []
+    if fields[0].plan.backend == "cuda" and devices.float64_slowdown() > 1:
+        _offer_single_precision(sky, fields)
 
     # Written so that a NaN fails.
     if not all(each <= _LARGEST_DIFFERENCE for each in differences):

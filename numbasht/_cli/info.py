@@ -13,6 +13,8 @@ from numbasht._runtime import plans, selection
 from numbasht._version import __version__
 from numbasht.kernels import disk_cache
 
+SLOW_FLOAT64 = 'This GPU is slow at float64. If 5 digits are enough, pass precision="single".'
+
 
 def _version(package: str) -> str:
     try:
@@ -44,6 +46,8 @@ def _gpu_lines() -> list[tuple[str, str]]:
             text += f", float64 at 1/{2 * slowdown} of the rate of float32"
         reason = devices.why_not(ordinal)
         lines.append((f"GPU {ordinal}", f"{text}, not in use: {reason}" if reason else f"{text}, usable"))
+        if slowdown > 1 and not reason:
+            lines.append(("", SLOW_FLOAT64))
     return lines
 
 

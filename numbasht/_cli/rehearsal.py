@@ -16,11 +16,13 @@ import numpy as np
 
 from numbasht import grids, healpy, wigner
 from numbasht._arrays.memory import View
-from numbasht._backends.building.batch import Capability
+from numbasht._arrays.namespace import narrowed_if
+from numbasht._backends.building.batch import Capability, Workload
 from numbasht._backends.cpu import teams
 from numbasht._backends.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.problem import make_problem
+from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
+from numbasht._operators import routes
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
 from numbasht._operators.coupling import Coupling
 from numbasht._operators.pixel_weights import PixelWeights
@@ -28,12 +30,12 @@ from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
 from numbasht._runtime.call import Call
+from numbasht._tables.working_rings import cheapest
 from numbasht.healpy import _placement
 from numbasht.kernels.binding import Build, Kernel, Memory
 from numbasht.kernels.cpu import compiler as cpu
 from numbasht.kernels.cuda import compiler as cuda
 from numbasht.kernels.points import RUN
-from numbasht.utils.rotation import rotate_flms
 
 _NSIDE, _L = 8, 8  # the smallest nside that has a ring whose FFT is a convolution
 
@@ -46,56 +48,62 @@ def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
     return plan
 
 
-def _large_config(method: str) -> Any:
-    return Plan(4096, 0, 2048, "healpix", method).config
+def _with_working_rings(**own: Any) -> None:
+    """Only large transforms would choose them."""
+    with mock.patch.object(routes, "cheapest", lambda *sizes: cheapest(*sizes[:3], np.inf)):
+        _both_ways(32, 0, 33, "healpix", **own)
 
 
-def notebook(method: str) -> None:
+def notebook(**own: Any) -> None:
     """What nearly every user calls first. Its kernels are compiled together, as soon as one is needed."""
-    maps = np.ones((3, 12 * _NSIDE**2))
-    healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, method=method)
-    healpy.smoothing(maps, 0.1, method=method)
-    healpy.anafast(maps, method=method)
-    if method == "cpu":
-        Plan(2, 0, 16, "healpix", method).inverse(np.ones((200, 2, 3)))  # a large result has a kernel more
+    maps = narrowed_if(in_single(own["precision"]), np.ones((3, 12 * _NSIDE**2)))
+    healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, **own)
+    healpy.smoothing(maps, 0.1, **own)
+    healpy.anafast(maps, **own)
+    if own["method"] == "cpu":
+        Plan(2, 0, 16, "healpix", **own).inverse(np.ones((400, 2, 3)))  # a large result has a kernel more
     else:
-        _both_ways(_L, 0, _NSIDE, "healpix", method, config=_large_config(method))
+        large = Plan(4096, 0, 2048, "healpix", **own).config
+        _both_ways(_L, 0, _NSIDE, "healpix", config=large, **own)
+        _with_working_rings(config=large, **own)
 
 
-def everything(method: str) -> None:
+def everything(**own: Any) -> None:
     """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
-    notebook(method)
-    skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, method=method)
-    healpy.map2alm(skies, gal_cut=10, method=method)
+    notebook(**own)
+    _with_working_rings(**own)
+    method, single = own["method"], in_single(own["precision"])
+    skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, **own)
+    healpy.map2alm(skies, gal_cut=10, **own)
     # Not through `use_pixel_weights`, which would store weights that no kernel has computed.
-    weighing = PixelWeights(_NSIDE, False)
+    weighing = PixelWeights(_NSIDE, False, single=single)
     dispatch(Call(weighing, method), skies, np.zeros(weighing.operands[0].shape))
-    problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed")
+    problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed", precision=own["precision"])
     gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
     dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))
     dispatch(Call(Harmonic(problem, FORWARD, banded=True), method), np.ones(problem.maps.shape))
     for sampling in "mw", "mwss":
-        _both_ways(_L, sampling=sampling, method=method)
-    plan = _both_ways(_L, 0, _NSIDE, "healpix", method, nest=True)
+        _both_ways(_L, sampling=sampling, **own)
+    plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **own)
     plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))
-    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), method=method)
-    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), method=method)
+    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **own)
+    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **own)
     points.inverse_adjoint(points.inverse(flm))
-    rotate_flms(flm, _L, (0.1, 0.2, 0.3), method=method)
-    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, method=method)
-    wigner.forward(np.ones(f.shape), _L, 2, method=method)
-    for coupling in Coupling(_L, _L, 2, 2), Coupling(_L, _L, 2, 2).transposed:
+    healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **own)
+    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, **own)
+    wigner.forward(np.ones(f.shape), _L, 2, **own)
+    for coupling in () if single else (Coupling(_L, _L, 2, 2), Coupling(_L, _L, 2, 2).transposed):
         dispatch(Call(coupling, "cpu"), np.ones(coupling.source.shape))
     backend = plan._tables.backend
     spare = backend.allocate(1 << 12)
-    strided.gatherer(backend, plan._problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(
-        spare, 0, 1, 0
-    )
+    for dtype in "i2", "f8":
+        view = View(spare.address, (5,), np.dtype(dtype), None)
+        strided.gatherer(backend, plan._problem.maps, view)(spare, 0, 1, 0)
     if method == "cuda":
         in_global_memory = dataclasses.replace(plan.config, fft_points=8, fft_shared_points=8, dense_rings=0)
         for L, sampling in (7, "mw"), (_L, "mwss"):
-            _both_ways(L, sampling=sampling, method=method, config=in_global_memory)
+            _both_ways(L, sampling=sampling, config=in_global_memory, **own)
 
 
 def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
@@ -137,8 +145,9 @@ def _noting(capability: Capability) -> Iterator[list[Build]]:
         yield builds
 
 
-def builds_of(capability: Capability, workload: str) -> list[Build]:
+def builds_of(capability: Capability, workload: Workload) -> list[Build]:
     """For `notebook` or `everything`. Calls on a GPU may need kernels of the CPU too."""
     with _noting(capability) as builds, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        {"notebook": notebook, "everything": everything}[workload]("cuda" if capability else "cpu")
+        calls = {"notebook": notebook, "everything": everything}[workload[0]]
+        calls(method="cuda" if capability else "cpu", precision=PRECISIONS[workload[1]])
     return list({repr(build.key): build for build in builds}.values())

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from numbasht._backends.base import Backend
+from numbasht._backends.building import supply
 from numbasht._backends.cpu import backend as cpu
 from numbasht._backends.cpu.backend import CpuConfig
 from numbasht._backends.cuda import devices
@@ -114,6 +115,7 @@ def make_backend(ordinal: int | None, config: Any, single: bool = False) -> Back
         raise ValueError(
             f"config must come from a plan on the {'CPU' if ordinal is None else 'GPU'}; got {config}"
         )
+    supply.expect(single)
     if isinstance(config, CpuConfig):
         cpu.check_config(config)
         return cpu.CpuBackend(config, single)

@@ -15,6 +15,8 @@ import pytest
 import numbasht
 from numbasht import _threads
 from numbasht._backends.building import batch, notice, supply, turns, workers
+from numbasht._backends.cpu.backend import default_config
+from numbasht._runtime import selection
 from numbasht.kernels import disk_cache, products
 from numbasht.kernels.binding import Kernel
 from numbasht.kernels.cpu import elements
@@ -66,6 +68,18 @@ def test_a_product_on_the_cpu_foretells_its_transforms_unless_there_is_a_gpu(
     monkeypatch.setattr(supply, "_has_gpu", has_gpu)
     supply.obtain(builds.build(0)._replace(kernel=Kernel(elements.each, (products.multiply_run,))))
     assert len(cold) == started
+
+
+def test_a_cold_cache_gets_the_kernels_of_the_precision_that_is_used(cold, monkeypatch):
+    workloads = []
+    monkeypatch.setenv("WORKER", "is absent")
+    monkeypatch.setattr(
+        batch.Batch, "start", lambda self, count: (workloads.append(self.workload), self.stop())
+    )
+    for number, single in enumerate([True, True, False]):
+        selection.make_backend(None, default_config(), single)
+        supply.obtain(builds.build(number))
+    assert workloads == [("notebook", True), ("notebook", False)]
 
 
 def test_what_a_dead_worker_leaves_is_compiled_here(cold, monkeypatch):

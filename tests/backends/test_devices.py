@@ -122,7 +122,8 @@ def test_one_unusable_gpu_of_two(machine, capsys):
     with pytest.warns(RuntimeWarning, match=r"using the CPU: GPU 0 has compute capability 7\.0"):
         assert numbasht.Plan(4).backend == "cpu"
     numbasht.show_config()
-    first, second = re.findall(r"(?m)^GPU \d.*", capsys.readouterr().out)
+    first, second = re.findall(r"(?m)^GPU \d.*", report := capsys.readouterr().out)
+    assert report.count('pass precision="single"') == 1
     assert first.endswith(f"not in use: {devices.why_not(0)}")
     assert second.endswith("float64 at 1/64 of the rate of float32, usable")
 

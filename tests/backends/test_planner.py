@@ -219,6 +219,14 @@ def test_the_tune_command_serves_later_plans(timed, capsys):
     assert numbasht.Plan(16, 0, 8, "healpix", "cuda", reality=True, batch=3).config.group_size == 4
 
 
+def test_each_precision_is_tuned_on_its_own(timed):
+    assert main(["tune", "16", "--nside", "8", "--precision", "single"]) == 0
+    device = devices.open_device(None)
+    problems = (make_problem(16, 0, 8, "healpix", precision=each) for each in ("single", "double"))
+    single, double = (tuning.remembered(problem, device, 1) for problem in problems)
+    assert double is None and numbasht.Plan(16, 0, 8, "healpix", "cuda", precision="single").config == single
+
+
 def test_the_cpu_has_nothing_to_tune():
     assert numbasht.Plan(8, method="cpu", tune=True).config == numbasht.Plan(8, method="cpu").config
 

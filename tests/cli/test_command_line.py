@@ -10,8 +10,9 @@ import pytest
 
 import numbasht
 from numbasht.__main__ import main
-from numbasht._cli import skies
+from numbasht._cli import check, skies
 from tests.cli.reports import row
+from tests.helpers.emulator import emulated
 
 
 @pytest.fixture
@@ -64,6 +65,19 @@ def test_the_built_in_sky_converges_and_agrees_with_healpy(method, monkeypatch, 
     assert residuals.shape == (4, 2)
     assert (residuals[1:] < residuals[:-1] / 4).all()
     assert max(row(report, "forward, iter=3")) < 1e-12
+
+
+@pytest.mark.parametrize("card", ["T4", "H100"])
+def test_check_offers_single_precision_where_float64_is_slow(monkeypatch, capsys, card):
+    monkeypatch.delenv("NUMBASHT_METHOD", raising=False)
+    monkeypatch.setattr(check, "_device", lambda plan: card)
+    monkeypatch.setattr(check, "_ITERATIONS", 0)
+    monkeypatch.setattr(check, "_duration", lambda *arguments, **options: "1 ms")
+    with emulated(card):
+        assert check.run(skies.Sky(np.random.default_rng(0).normal(size=(1, 12)), False, "noise", False))
+    report = capsys.readouterr().out
+    assert ('pass precision="single"' in report) == (card == "T4")
+    assert card != "T4" or 0 < row(report, "difference from double")[0] < 1e-5
 
 
 def test_the_built_in_sky_needs_no_healpy(small_sky, without_healpy, capsys):

@@ -9,6 +9,7 @@ from numbasht.__main__ import main
 from numbasht._backends.building import batch
 from numbasht._backends.building.workers import Worker
 from numbasht._threads import limited_threads
+from numbasht.kernels import vectors
 from tests.helpers import builds
 from tests.helpers.emulator import CARDS
 from tests.helpers.scripts import run_script
@@ -34,17 +35,20 @@ def test_no_later_call_on_the_cpu_compiles(capsys):
     assert run_script(script) == "done\n"
 
 
-@pytest.mark.parametrize("card", ["T4", "H100"])
-def test_a_card_that_is_absent_gets_all_its_kernels(card):
+@pytest.mark.parametrize(("card", "precision"), [("T4", "double"), ("T4", "single"), ("H100", "double")])
+def test_a_card_that_is_absent_gets_all_its_kernels(card, precision):
     launches = pytest.importorskip("tests.kernels.test_cuda_compile").launches
     worker = Worker()
     try:
-        found = worker.call(batch._rehearse, CARDS[card].capability, "everything")
+        found = worker.call(batch._rehearse, CARDS[card].capability, ("everything", precision == "single"))
     finally:
         worker.close()
     listed = {(build.kernel, build.options[1]) for build in found if build.capability}
     # Only the tuner repeats.
-    assert {kernel.name for kernel, _ in launches(card).keys() - listed} == {"each_repeat"}
+    assert {kernel.constants for kernel, _ in launches(card, precision).keys() - listed} == {
+        (vectors.repeat,)
+    }
+    assert any(kernel.single for kernel, _ in listed) == (precision == "single")
 
 
 def test_one_thread_compiles_alone_into_a_folder_that_all_may_read(tmp_path, monkeypatch):

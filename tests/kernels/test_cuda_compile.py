@@ -19,6 +19,7 @@ from numbasht._arrays.memory import View
 from numbasht._backends.cuda.backend import CudaBackend
 from numbasht._backends.cuda.config import Limits
 from numbasht._geometry.problem import make_problem
+from numbasht._operators import routes
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
 from numbasht._operators.least_squares import _Descent
 from numbasht._operators.marks import Marks
@@ -28,6 +29,7 @@ from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection, strided, timing
+from numbasht._tables.working_rings import cheapest
 from numbasht.kernels import vectors
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.cuda import compiler, elements
@@ -69,6 +71,9 @@ def bind_all(device, precision):
             sphere = SphereTables(problem, backend)
             for direction in FORWARD, FORWARD_ADJOINT:
                 Harmonic(problem, direction, int(not problem.grid.exact)).launches(sphere, ends)
+    with mock.patch.object(routes, "cheapest", lambda *sizes: cheapest(*sizes[:3], np.inf)):
+        tables = SphereTables(wide := problem_of(32, 0, 33, "healpix"), backend)
+        Harmonic(wide, FORWARD, 1).launches(tables, ends)
     objective = Objective((), np.ones(problem.maps.shape), None, np.ones(problem.L))
     _Descent(sphere, ends, objective).start(0, 0)
     spare = backend.allocate(1 << 20)

@@ -17,6 +17,7 @@ from numbasht.kernels.cpu import compiler as cpu
 from numbasht.kernels.cuda import compiler as cuda
 
 Capability = tuple[int, int] | None  # a GPU's, or None for the CPU
+Workload = tuple[str, bool]  # the name of a function in `rehearsal.py`, and whether it is in single precision
 
 _LONGEST_WAIT = 60.0  # seconds for a worker, after which this process does without it
 _SLOWEST = ("ring_ffts", "sweeps", "legendre")  # to compile, on either device
@@ -41,7 +42,7 @@ def _setting(capability: Capability) -> tuple[Any, ...]:
     return *sources, capability and cuda.linker_major()
 
 
-def _rehearse(capability: Capability, workload: str) -> list[Build]:
+def _rehearse(capability: Capability, workload: Workload) -> list[Build]:
     """In a worker, which may use the layers above this one."""
     return list(pkgutil.resolve_name("numbasht._cli.rehearsal:builds_of")(capability, workload))
 
@@ -64,8 +65,8 @@ class Batch:
     A worker that fails is dropped. What it leaves is compiled when it is needed, which shows any error.
     """
 
-    def __init__(self, capability: Capability, workload: str, turn: Turn) -> None:
-        self.capability, self._workload, self._turn = capability, workload, turn
+    def __init__(self, capability: Capability, workload: Workload, turn: Turn) -> None:
+        self.capability, self.workload, self._turn = capability, workload, turn
         self.builds: list[Build] = []
         self.failure: Exception | None = None  # the first
         self._queue: deque[Build] = deque()
@@ -94,7 +95,7 @@ class Batch:
                 raise RuntimeError("a new process loads another numbasht, or another nvJitLink")
             if lists:
                 self.builds = sorted(
-                    worker.call(_rehearse, self.capability, self._workload), key=_largest_first
+                    worker.call(_rehearse, self.capability, self.workload), key=_largest_first
                 )
                 self._queue.extend(build for build in self.builds if stored(build) is None)
                 self._listed.set()

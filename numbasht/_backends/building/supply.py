@@ -9,7 +9,7 @@ from typing import Any
 from numba.core.compiler_lock import global_compiler_lock
 
 from numbasht._backends.building import notice, workers
-from numbasht._backends.building.batch import Batch, Capability, store, stored
+from numbasht._backends.building.batch import Batch, Capability, Workload, store, stored
 from numbasht._backends.building.turns import Turn
 from numbasht.kernels.binding import Build, Kernel
 from numbasht.kernels.cpu import compiler as cpu
@@ -21,8 +21,14 @@ _FIRST_MODULES = {"packing", "recurrence", "sweeps"}
 _EARLIER_MODULES = {"philox", "products"}
 
 _batch: Batch | None = None
-_tried: set[Capability] = set()
-_has_gpu = False
+_tried: set[tuple[Capability, Workload]] = set()
+_has_gpu = _expects_single = False
+
+
+def expect(single: bool) -> None:
+    """The coming transform's precision. Its first kernels do not show it, as they fill tables in double."""
+    global _expects_single
+    _expects_single = single
 
 
 def _forget_batch() -> None:
@@ -42,14 +48,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def _start_batch(build: Build, wait: bool) -> None:
-    """Once for a device, unless another process has done the work by the time that it is this one's turn."""
+    """Once for a device and precision, unless another process has done the work before this one's turn."""
     global _batch
-    under_way = _batch is not None and _batch.capability == build.capability
-    if under_way or build.capability in _tried or (count := workers.affordable()) < 1:
+    wanted = build.capability, ("notebook", _expects_single)
+    under_way = _batch is not None and (_batch.capability, _batch.workload) == wanted
+    if under_way or wanted in _tried or (count := workers.affordable()) < 1:
         return
     _stop_batch()
     turn = Turn(build.device, ("notebook", build.capability))
-    _batch = Batch(build.capability, "notebook", turn)
+    _batch = Batch(*wanted, turn)
     if wait:
         turn.take()
     if (wait or turn.take_if_free()) and stored(build) is None:
@@ -82,7 +89,7 @@ def obtain(build: Build) -> bytes:
                 _start_batch(build, wait=True)
             if _batch is not None:
                 _batch.finish(build)
-                _tried.add(_batch.capability)
+                _tried.add((_batch.capability, _batch.workload))
         finally:
             _stop_batch()
         return stored(build) or _alone(build)
