@@ -77,6 +77,17 @@ def _add_to(pointer, value):
     pointer[0] += value
 
 
+def _mma_halves(requests):
+    words = np.array(requests).view(float).astype(np.float32)
+    terms = words.view(np.float16).astype(float).reshape(8, 4, 3, -1)
+    products = np.einsum("gthk,ntk->ghn", terms[:, :, :2], terms[:, :, 2]).astype(np.float32)
+    return list(products.reshape(8, 2, 4, 2).transpose(0, 2, 1, 3).reshape(32, 4))
+
+
+def _accumulate_halves(c, *operands):
+    c[:4] += _meet(_mma_halves, *operands)
+
+
 def _advance_warp(lanes, order):
     """Run a warp until each lane has ended or is at the barrier. Returns whether any is still alive."""
     replies = [None] * 32
@@ -104,6 +115,8 @@ def _run_grid(function, args, blocks, threads, shared_bytes, single=False):
         "shared_complexes": lambda: Pointer(_typed(shared, np.complex64 if single else complex)),
         "shuffle": lambda value, lane: _meet(_shuffle, value, lane),
         "add_to": _add_to,
+        "mma_halves_16x8x8": _accumulate_halves,
+        "mma_halves_16x8x16": _accumulate_halves,
         "rough_inverse_root": lambda value: float(np.float64(value) ** -0.5 * (1 + 2.0**-22)),
         "mma_8x8x4": _accumulate,
         "mma_16x8x4": _accumulate,

@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbasht.kernels.cuda.legendre import analysis_shared_bytes
+from numbasht.kernels.cuda.legendre import analysis_buffer
 
 _DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
 _MOST_SLABS = 4  # the sweeps add them up one after another
 _TILE_PRODUCTS = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}  # the capability that each needs
+_HALF_PRODUCTS = {"m16n8k16": (8, 0), "m16n8k8": (0, 0)}
 _ALLOWED: dict[str, range | tuple[int, ...]] = {
     "group_size": (1, 2, 4, 8),
     "slabs": range(1, 1 << 16),
@@ -57,6 +58,7 @@ class CudaConfig:
     """Opaque: print it, or pass it to another plan. Its fields may change in any release."""
 
     tile_product: str
+    half_product: str  # which takes its place in single precision
     group_size: int
     synthesis: Blocks
     analysis: Blocks
@@ -71,6 +73,14 @@ class CudaConfig:
 def tile_products(capability: tuple[int, int]) -> list[str]:
     """Those that a card can run, fastest first."""
     return [name for name, lowest in _TILE_PRODUCTS.items() if capability >= lowest]
+
+
+def half_products(capability: tuple[int, int]) -> list[str]:
+    return [name for name, lowest in _HALF_PRODUCTS.items() if capability >= lowest]
+
+
+def analysis_shared_bytes(warps: int) -> int:
+    return 2 * 16 * analysis_buffer(False, warps)
 
 
 def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
@@ -103,20 +113,21 @@ def _group_size(sizes: Sizes) -> int:
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
-    if sizes.single:
-        tile_product = "shuffle"
     # Larger tiles add to memory less often, but waste more at the ends of the rings.
     synthesis, analysis = (
         Blocks(32, 2, 6),
         Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2),
     )
-    if tile_product == "shuffle":  # the most that fits in the registers
+    if sizes.single:
+        synthesis, analysis = Blocks(64, 2, 6), Blocks(48, 4, 3)
+    elif tile_product == "shuffle":  # the most that fits in the registers
         synthesis, analysis = Blocks(16, 4, 2), Blocks(8, 4, 2)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     shared_points = limits.shared_bytes // 16
     return CudaConfig(
         tile_product=tile_product,
+        half_product=half_products(limits.capability)[0],
         group_size=group_size,
         synthesis=synthesis,
         analysis=analysis,
@@ -164,23 +175,22 @@ def _check_field(name: str, value: Any, allowed: range | tuple[int, ...]) -> Non
         raise ValueError(f"config.{name} must be {wanted}; got {value!r}")
 
 
-def _check_blocks(name: str, blocks: Any, pairs_at_once: int, warps: range | tuple[int, ...]) -> None:
+def _check_blocks(name: str, blocks: Any, pairs_at_once: int, warps: range) -> None:
     """The upper bounds leave a thread 64 registers at least, and the compiler a loop that it can unroll."""
     if not isinstance(blocks, Blocks):
         raise ValueError(f"config.{name} must be a Blocks; got {blocks!r}")
-    _check_field(f"{name}.warp_pairs", blocks.warp_pairs, range(pairs_at_once, 65, pairs_at_once))
+    _check_field(f"{name}.warp_pairs", blocks.warp_pairs, range(pairs_at_once, 129, pairs_at_once))
     _check_field(f"{name}.warps", blocks.warps, warps)
     _check_field(f"{name}.resident", blocks.resident, range(1, 32 // blocks.warps + 1))
 
 
 def _check_fields(config: CudaConfig) -> None:
     """What the kernels assume on any card."""
-    if not isinstance(config.tile_product, str) or config.tile_product not in _TILE_PRODUCTS:
-        raise ValueError(
-            f"config.tile_product must be one of {tuple(_TILE_PRODUCTS)}; got {config.tile_product!r}"
-        )
+    for name, known in ("tile_product", _TILE_PRODUCTS), ("half_product", _HALF_PRODUCTS):
+        if not isinstance(product := getattr(config, name), str) or product not in known:
+            raise ValueError(f"config.{name} must be one of {tuple(known)}; got {product!r}")
     _check_blocks("synthesis", config.synthesis, 16, range(1, 17))
-    _check_blocks("analysis", config.analysis, 4, (4, 8))
+    _check_blocks("analysis", config.analysis, 4, range(1, 9))
     for name, allowed in _ALLOWED.items():
         _check_field(name, getattr(config, name), allowed)
 
@@ -188,11 +198,12 @@ def _check_fields(config: CudaConfig) -> None:
 def check_config(config: CudaConfig, limits: Limits) -> None:
     """A configuration may have been edited, and one made for one card may ask too much of another."""
     _check_fields(config)
-    if config.tile_product not in tile_products(limits.capability):
-        raise ValueError(
-            f"config uses the tile product {config.tile_product}, which compute capability "
-            f"{limits.capability[0]}.{limits.capability[1]} lacks"
-        )
+    for product in config.tile_product, config.half_product:
+        if product not in tile_products(limits.capability) + half_products(limits.capability):
+            raise ValueError(
+                f"config uses the tile product {product}, which compute capability "
+                f"{limits.capability[0]}.{limits.capability[1]} lacks"
+            )
     if config.sweep_threads > (most := most_sweep_threads(limits)):
         raise ValueError(
             f"config needs {config.sweep_threads} threads for the sweeps; this GPU allows {most}"

@@ -2,13 +2,16 @@
 
 The columns are the group's orders, for as many channels as fill them. Lanes run different stretches of
 the recurrence from stored start values, so each p goes from its register straight into the tile product.
+Each parity's real and imaginary parts take a product each. Lane 4 g + t feeds those column g / 2, plus 4
+if g is odd, so that it ends with columns t and t + 4, and neighbouring lanes write neighbouring orders.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.cuda.tiles import TILE_PRODUCTS
+from numbasht.kernels.cuda.stretches import column_scale, recurrence_scale, recurrences
+from numbasht.kernels.cuda.tiles import PRODUCTS
 from numbasht.kernels.language import (
     Complexes,
     Reals,
@@ -21,18 +24,22 @@ from numbasht.kernels.language import (
     narrow,
     store,
 )
-from numbasht.kernels.modes import load_rows, parts_from_rows, store_parts
-from numbasht.kernels.records import NEVER, NO_ORDER, Groups, Legendre, orders_of
+from numbasht.kernels.modes import mode_index, parts_from_rows, rows_from_parts
+from numbasht.kernels.records import NO_ORDER, Groups, Legendre, orders_of
 
 SYNTHESIS_STRETCHES, ANALYSIS_STRETCHES = 4, 8
-STEPS_AT_ONCE = 2
-_ROW = 36  # a warp's 32 pairs of partial sums, padded so that two rows meet different banks
-_PARTIALS = 4 * _ROW * STEPS_AT_ONCE  # complex numbers that one warp of the analysis posts at once
+SYNTHESIS_STEPS, ANALYSIS_STEPS = 4, 2  # in a round, which has one barrier
+_ROW = 36  # entries of a warp's 32 lanes, padded so that the readers meet different banks
+_PARTIALS = 4 * _ROW * ANALYSIS_STEPS  # complex numbers that one warp of the analysis posts in a round
 
 
-def analysis_shared_bytes(warps: int) -> int:
-    """Two buffers of complex numbers."""
-    return 2 * 16 * warps * _PARTIALS
+def synthesis_buffer(single: bool) -> int:
+    """Complex numbers that a round has in shared memory, in one of two buffers."""
+    return _ROW * (9 + single) + 40 * (1 + single)
+
+
+def analysis_buffer(single: bool, warps: int) -> int:
+    return warps * _PARTIALS + 32 * (1 + single)
 
 
 class Column(NamedTuple):
@@ -62,233 +69,378 @@ def column_at(groups: Groups, channels: int, group: int, first_channel: int, ind
 
 
 @inline
-def _variable(args: Legendre, pair: int) -> float:
-    """The recurrence's u: sin²θ near the poles, and otherwise cos²θ."""
-    value = (args.pairs.sin if pair >= args.starts.polar_from else args.pairs.cos)[pair]
-    return value * value
+def _fed_column(lane: int) -> int:
+    return (lane >> 3) + (lane & 4)
 
 
 @inline
-def _coefficients(args: Legendre, group: int, pair: int, step: int) -> Complexes:
-    form = args.groups.steps if pair >= args.starts.polar_from else 0
-    return advance(args.groups.recurrence, form + args.groups.offsets[group] + step)
+def _offset(index: int, size: int) -> int:
+    """Worked out once, and still known to be a multiple of `size`, so that accesses can be merged."""
+    return size * narrow(simt.opaque(index // size))
 
 
-def _recurrences(count: int, spacing: int, stretches: int) -> tuple[Callable[..., int], Callable[..., None]]:
-    """Functions for a lane's `count` recurrences: one stretch of every `spacing`-th pair.
-
-    Their state is p[r] = (p[k-1], p[k]), held as a complex number.
-    """
-
-    @inline
-    def wake(
-        args: Legendre, p: Complexes, group: int, pair: int, stretch: int, length: int, step: int
-    ) -> int:
-        """Load the recurrences that start at this step of the stretch, and return when the next one does."""
-        starts, soonest = args.starts, NEVER
-        entry = group * starts.tiles * starts.tile_pairs + pair
-        values, wakes = advance(starts.values, entry * stretches + stretch), advance(starts.wakes, entry)
-        begin = stretch * length
-        for r in range(count):
-            value = load(values, spacing * r * stretches)
-            when = narrow(max(narrow(wakes[spacing * r]), narrow(begin)) - begin)
-            p[r] = value if when == narrow(step) else p[r]
-            soonest = min(narrow(soonest), when if when > narrow(step) else NEVER)
-        return soonest
+def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
+    single, depth, encode, multiply = PRODUCTS[tile_product]
+    count, sum_count, buffer_size = warp_pairs // 8, warp_pairs, synthesis_buffer(single)
+    width, table, wake, step_on = recurrences(single, count, SYNTHESIS_STRETCHES)
+    scale_of = column_scale(8, 8)
+    # A slot holds a lane's amplitudes, as [parity, product, part, term], and then its sums' units.
+    slot_size, parities = 8 + width, 2 if warps == 1 else 1
+    forms = _ROW * slot_size  # where the coefficients of both forms follow
 
     @inline
-    def step_on(p: Complexes, u: Reals, ab: complex) -> None:
-        for r in range(count):
-            p[r] = complex(p[r].imag, (ab.real * u[r] + ab.imag) * p[r].imag + p[r].real)
-
-    return wake, step_on
-
-
-def legendre_synthesis(tile_product: str, warp_pairs: int) -> Callable[[Legendre], None]:
-    multiply = TILE_PRODUCTS[tile_product]
-    count, sum_count = warp_pairs // 8, warp_pairs
-    wake, step_on = _recurrences(count, 8, SYNTHESIS_STRETCHES)
+    def fetch(held: Complexes, amplitudes: Complexes, row: int, coefficients: Complexes) -> None:
+        for step in range(SYNTHESIS_STEPS):
+            held[step], amplitudes = load(amplitudes, 0), advance(amplitudes, 2 * row)
+        held[SYNTHESIS_STEPS] = load(coefficients, 0)
 
     @inline
-    def accumulate(sums: Reals, p: Complexes, even: complex, odd: complex) -> None:
-        """Add one step of all 4 stretches to sums[16 pairs, parity, part, c[0:4]]."""
-        for rows in range(count // 2):
-            top, bottom = p[2 * rows].imag, p[2 * rows + 1].imag
-            multiply(advance(sums, 16 * rows), top, bottom, even.real)
-            multiply(advance(sums, 16 * rows + 4), top, bottom, even.imag)
-            multiply(advance(sums, 16 * rows + 8), top, bottom, odd.real)
-            multiply(advance(sums, 16 * rows + 12), top, bottom, odd.imag)
+    def post(slot: Complexes, units: Complexes, held: Complexes, recurrence_unit: float) -> None:
+        """Lane 8 t + c has stretch t of column c, for one parity."""
+        lane, terms = simt.thread() & 31, local_reals(8)
+        for step in range(SYNTHESIS_STEPS):
+            at = step + (step & -depth)
+            terms[at], terms[at + depth] = held[step].real, held[step].imag
+        if single:
+            scale = scale_of(terms)
+            for index in range(8):
+                terms[index] *= scale.real
+            unit = scale.imag * recurrence_unit
+            store(units, 0, complex(simt.shuffle(unit, lane >> 3), simt.shuffle(unit, (lane >> 3) + 4)))
+        for index in range(0, 8, depth):
+            encode(advance(terms, index))
+        for index in range(4):
+            store(slot, index, complex(terms[2 * index], terms[2 * index + 1]))
 
     @inline
-    def store_column(args: Legendre, column: Column, pair: int, sums: Reals) -> None:
-        for r in range(count):
-            at = 16 * (r >> 1) + 2 * (r & 1)  # its tile product, and the top or bottom row in that
-            even, odd = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
-            store_parts(args, column.channel, pair + 8 * r, column.order, even, odd)
+    def add_product(sums: Reals, values: Reals, b: Reals, units: complex) -> None:
+        if single:  # a tensor core would truncate the running sum every time
+            own = local_reals(4)
+            for index in range(4):
+                own[index] = 0.0
+            multiply(own, values, advance(values, depth), b)
+            for index in range(4):
+                sums[index] += own[index] * (units.imag if index & 1 else units.real)
+        else:
+            multiply(sums, values, advance(values, depth), b)
+
+    @inline
+    def run_round(sums: Reals, p: Complexes, u: Reals, slot: Complexes, posted: Complexes) -> None:
+        """Add some steps of all 4 stretches to sums[16 pairs, parity, part, c[0:4]]."""
+        b, values, coefficients = local_reals(16), local_reals(8), local_complexes(8)
+        units = (load(slot, 8), load(slot, 9)) if single else (0j, 0j)
+        for first in range(0, SYNTHESIS_STEPS, depth):
+            for index in range(2 * depth):
+                words = load(slot, 4 * (index // depth) + first + index % depth)
+                b[2 * index], b[2 * index + 1] = words.real, words.imag
+            for index in range(width * depth):
+                coefficients[index] = load(posted, width * first + index)
+            for rows in range(count // 2):
+                for half in range(2):
+                    r = 2 * rows + half
+                    for term in range(depth):
+                        values[depth * half + term] = p[r].imag
+                        p[r] = step_on(p[r], u[r], advance(coefficients, width * term))
+                    encode(advance(values, depth * half))
+                for index in range(4):
+                    own = advance(sums, 16 * rows + 4 * index)
+                    add_product(own, values, advance(b, depth * index), units[1] if index > 1 else units[0])
+
+    @inline
+    def store_modes(args: Legendre, group: int, channel: int, pair: int, sums: Reals) -> None:
+        pairs, limits = args.pairs, args.pairs.limits
+        left = column_at(args.groups, args.channels, group, channel, simt.thread() & 3)
+        right = column_at(args.groups, args.channels, group, channel, (simt.thread() & 3) + 4)
+        held = 0
+        for r in range(count):  # all the loads first, so that they overlap
+            held |= ((left.order <= limits[pair + r]) + 2 * (right.order <= limits[pair + r])) << 2 * r
+            for side in range(2):
+                own = advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
+                first, second = rows_from_parts(
+                    args, pair + r, complex(own[0], own[4]), complex(own[8], own[12])
+                )
+                own[0], own[4], own[8], own[12] = first.real, first.imag, second.real, second.imag
+        for side in range(2):
+            column = right if side else left
+            modes = advance(args.modes, mode_index(pairs, column.channel, pair, column.order))
+            for r in range(count):
+                own = advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
+                if held >> (2 * r + side) & 1:
+                    store(modes, 4 * r * pairs.half_width, complex(own[0], own[4]))
+                    store(modes, (4 * r + 2) * pairs.half_width, complex(own[8], own[12]))
 
     def kernel(args: Legendre) -> None:
         """modes[pair, column] = Σ p[k](pair) amplitudes[k, column].
 
         A block owns a tile of pairs for one group, and a warp `warp_pairs` of them. Lane 4 g + t runs
-        stretch t for every 8th pair from g, and ends with their sums for columns t and t + 4.
+        stretch t for the g-th eighth of those. Two warps fetch a parity's amplitudes each, a round ahead,
+        and post them for all.
         """
         groups, starts = args.groups, args.starts
         group, channel, tile = block_task(groups, args.channels, starts.tiles)
-        g, stretch = (simt.thread() >> 2) & 7, simt.thread() & 3
-        pair = tile * starts.tile_pairs + (simt.thread() >> 5) * warp_pairs + g
+        lane, stretch = simt.thread() & 31, simt.thread() & 3
+        pair = tile * starts.tile_pairs + (simt.thread() >> 2) * count
         length = starts.lengths[group * starts.tiles + tile]
         if length < 0:
             return
-        first = starts.firsts[group * starts.tiles + tile] + stretch * length
-        row = 1 << groups.size_log2
-        # A lane ends with columns 2t and 2t + 1 of the product. Feed those with t and t + 4, so that
-        # neighbouring lanes write neighbouring orders.
-        fed_column = (g >> 1) + 4 * (g & 1)
-        origin = column_at(groups, args.channels, group, channel, fed_column).origin
-        amplitudes = advance(args.amplitudes, origin + 2 * row * first)
-        coefficients = _coefficients(args, group, pair, first)
+        first = starts.firsts[group * starts.tiles + tile] + (lane >> 3) * length
+        row, role = (
+            narrow(simt.opaque(1 << groups.size_log2)),
+            divide((simt.thread() >> 5) + simt.block(), warps)[1],
+        )
+        origin = column_at(groups, args.channels, group, channel, lane & 7).origin
+        amplitudes = advance(args.amplitudes, origin + row * (2 * first + (role & 1)))
+        coefficients = advance(table(groups, group, role & 1, first), lane & (4 * width - 1))
+        held = local_complexes(10)
+        for own in range(parities):
+            other_form = own * width * groups.steps
+            fetch(
+                advance(held, 5 * own), advance(amplitudes, own * row), row, advance(coefficients, other_form)
+            )
 
+        unit = recurrence_scale(groups, group).imag if single else 1.0
+        own_slot, parity = slot_size * (lane + (lane >> 3)), role & 1
+        amplitudes_to, units_to = _offset(own_slot + 4 * parity, width), _offset(own_slot + 8 + parity, 1)
+        form_to = _offset(forms + 5 * width * (4 * parity + (lane >> 3)) + (lane & (4 * width - 1)), 1)
+        slot = _offset(slot_size * (9 * stretch + _fed_column(lane)), width)
+        posted = _offset(forms + 5 * width * (4 * (pair >= starts.polar_from) + stretch), width)
         sums, p, u = local_reals(sum_count), local_complexes(count), local_reals(count)
         for index in range(sum_count):
             sums[index] = 0.0
         for r in range(count):
-            p[r], u[r] = 0j, _variable(args, pair + 8 * r)
-        upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)  # always a step ahead
+            p[r], u[r] = 0j, starts.variables[pair + r]
         step, next_wake = 0, 0
-        while step < length:
-            if step == next_wake:
+        while simt.below(step, length):
+            if not simt.below(step, next_wake):
                 next_wake = wake(args, p, group, pair, stretch, length, step)
-            for _ in range(STEPS_AT_ONCE):
-                even, odd, ab = upcoming
-                amplitudes, coefficients = advance(amplitudes, 2 * row), advance(coefficients, 1)
-                upcoming = load(amplitudes, 0), load(amplitudes, row), load(coefficients, 0)
-                accumulate(sums, p, even, odd)
-                step_on(p, u, ab)
-            step += STEPS_AT_ONCE
-        store_column(args, column_at(groups, args.channels, group, channel, stretch), pair, sums)
-        store_column(
-            args, column_at(groups, args.channels, group, channel, stretch + 4), pair, advance(sums, 1)
-        )
+            buffer = advance(simt.shared_complexes(), buffer_size if step & SYNTHESIS_STEPS else 0)
+            if warps <= 2 or role < 2:
+                amplitudes = advance(amplitudes, 2 * row * SYNTHESIS_STEPS)
+                coefficients = advance(coefficients, width * SYNTHESIS_STEPS)
+                for own in range(parities):
+                    post(
+                        advance(buffer, amplitudes_to + 4 * own),
+                        advance(buffer, units_to + own),
+                        advance(held, 5 * own),
+                        unit,
+                    )
+                    store(buffer, form_to + 20 * width * own, held[5 * own + SYNTHESIS_STEPS])
+                    other_form = own * width * groups.steps
+                    fetch(
+                        advance(held, 5 * own),
+                        advance(amplitudes, own * row),
+                        row,
+                        advance(coefficients, other_form),
+                    )
+            simt.barrier()
+            run_round(sums, p, u, advance(buffer, slot), advance(buffer, posted))
+            step = narrow(step + SYNTHESIS_STEPS)
+        store_modes(args, group, channel, pair, sums)
 
     return kernel
 
 
 class Pending(NamedTuple):
-    """Where the partial sums in shared memory belong."""
+    """Where the partial sums in shared memory belong: the first of a thread's two columns, and the second."""
 
-    target: Reals
-    stretch_stride: int
-    step_stride: int
-    wanted: bool
+    left: Reals
+    right: Reals
+    offset: int  # by which those have advanced
+    stride: int  # from one of its stretches to the next
+    tile: int  # counted from the slab's first, or -1 before that
 
 
 @inline
-def _clear_sums(args: Legendre, group: int, channel: int, slab_origin: int) -> None:
-    groups = args.groups
-    column = column_at(groups, args.channels, group, channel, simt.thread() & 7)
-    row = simt.thread() >> 3
-    while row < 2 * (groups.offsets[group + 1] - groups.offsets[group]):
-        store(args.amplitudes, slab_origin + column.origin + (row << groups.size_log2), 0j)
+def _first_target(args: Legendre, group: int, channel: int, slab_origin: int, side: int) -> Reals:
+    """The bits of a lane give the part, the column, the parity and the step."""
+    groups, lane = args.groups, simt.thread() & 31
+    origin = column_at(groups, args.channels, group, channel, 4 * side + ((lane >> 1) & 3)).origin
+    return advance(
+        args.amplitude_parts, 2 * (slab_origin + origin + (lane >> 3 << groups.size_log2)) + (lane & 1)
+    )
+
+
+@inline
+def _clear_the_rest(args: Legendre, group: int, channel: int, slab: int, slab_origin: int) -> None:
+    """Zero the steps that the slab's first tile does not store."""
+    groups, starts, index = args.groups, args.starts, simt.thread() & 7
+    first, length = 0, 0
+    if slab < starts.tiles:
+        first = starts.firsts[group * starts.tiles + slab]
+        length = max(starts.lengths[group * starts.tiles + slab], 0) * ANALYSIS_STRETCHES
+    own = advance(
+        args.amplitudes, slab_origin + column_at(groups, args.channels, group, channel, index).origin
+    )
+    rows, row = 2 * (groups.offsets[group + 1] - groups.offsets[group] - length), simt.thread() >> 3
+    while row < rows and channel + (index >> groups.size_log2) < args.channels:
+        store(own, (row if row < 2 * first else row + 2 * length) << groups.size_log2, 0j)
         row += simt.threads() >> 3
 
 
 def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
-    multiply = TILE_PRODUCTS[tile_product]
-    # Adding up one step takes 4 warps, so a thread has a share in both steps of a round, or in one.
-    count, shares = warp_pairs // 4, STEPS_AT_ONCE * 4 // warps
-    assert warps in (4, 8)
-    wake, step_on = _recurrences(count, 4, ANALYSIS_STRETCHES)
+    single, depth, encode, multiply = PRODUCTS[tile_product]
+    count, buffer_size, shares = (
+        warp_pairs // 4,
+        analysis_buffer(single, warps),
+        -(-ANALYSIS_STRETCHES // warps),
+    )
+    width, table, wake, step_on = recurrences(single, count, ANALYSIS_STRETCHES)
+    scale_of, fetches = column_scale(2 * count, 1), 2 if single and warps == 1 else 1
 
     @inline
-    def load_column(args: Legendre, column: Column, pair: int, even: Complexes, odd: Complexes) -> None:
-        for r in range(count):  # all the loads first, so that they overlap
-            even[r], odd[r] = load_rows(args.pairs, args.modes, column.channel, pair + 4 * r, column.order)
+    def load_column(args: Legendre, column: Column, pair: int, b: Reals) -> None:
+        pairs, row = args.pairs, narrow(simt.opaque(2 * args.pairs.half_width))
+        modes = advance(args.modes, mode_index(pairs, column.channel, pair, column.order))
         for r in range(count):
-            even[r], odd[r] = parts_from_rows(args, pair + 4 * r, even[r], odd[r])
+            first, second = 0j, 0j
+            if column.order <= pairs.limits[pair + r]:
+                first, second = load(modes, 2 * r * row), load(modes, (2 * r + 1) * row)
+            b[r], b[count + r] = first.real, first.imag
+            b[2 * count + r], b[3 * count + r] = second.real, second.imag
 
     @inline
-    def sum_over_pairs(p: Complexes, even: Complexes, odd: Complexes, partial: Complexes) -> None:
-        """One step. A is the modes, with imaginary parts 8 rows below real ones; B is p[pair, stretch]."""
-        sums = local_reals(8)
-        for index in range(8):
+    def prepare_column(args: Legendre, group: int, pair: int, b: Reals, units: Complexes) -> None:
+        """Turn the rows of the modes into the operands b[parity, part, pair]."""
+        for r in range(count):
+            first, second = complex(b[r], b[count + r]), complex(b[2 * count + r], b[3 * count + r])
+            even, odd = parts_from_rows(args, pair + r, first, second)
+            b[r], b[count + r], b[2 * count + r], b[3 * count + r] = even.real, even.imag, odd.real, odd.imag
+        if single:
+            for parity in range(2):
+                own, feeder = advance(b, 2 * count * parity), 8 * (simt.thread() & 3)
+                scale = scale_of(own)
+                for index in range(2 * count):
+                    own[index] *= scale.real
+                unit = scale.imag * recurrence_scale(args.groups, group).imag
+                units[parity] = complex(simt.shuffle(unit, feeder), simt.shuffle(unit, feeder + 4))
+        for index in range(0, 4 * count, depth):
+            encode(advance(b, index))
+
+    @inline
+    def run_round(
+        p: Complexes, u: Reals, b: Reals, units: Complexes, posted: Complexes, partial: Complexes
+    ) -> None:
+        """A is p[step and stretch, pair]. Pairs near the equator, whose terms are the largest, come last."""
+        sums, values, coefficients = local_reals(16), local_reals(8), local_complexes(4)
+        for index in range(16):
             sums[index] = 0.0
-        for r in range(count):
-            multiply(sums, even[r].real, even[r].imag, p[r].imag)
-            multiply(advance(sums, 4), odd[r].real, odd[r].imag, p[r].imag)
-        for index in range(4):  # 2 * parity + part; each entry holds two stretches
-            store(partial, _ROW * index, complex(sums[2 * index], sums[2 * index + 1]))
+        for index in range(width * ANALYSIS_STEPS):
+            coefficients[index] = load(posted, index)
+        for first in range(count - depth, -1, -depth):
+            for step in range(ANALYSIS_STEPS):
+                for term in range(depth):
+                    r = first + term
+                    values[depth * step + term] = p[r].imag
+                    p[r] = step_on(p[r], u[r], advance(coefficients, width * step))
+                encode(advance(values, depth * step))
+            for index in range(4):
+                multiply(
+                    advance(sums, 4 * index),
+                    values,
+                    advance(values, depth),
+                    advance(b, count * index + first),
+                )
+        for index in range(8):  # 2 * product + step
+            left, right = sums[2 * index], sums[2 * index + 1]
+            if single:
+                left, right = left * units[index >> 2].real, right * units[index >> 2].imag
+            store(partial, _ROW * (4 * (index & 1) + (index >> 1)), complex(left, right))
 
     @inline
-    def add_partials(partials: Complexes, pending: Pending, share: int) -> None:
-        """Sum two stretches of one entry over the warps, and add them to the amplitudes."""
-        own = advance(partials, 4 * _ROW * share)
-        total = load(own, 0)
-        for warp in range(1, warps):
-            total += load(own, warp * _PARTIALS)
-        target = advance(pending.target, share * pending.step_stride)
-        total = total if pending.wanted else 0j  # a branch would keep these sums apart from the products
-        simt.add_to(target, total.real)
-        simt.add_to(advance(target, pending.stretch_stride), total.imag)
+    def add_partials(partials: Complexes, totals: Complexes) -> None:
+        """Each warp sums some stretches over all the warps."""
+        for share in range(shares):
+            totals[share] = load(partials, 4 * warps * share)
+            for warp in range(1, warps):
+                totals[share] += load(partials, 4 * warps * share + warp * _PARTIALS)
+
+    @inline
+    def write_totals(totals: Complexes, pending: Pending, columns: int) -> None:
+        """`columns` counts from the thread's first one to the end of the channels. Those beyond sum to zero."""
+        for share in range(shares):
+            if (share + 1) * warps <= ANALYSIS_STRETCHES or simt.thread() < 32 * (ANALYSIS_STRETCHES % warps):
+                left, right = (
+                    advance(pending.left, share * pending.stride),
+                    advance(pending.right, share * pending.stride),
+                )
+                if pending.tile > 0:
+                    simt.add_to(left, totals[share].real)
+                    simt.add_to(right, totals[share].imag)
+                elif pending.tile == 0:
+                    if columns > 0:
+                        left[0] = totals[share].real
+                    if columns > 4:
+                        right[0] = totals[share].imag
+
+    @inline
+    def own_coefficients(groups: Groups, group: int, first: int, length: int) -> Complexes:
+        """A thread's entry of [form, stretch, step, width]."""
+        entry = simt.thread() >> width
+        own = table(groups, group, (entry >> 3) & 1, first + (entry & 7) * length)
+        return advance(own, simt.thread() & (2 * width - 1))
 
     def kernel(args: Legendre) -> None:
         """amplitudes[slab, k, column] = Σ over the slab's pairs of p[k](pair) modes[pair, column].
 
         A block owns one slab of one group and takes its tiles in turn, so sums always have the same
-        order. A warp keeps the modes of `warp_pairs` pairs in registers. Lane 4 g + t holds column g and
-        runs stretch g, for every 4th pair from t. Warps meet in two shared buffers, used in turn.
+        order. A warp keeps the modes of `warp_pairs` pairs in registers. Lane 4 g + t runs stretch g for
+        the t-th quarter of those. A round's sums are added up in the shadow of the next one's products.
         """
         groups, starts = args.groups, args.starts
         group, channel, slab = block_task(groups, args.channels, args.slabs)
         lane, warp = simt.thread() & 31, simt.thread() >> 5
-        stretch = lane >> 2
+        stretch, step_reals = lane >> 2, 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
         slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
-        _clear_sums(args, group, channel, slab_origin)
-        simt.barrier()
-        # What this thread sums over the warps: a part, a lane's entry, a parity and, with 8 warps, a step.
-        part, entry, row = simt.thread() & 1, (simt.thread() >> 1) & 31, simt.thread() >> 6
-        # Entry 4 g + t holds column g, for stretches 2t and 2t + 1.
-        summed = column_at(groups, args.channels, group, channel, entry >> 2)
-        sums = advance(
-            args.amplitude_parts, 2 * (slab_origin + summed.origin + (row << groups.size_log2)) + part
+        _clear_the_rest(args, group, channel, slab, slab_origin)
+        left, right = (
+            _first_target(args, group, channel, slab_origin, 0),
+            _first_target(args, group, channel, slab_origin, 1),
         )
-        posted = advance(simt.shared_complexes(), _ROW * (2 * row + part) + entry)
-        own = advance(simt.shared_complexes(), warp * _PARTIALS + lane)
-        step_reals = 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
-        pending = Pending(sums, 0, step_reals, False)
+        pending, totals = Pending(left, right, 0, 0, -1), local_complexes(shares)
+        columns = simt.opaque((min(args.channels - channel, 8) << groups.size_log2) - ((lane >> 1) & 3))
+        summed = simt.opaque(_ROW * (2 * (lane >> 3) + (lane & 1)) + ((lane >> 1) & 3) + 4 * warp)
+        partial = simt.opaque(warp * _PARTIALS + lane)
 
-        p, u = local_complexes(count), local_reals(count)
-        even, odd = local_complexes(count), local_complexes(count)
-        tile, buffer = slab, 0
+        p, u, b = local_complexes(count), local_reals(count), local_reals(warp_pairs)
+        units, upcoming = local_complexes(2), local_complexes(2)
+        tile, turn, shared = slab, 0, simt.shared_complexes()
         while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
             first = starts.firsts[group * starts.tiles + tile]
             length = starts.lengths[group * starts.tiles + tile]
-            pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3)
-            load_column(args, column_at(groups, args.channels, group, channel, stretch), pair, even, odd)
+            pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3) * count
+            load_column(args, column_at(groups, args.channels, group, channel, _fed_column(lane)), pair, b)
+            coefficients = own_coefficients(groups, group, first, length)
+            for own in range(fetches):
+                upcoming[own] = load(coefficients, own * width * groups.steps)
             for r in range(count):
-                p[r], u[r] = 0j, _variable(args, pair + 4 * r)
-            coefficients = _coefficients(args, group, pair, first + stretch * length + (lane & 1))
-            target = advance(sums, (first + 2 * (entry & 3) * length) * pending.step_stride)
-            upcoming = load(coefficients, 0)
-            step, next_wake = 0, 0
-            while step < length:
-                if step == next_wake:
+                p[r], u[r] = 0j, starts.variables[pair + r]
+            step, next_wake = 0, wake(args, p, group, pair, stretch, length, 0)
+            prepare_column(args, group, pair, b, units)
+            posted = _offset(
+                warps * _PARTIALS + 2 * width * (8 * (pair >= starts.polar_from) + stretch), width
+            )
+            offset, stride = narrow((first + warp * length) * step_reals), narrow(warps * length * step_reals)
+            while simt.below(step, length):
+                if not simt.below(step, next_wake):
                     next_wake = wake(args, p, group, pair, stretch, length, step)
-                # Neighbouring lanes fetch a step's coefficients each, a whole round ahead.
-                coefficients = advance(coefficients, STEPS_AT_ONCE)
-                held, upcoming = upcoming, load(coefficients, 0)
-                for ahead in range(STEPS_AT_ONCE):
-                    if ahead < shares:  # the last round's sums, in the shadow of this round's products
-                        add_partials(advance(posted, warps * _PARTIALS - buffer), pending, ahead)
-                    sum_over_pairs(p, even, odd, advance(own, buffer + 4 * _ROW * ahead))
-                    holder = (lane & 0b11110) + ahead  # the even lane of the two has the first step
-                    step_on(p, u, complex(simt.shuffle(held.real, holder), simt.shuffle(held.imag, holder)))
+                buffer, coefficients = advance(shared, turn), advance(coefficients, width * ANALYSIS_STEPS)
+                if simt.thread() < 32 * width:
+                    for own in range(fetches):
+                        store(buffer, warps * _PARTIALS + 32 * own + simt.thread(), upcoming[own])
+                        upcoming[own] = load(coefficients, own * width * groups.steps)
                 simt.barrier()
-                stride = pending.step_stride
-                pending = Pending(target, narrow(length * stride), stride, summed.order != NO_ORDER)
-                target = advance(target, STEPS_AT_ONCE * stride)
-                step, buffer = narrow(step + STEPS_AT_ONCE), narrow(warps * _PARTIALS - buffer)
+                turn = narrow(buffer_size - turn)
+                add_partials(advance(shared, turn + summed), totals)
+                run_round(p, u, b, units, advance(buffer, posted), advance(buffer, partial))
+                write_totals(totals, pending, columns)
+                moved = simt.opaque(offset - pending.offset)
+                pending = Pending(
+                    advance(pending.left, moved), advance(pending.right, moved), offset, stride, tile - slab
+                )
+                step, offset = narrow(step + ANALYSIS_STEPS), narrow(offset + ANALYSIS_STEPS * step_reals)
             tile += args.slabs
-        for share in range(shares):  # the last round's
-            add_partials(advance(posted, warps * _PARTIALS - buffer), pending, share)
+        simt.barrier()
+        add_partials(advance(shared, buffer_size - turn + summed), totals)
+        write_totals(totals, pending, columns)
 
     return kernel

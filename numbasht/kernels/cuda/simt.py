@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,6 +17,7 @@ from numba.core import cgutils
 from numbasht.kernels.language import F64, I32, I64, Complexes, Longs, Reals, bits_of, compiles
 
 float64, int64 = types.float64, types.int64
+_EXPONENT, _RECIPROCAL = 0xFF << 23, 2 * 127 << 23  # of a float32
 
 
 def _outside_a_kernel() -> Any:
@@ -132,6 +134,16 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
     )
 
 
+def below(a: int, b: int) -> bool:
+    """a < b in their lowest 32 bits, without signs. A comparison of 64 bits takes two instructions."""
+    return a & 0xFFFFFFFF < b & 0xFFFFFFFF
+
+
+@compiles(below, lambda a, b: types.boolean(types.uint32, types.uint32))
+def _below(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.icmp_unsigned("<", *args)
+
+
 def opaque(value: int) -> int:
     """A 32-bit `value`, hidden from the optimiser, which may else fill the registers with what it implies."""
     return value
@@ -172,15 +184,21 @@ def mma_16x8x4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
     _outside_a_kernel()
 
 
+def _accumulate(builder: Any, c: Any, count: int, text: str, factors: Any, constraint: str) -> None:
+    cells = [builder.gep(c, [I32(index)]) for index in range(count)]
+    before = [builder.load(cell) for cell in cells]
+    constraints = ",".join(["=x"] * count + [constraint] * len(factors) + ["x"] * count)
+    sums = _ptx(
+        builder, ir.LiteralStructType([before[0].type] * count), text, constraints, [*factors, *before]
+    )
+    for index, cell in enumerate(cells):
+        builder.store(builder.extract_value(sums, index), cell)
+
+
 def _mma(shape: str, operands: str, count: int) -> Callable[..., None]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cells = [builder.gep(args[0], [I32(index)]) for index in range(count)]
-        inputs = [*args[1:], *(builder.load(cell) for cell in cells)]
         text = f"mma.sync.aligned.{shape}.row.col.f64.f64.f64.f64 {operands};"
-        constraints = ",".join(["=x"] * count + ["x"] * len(inputs))
-        sums = _ptx(builder, ir.LiteralStructType([F64] * count), text, constraints, inputs)
-        for index, cell in enumerate(cells):
-            builder.store(builder.extract_value(sums, index), cell)
+        _accumulate(builder, args[0], count, text, args[1:], "x")
 
     return emit
 
@@ -191,3 +209,76 @@ compiles(mma_8x8x4, lambda c, a, b: types.void(c, float64, float64))(
 compiles(mma_16x8x4, lambda c, top, bottom, b: types.void(c, float64, float64, float64))(
     _mma("m16n8k4", "{$0,$1,$2,$3}, {$4,$5}, {$6}, {$7,$8,$9,$10}", 4)
 )
+
+
+def mma_halves_16x8x8(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
+    """Like `mma_16x8x4`, in single precision, but each operand is a word that holds two float16 terms."""
+    _outside_a_kernel()
+
+
+def mma_halves_16x8x16(c: Reals, a_top: complex, a_bottom: complex, b: complex) -> None:
+    """The same with two such words for each operand."""
+    _outside_a_kernel()
+
+
+def _mma_halves(shape: str, operands: str) -> Callable[..., None]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        words = args[1:]
+        if isinstance(signature.args[1], types.Complex):
+            words = [builder.extract_value(pair, part) for pair in words for part in range(2)]
+        text = f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32 {operands};"
+        _accumulate(builder, args[0], 4, text, [builder.bitcast(word, I32) for word in words], "r")
+
+    return emit
+
+
+compiles(mma_halves_16x8x8, lambda c, top, bottom, b: types.void(c, top, bottom, b))(
+    _mma_halves("m16n8k8", "{$0,$1,$2,$3}, {$4,$5}, {$6}, {$7,$8,$9,$10}")
+)
+compiles(mma_halves_16x8x16, lambda c, top, bottom, b: types.void(c, top, bottom, b))(
+    _mma_halves("m16n8k16", "{$0,$1,$2,$3}, {$4,$6,$5,$7}, {$8,$9}, {$10,$11,$12,$13}")
+)
+
+
+def split_into_halves(a: float, b: float) -> complex:
+    """Two words: `a` and `b` rounded to float16, and what that leaves of them. For single precision."""
+    values = np.array([a, b], np.float32)
+    high = values.astype(np.float16)
+    return complex(*np.concatenate([high, (values - high).astype(np.float16)]).view(np.float32))
+
+
+@compiles(split_into_halves, lambda a, b: types.complex128(float64, float64))
+def _split_into_halves(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    text = (
+        "{ .reg .b16 a, b; .reg .f32 x, y;"
+        "cvt.rn.f16.f32 a, $2; cvt.rn.f16.f32 b, $3; cvt.f32.f16 x, a; cvt.f32.f16 y, b;"
+        "sub.f32 x, $2, x; sub.f32 y, $3, y; mov.b32 $0, {a, b};"
+        "cvt.rn.f16.f32 a, x; cvt.rn.f16.f32 b, y; mov.b32 $1, {a, b}; }"
+    )
+    words = _ptx(builder, ir.LiteralStructType([I32] * 2), text, "=r,=r,x,x", args, volatile=False)
+    parts = [builder.bitcast(builder.extract_value(words, part), args[0].type) for part in range(2)]
+    return cgutils.pack_struct(builder, parts)
+
+
+def power_of_two(value: float) -> complex:
+    """The greatest up to a positive, normal `value`, and its reciprocal. For single precision."""
+    bits = int(np.float32(value).view(np.int32)) & _EXPONENT
+    return complex(*np.array([bits, _RECIPROCAL - bits], np.int32).view(np.float32))
+
+
+@compiles(power_of_two, lambda value: types.complex128(float64))
+def _power_of_two(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    bits = builder.and_(builder.bitcast(args[0], I32), I32(_EXPONENT))
+    parts = bits, builder.sub(I32(_RECIPROCAL), bits)
+    return cgutils.pack_struct(builder, [builder.bitcast(part, args[0].type) for part in parts])
+
+
+def larger_magnitude(a: float, b: float) -> float:
+    """NaN counts as the smaller."""
+    return float(np.fmax(abs(a), abs(b)))
+
+
+@compiles(larger_magnitude, lambda a, b: float64(float64, float64))
+def _larger_magnitude(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    text = "{ .reg .real a, b; abs.real a, $1; abs.real b, $2; max.real $0, a, b; }"
+    return _ptx(builder, args[0].type, text, "=x,x,x", args, volatile=False)
