@@ -1,4 +1,4 @@
-"""What a device must provide: memory, element kernels, and the three stages that it runs its own way."""
+"""What a device must provide: memory, element kernels, and the stages that it runs its own way."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from numbasht._threads import new_lock
 from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
+from numbasht.kernels.points import Interpolation
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.ring_change import RingChange
 from numbasht.kernels.rotation import QuarterTurn
+from numbasht.kernels.sorting import Digits, Pass
 
 
 class Launch(Protocol):
@@ -42,6 +44,7 @@ class Backend(ABC):
     ordinal: int | None
     group_size: int
     config: Hashable
+    digits: Digits
     batch_bytes: int  # of workspace, beyond which a batch goes in chunks
     change_costs: Costs
     host_stream: int  # for work on host arrays
@@ -161,6 +164,12 @@ class Backend(ABC):
 
     @abstractmethod
     def line_ffts(self, lines: Integers) -> LineFfts: ...
+
+    @abstractmethod
+    def sorting_pass(self, args: Pass) -> list[Launch]: ...
+
+    @abstractmethod
+    def interpolation(self, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]: ...
 
     @abstractmethod
     def quarter_turn(self, args: QuarterTurn) -> Launch: ...

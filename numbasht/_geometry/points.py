@@ -21,6 +21,7 @@ _WIDTHS = {
     1.5: (5, 7, 8, 9, 11, 12, 13, 15, 16),
     2.0: (4, 5, 7, 8, 9, 10, 11, 12, 13, 14, 15),
 }
+_SINGLE_DIGITS, _SINGLE_OVERSAMPLING = 5, (1.5, 2.0)  # with less, the sharpening magnifies the rounding
 _CELLS_PER_TAP_ROW = 0.3  # a point's time for each row of its taps, over a cell's share of the FFTs
 _alive: weakref.WeakValueDictionary[str, Positions] = weakref.WeakValueDictionary()
 
@@ -62,6 +63,7 @@ class Scattered(RingGrid):
     epsilon: float
     held: str | None = None
     split: bool = False
+    single: bool = False  # the precision of the cells
 
     @property
     def description(self) -> dict[str, Any]:
@@ -70,10 +72,13 @@ class Scattered(RingGrid):
 
     @cached_property
     def _kernel(self) -> tuple[float, int]:
-        digits = math.ceil(-math.log10(self.epsilon) - 1e-9)
-        choices = [
-            (sigma, widths[digits - 3]) for sigma, widths in _WIDTHS.items() if digits - 3 < len(widths)
-        ]
+        digits, widths = math.ceil(-math.log10(self.epsilon) - 1e-9), _WIDTHS.items()
+        if self.single:
+            digits, widths = (
+                min(digits, _SINGLE_DIGITS),
+                {own: _WIDTHS[own] for own in _SINGLE_OVERSAMPLING}.items(),
+            )
+        choices = [(sigma, own[digits - 3]) for sigma, own in widths if digits - 3 < len(own)]
         return min(
             choices, key=lambda each: 2 * (each[0] * self.L) ** 2 + _CELLS_PER_TAP_ROW * each[1] * self.size
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from numbasht._checks import MAX_L, MAX_NSIDE, choice, flag, integer
 from numbasht._geometry.grids import RingGrid
+from numbasht._geometry.points import Scattered
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._geometry.samplings import SAMPLINGS, arguments_of, described, grid_shape, make_grid
 
@@ -29,6 +30,7 @@ class Space:
     is_complex: bool
     origin: str = ""  # what fixes the shape, for messages
     takes_grids: bool = False
+    keeps_digits: bool = False  # whether an operand stays as it is for a call in single precision
 
     @cached_property
     def size(self) -> int:
@@ -194,5 +196,6 @@ def make_problem(
         raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     mmax = L - 1 if mmax is None else integer("mmax", mmax, 0, L - 1)
     real = spin == 0 if packed else reality
-    L_lower = integer("L_lower", L_lower, 0, L - 1)
-    return Problem(L, spin, grid, real, L_lower, mmax, packed, nest, in_single(precision))
+    L_lower, single = integer("L_lower", L_lower, 0, L - 1), in_single(precision)
+    grid = replace(grid, single=single) if isinstance(grid, Scattered) else grid
+    return Problem(L, spin, grid, real, L_lower, mmax, packed, nest, single)

@@ -90,7 +90,10 @@ class Harmonic(Operator):
     @cached_property
     def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
         if isinstance(grid := self.problem.grid, Scattered) and not grid.held:
-            return tuple(Space(name, grid.shape, grid.split, "these points") for name in ("theta", "phi"))
+            return tuple(
+                Space(name, grid.shape, grid.split, "these points", keeps_digits=True)
+                for name in ("theta", "phi")
+            )
         shape = *self._coefficients.shape[:-1], self.problem.L
         return (Space("window", shape, False, f"L={self.problem.L}"),) * self.window
 

@@ -11,11 +11,27 @@ from numbasht._geometry.problem import Problem
 from numbasht._tables.taps import tap_polynomials
 from numbasht.kernels import points, sorting
 from numbasht.kernels.binding import Memory
-from numbasht.kernels.points import HALO, PATCH, RUN, TAPS, TILE_LOG2, Cells, Sorted
+from numbasht.kernels.points import (
+    CHUNK,
+    HALO,
+    PATCH,
+    RUN,
+    TAPS,
+    TILE_BIT,
+    TILE_LOG2,
+    TILE_ROW_BIT,
+    Cells,
+    Sorted,
+)
 from numbasht.kernels.records import Numbers, Operand, numbers
 from numbasht.kernels.sorting import Angles
 
-CHUNK = 1 << points.INDEX_BITS
+
+def _digits(lowest: int, values: int, most_bits: int) -> list[tuple[int, int, int]]:
+    """A field of so many values as the fewest digits: each one's values, first bit and bits."""
+    total = (values - 1).bit_length()
+    bits = -(-total // -(-total // most_bits))
+    return [(min(1 << bits, ((values - 1) >> at) + 1), lowest + at, bits) for at in range(0, total, bits)]
 
 
 class Interpolator:
@@ -27,7 +43,10 @@ class Interpolator:
             2 * ((cells >> TILE_LOG2 + 1) + 1) for cells in (self._rings + HALO, 2 * self._rings)
         )
         self._taps: dict[int, Memory] = {}
-        self.cell_bytes = 8 * problem.signs * grid.extent
+        first_bit, most_bits = backend.digits
+        self._digits = _digits(first_bit, self._across << (TILE_BIT - first_bit), most_bits)
+        self._digits += _digits(TILE_ROW_BIT, self._down, most_bits)
+        self.cell_bytes = backend.real_bytes * problem.signs * grid.extent
 
     def at(self, problem: Problem) -> Interpolator:
         """For another number of points on the same rings."""
@@ -44,13 +63,14 @@ class Interpolator:
         ]
 
     def _sorted_bytes(self, size: int) -> tuple[int, int, int]:
-        return 8 * size, 16 * size, 4 * (self._down + 1) * self._across
+        return 8 * size, self._backend.complex_bytes * size, 4 * (self._down + 1) * self._across
 
     def _count_bytes(self, size: int) -> int:
-        return 4 * self._across * (-(-size // sorting.BLOCK) + 1)
+        return 4 * (max(self._digits)[0] * (-(-size // sorting.BLOCK) + 1) + 1)
 
     def _patch_bytes(self, maps: int) -> int:
-        return 8 * PATCH**2 * self._problem.signs * maps * max(1, min(self._grid.size, CHUNK) // RUN)
+        runs = min(self._grid.size, CHUNK) // RUN + 1
+        return self._backend.real_bytes * PATCH**2 * self._problem.signs * maps * runs
 
     def workspace_bytes(self, maps: int, adjoint: bool) -> int:
         """Beside the cells."""
@@ -61,30 +81,35 @@ class Interpolator:
     def missing_table_bytes(self) -> int:
         if not self._grid.held or "_held" in vars(self):
             return 0
-        return sum(sum(self._sorted_bytes(len(chunk))) for chunk in self._chunks) + 16 * min(
-            self._grid.size, CHUNK
-        )
+        angles = 16 * min(self._grid.size, CHUNK)
+        return angles + sum(sum(self._sorted_bytes(len(chunk))) for chunk in self._chunks)
 
     def _sort(
         self, theta: Angles, phi: Angles, size: int, memory: Callable[[str, int], Memory]
     ) -> tuple[Sorted, list[Launch]]:
-        each, blocks = self._backend.each, -(-size // sorting.BLOCK)
-        entries, places, starts = map(memory, ("entries", "places", "starts"), self._sorted_bytes(size))
+        backend, blocks = self._backend, -(-size // sorting.BLOCK)
+        entries, offsets, starts = map(memory, ("entries", "offsets", "starts"), self._sorted_bytes(size))
         totals = memory("counts", self._count_bytes(size))
-        counts = Memory(totals.address + 4 * self._across, 0, totals)
-        order = Sorted(entries, places, starts, size, self._across)
-        placing = sorting.Placing(theta, phi, order, self._rings, self._grid.width)
-        launches = [each(sorting.label_point, placing, (size, 1, 1))]
-        for source, target, digits, shift in (
-            (entries, places, self._across, points.INDEX_BITS),
-            (places, entries, self._down, points.INDEX_BITS + points.DIGIT_BITS),
-        ):
-            args = sorting.Pass(source, target, counts, totals, size, blocks, digits, shift)
-            steps = sorting.count_block, sorting.sum_blocks, sorting.sum_digits, sorting.move_block
-            boxes = (blocks, 1, 1), (digits, 1, 1), (1, 1, 1), (blocks, 1, 1)
-            launches += (each(step, args, box, slow=True) for step, box in zip(steps, boxes, strict=True))
-        launches.append(each(sorting.place_point, placing, (size, 1, 1)))
-        return order, [*launches, each(sorting.find_start, order, (self._across, self._down + 1, 1))]
+        placing = sorting.Placing(
+            theta, phi, entries, numbers(offsets, backend.single), self._rings, self._grid.width
+        )
+        # The passes go to and fro between these two, and must end in the entries.
+        source, target = (offsets, entries) if len(self._digits) % 2 else (entries, offsets)
+        launches = [
+            backend.each(sorting.label_point, placing._replace(entries=source), (size, 1, 1), double=True)
+        ]
+        for digits, shift, bits in self._digits:
+            counts = Memory(totals.address + 4 * (digits + 1), 0, totals)
+            launches += backend.sorting_pass(
+                sorting.Pass(source, target, counts, totals, size, blocks, digits, shift, bits)
+            )
+            source, target = target, source
+        order = Sorted(entries, offsets, starts, size, self._down, self._across)
+        return order, [
+            *launches,
+            backend.each(sorting.place_point, placing, (size, 1, 1), double=True),
+            backend.each(sorting.find_start, order, (self._across, self._down + 1, 1), double=True),
+        ]
 
     @cached_property
     def _held(self) -> list[Sorted]:
@@ -95,7 +120,9 @@ class Interpolator:
 
         for chunk in self._chunks:
             theta, phi = (
-                Angles(numbers(backend.upload(angles.reshape(-1)[chunk.start : chunk.stop])), 0, 0)
+                Angles(
+                    numbers(backend.upload(angles.reshape(-1)[chunk.start : chunk.stop], double=True)), 0, 0
+                )
                 for angles in (positions.theta, positions.phi)
             )
             backend.table_bytes -= 16 * len(chunk)  # they go as soon as they are sorted
@@ -122,17 +149,6 @@ class Interpolator:
             self._taps[slope] = self._backend.upload(tap_polynomials(self._grid, slope))
         return self._taps[slope]
 
-    def _spread(self, args: points.Interpolation, maps: int) -> list[Launch]:
-        each, runs, tiles = (
-            self._backend.each,
-            args.points.size // RUN,
-            (self._across // 2, self._down // 2, maps),
-        )
-        crowded = [each(points.spread_run, args, (runs, 1, maps), slow=True)] if runs else []
-        return crowded + [
-            each(points.spread_tile, args._replace(colour=colour), tiles, slow=True) for colour in range(4)
-        ]
-
     def launches(
         self,
         memory: Memory,
@@ -157,12 +173,7 @@ class Interpolator:
                     f, first * space.parts + chunk.start * strides[0], *strides, space.parts
                 )
                 args = points.Interpolation(own, order, values, taps[0], taps[1], grid.width, patches, 0)
-                launches += sort
-                launches += (
-                    self._spread(args, at_once)
-                    if adjoint
-                    else [backend.each(points.interpolate, args, (len(chunk), 1, at_once))]
-                )
+                launches += sort + backend.interpolation(args, at_once, adjoint)
         sign = (-1.0) ** self._problem.spin
         halos = [
             backend.each(

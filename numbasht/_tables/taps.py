@@ -12,8 +12,8 @@ from numbasht.kernels.points import TAPS
 
 def tap_polynomials(grid: Scattered, slope: int) -> Floats:
     """[power, tap], highest power first, of the kernel's derivative of order `slope` in the angle."""
-    width, room = grid.width, np.zeros((grid.width + 1) * TAPS)
-    table = room[-room.ctypes.data % 64 // 8 :][: width * TAPS].reshape(width, TAPS)  # in whole cache lines
+    width, room = grid.width, np.zeros((TAPS + 1) * TAPS)
+    table = room[-room.ctypes.data % 64 // 8 :][: TAPS * TAPS].reshape(TAPS, TAPS)  # in whole cache lines
 
     nodes = chebyshev.chebpts1(width)
     for tap in range(width):
@@ -21,7 +21,7 @@ def tap_polynomials(grid: Scattered, slope: int) -> Floats:
         values = np.i0(grid.beta * np.sqrt(1 - distance**2)) / np.i0(grid.beta)
         powers = chebyshev.cheb2poly(chebyshev.chebfit(nodes, values, width - 1))
         powers = polynomial.polyder(powers, slope, grid.circle.points / np.pi)
-        table[width - len(powers) :, tap] = powers[::-1]
+        table[TAPS - len(powers) :, tap] = powers[::-1]
     return table
 
 

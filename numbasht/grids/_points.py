@@ -34,7 +34,8 @@ def points(theta: Any, phi: Any, *, epsilon: float = 1e-10) -> Grid:
         Colatitudes from 0 to π, and any longitudes, in radians. They broadcast to the grid's shape, and
         are copied.
     epsilon : float
-        Bounds the interpolation's relative L2 error. From 1e-13 to 1e-3.
+        Bounds the interpolation's relative L2 error. From 1e-13 to 1e-3; in single precision, anything
+        below 1e-5 counts as 1e-5.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""A chunk of points in order of tile, by a counting sort on its column and then its row.
+"""A chunk of points in order of their entries, by a counting sort on one digit after another.
 
 The sort is stable, and each block of points has counts of its own, so the order is always the same.
 """
@@ -9,9 +9,10 @@ import math
 from typing import NamedTuple
 
 from numbasht.kernels.angles import ROUNDER
-from numbasht.kernels.language import Ints, Longs, advance, inline, store
-from numbasht.kernels.pixels import read_real
-from numbasht.kernels.points import DIGIT_BITS, HALO, INDEX_BITS, TILE_LOG2, Sorted, cell_of
+from numbasht.kernels.binding import Memory
+from numbasht.kernels.language import Ints, Longs, inline
+from numbasht.kernels.pixels import read_real, write_complex
+from numbasht.kernels.points import HALO, TILE, Sorted, column_of, entry_of, index_of, row_of
 from numbasht.kernels.records import Numbers
 
 BLOCK = 2048
@@ -25,22 +26,39 @@ class Angles(NamedTuple):
 
 
 class Placing(NamedTuple):
+    """Always in double precision, as a cell may be 2e-5 radians wide."""
+
     theta: Angles
     phi: Angles
-    points: Sorted
+    entries: Longs
+    offsets: Numbers
     rings: int
     width: int
+
+
+class Digits(NamedTuple):
+    """How a device sorts."""
+
+    first_bit: int  # those of an entry below it stay in the order of the points
+    most_bits: int
 
 
 class Pass(NamedTuple):
     source: Longs
     target: Longs
     counts: Ints  # [block, digit]
-    totals: Ints  # [digit]
+    totals: Ints  # [digit + 1]
     size: int
     blocks: int
     digits: int
     shift: int
+    bits: int
+
+
+def over_totals(args: Pass) -> Pass:
+    """The digits' totals are summed as one digit's counts are."""
+    spare = Memory(args.totals.address + 4 * args.digits, 0, args.totals)
+    return args._replace(counts=args.totals, totals=spare, blocks=args.digits, digits=1)
 
 
 @inline
@@ -51,6 +69,7 @@ def _angle(angles: Angles, index: int) -> float:
 
 @inline
 def _place(args: Placing, index: int) -> complex:
+    """A point's position among the cells, less half the kernel's width."""
     theta, phi = _angle(args.theta, index), _angle(args.phi, index)
     if not (-POLE_ROUNDING <= theta <= math.pi + POLE_ROUNDING and abs(phi) < math.inf):
         return complex(math.nan, math.nan)
@@ -63,35 +82,32 @@ def _place(args: Placing, index: int) -> complex:
 
 
 @inline
+def _cell_of(place: float) -> int:
+    return int(place) if place >= 0 else 0
+
+
+@inline
 def label_point(args: Placing, index: int, _row: int, _layer: int) -> None:
     place = _place(args, index)
-    tile = (cell_of(place.real) >> TILE_LOG2 << DIGIT_BITS) + (cell_of(place.imag) >> TILE_LOG2)
-    args.points.entries[index] = (tile << INDEX_BITS) + index
+    args.entries[index] = entry_of(_cell_of(place.real), _cell_of(place.imag), index)
 
 
 @inline
 def place_point(args: Placing, point: int, _row: int, _layer: int) -> None:
-    store(args.points.places, point, _place(args, args.points.entries[point] & ((1 << INDEX_BITS) - 1)))
+    entry = args.entries[point]
+    place = _place(args, index_of(entry))
+    down, along = place.real - row_of(entry), place.imag - column_of(entry)
+    write_complex(args.offsets, point, complex(2 * down - 1, 2 * along - 1))
 
 
 @inline
-def _digit(args: Pass, entry: int) -> int:
-    return (entry >> args.shift) & ((1 << DIGIT_BITS) - 1)
+def digit_of(args: Pass, entry: int) -> int:
+    return (entry >> args.shift) & ((1 << args.bits) - 1)
 
 
 @inline
-def count_block(args: Pass, block: int, _row: int, _layer: int) -> None:
-    counts = advance(args.counts, block * args.digits)
-    for digit in range(args.digits):
-        counts[digit] = 0
-    for point in range(block * BLOCK, min((block + 1) * BLOCK, args.size)):
-        counts[_digit(args, args.source[point])] += 1
-
-
-@inline
-def _running_sums(counts: Ints, size: int, stride: int) -> int:
-    """Replace each count by the sum of those before it."""
-    total = 0
+def running_sums(counts: Ints, size: int, stride: int, total: int) -> int:
+    """Replace each count by `total` and the sum of those before it."""
     for index in range(size):
         count = counts[index * stride]
         counts[index * stride] = total
@@ -100,28 +116,8 @@ def _running_sums(counts: Ints, size: int, stride: int) -> int:
 
 
 @inline
-def sum_blocks(args: Pass, digit: int, _row: int, _layer: int) -> None:
-    args.totals[digit] = _running_sums(advance(args.counts, digit), args.blocks, args.digits)
-
-
-@inline
-def sum_digits(args: Pass, _column: int, _row: int, _layer: int) -> None:
-    _running_sums(args.totals, args.digits, 1)
-
-
-@inline
-def move_block(args: Pass, block: int, _row: int, _layer: int) -> None:
-    counts = advance(args.counts, block * args.digits)
-    for point in range(block * BLOCK, min((block + 1) * BLOCK, args.size)):
-        entry = args.source[point]
-        digit = _digit(args, entry)
-        args.target[args.totals[digit] + counts[digit]] = entry
-        counts[digit] += 1
-
-
-@inline
 def find_start(points: Sorted, column: int, row: int, _layer: int) -> None:
-    lowest, low, high = ((row << DIGIT_BITS) + column) << INDEX_BITS, 0, points.size
+    lowest, low, high = entry_of(row * TILE, column * TILE, 0), 0, points.size
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if points.entries[middle] < lowest else (low, middle)

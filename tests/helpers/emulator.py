@@ -62,6 +62,10 @@ def _shuffle(requests):
     return [requests[lane][0] for _, lane in requests]
 
 
+def _ballot(requests):
+    return [sum(bool(vote) << lane for lane, (vote,) in enumerate(requests))] * 32
+
+
 def _mma(requests):
     operands = np.array(requests)
     a, b = operands[:, :-1].reshape(8, 4, -1), operands[:, -1].reshape(8, 4)
@@ -112,8 +116,10 @@ def _run_grid(function, args, blocks, threads, shared_bytes, single=False):
         "blocks": lambda: blocks,
         "barrier": lambda: _meet("barrier"),
         "shared_longs": lambda: Pointer(_typed(shared, np.int64)),
+        "shared_reals": lambda: Pointer(_typed(shared, np.float32 if single else float)),
         "shared_complexes": lambda: Pointer(_typed(shared, np.complex64 if single else complex)),
         "shuffle": lambda value, lane: _meet(_shuffle, value, lane),
+        "ballot": lambda vote: _meet(_ballot, vote),
         "add_to": _add_to,
         "mma_halves_16x8x8": _accumulate_halves,
         "mma_halves_16x8x16": _accumulate_halves,

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from numbasht import _threads
 from numbasht._backends.base import Backend, Launch, LineFfts
+from numbasht._backends.cpu import points
 from numbasht._backends.cpu.fft_tables import BundleTable
 from numbasht._backends.cpu.memory import free_host_bytes
 from numbasht._backends.cpu.teams import Job, Tasks
@@ -27,10 +28,12 @@ from numbasht.kernels.cpu import elements, legendre, pages, ring_change, rings, 
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
+from numbasht.kernels.points import Interpolation
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn
 from numbasht.kernels.simd import host_registers
+from numbasht.kernels.sorting import Pass
 
 _ALIGNMENT = 64
 _WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
@@ -65,6 +68,7 @@ class CpuBackend(Backend):
     batch_bytes, host_stream = 32 << 20, 0  # a chunk that stays in the last cache
     change_costs = Costs(ring_change.PAIRS, 1.2, 30.0, 1e7)
     config: CpuConfig
+    digits = points.DIGITS
 
     def __init__(self, config: CpuConfig, single: bool = False) -> None:
         super().__init__(single)
@@ -186,6 +190,12 @@ class CpuBackend(Backend):
             for are_tasks, run in runs
             for launch in ([Job(cast(list[Tasks], list(run)))] if are_tasks else run)
         ]
+
+    def sorting_pass(self, args: Pass) -> list[Launch]:
+        return points.sorting_pass(self, args)
+
+    def interpolation(self, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
+        return points.interpolation(self, args, maps, adjoint)
 
     def quarter_turn(self, args: QuarterTurn) -> Launch:
         L, config = args.source.L, self.config

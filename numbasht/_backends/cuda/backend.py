@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from numbasht._backends.base import Backend, Launch, LineFfts
-from numbasht._backends.cuda import ffts, legendre, sweeps, transfers
+from numbasht._backends.cuda import ffts, legendre, points, sweeps, transfers
 from numbasht._backends.cuda.config import CudaConfig, Limits
 from numbasht._backends.cuda.devices import check_not_forked
 from numbasht._backends.cuda.queued_work import QueuedWork
@@ -19,9 +19,11 @@ from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cuda import elements, ring_change, rotation
 from numbasht.kernels.cuda.compiler import Bounds
 from numbasht.kernels.elements import Box, tiles_across
+from numbasht.kernels.points import Interpolation
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn
+from numbasht.kernels.sorting import Pass
 
 if TYPE_CHECKING:
     from numbasht.kernels.cuda.driver import Device
@@ -65,6 +67,7 @@ class _Exclusive:
 class CudaBackend(Backend):
     name = "cuda"
     config: CudaConfig
+    digits = points.DIGITS
 
     def __init__(self, device: Device, config: CudaConfig, single: bool = False) -> None:
         super().__init__(single)
@@ -149,6 +152,12 @@ class CudaBackend(Backend):
 
     def line_ffts(self, lines: Integers) -> LineFfts:
         return ffts.line_ffts(self, lines)
+
+    def sorting_pass(self, args: Pass) -> list[Launch]:
+        return points.sorting_pass(self, args)
+
+    def interpolation(self, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
+        return points.interpolation(self, args, maps, adjoint)
 
     def quarter_turn(self, args: QuarterTurn) -> Launch:
         L, threads = args.source.L, rotation.THREADS

@@ -84,11 +84,17 @@ def shared_complexes() -> Complexes:
     return _outside_a_kernel()
 
 
+def shared_reals() -> Reals:
+    """The same memory."""
+    return _outside_a_kernel()
+
+
 def shared_longs() -> Longs:
     """The same memory."""
     return _outside_a_kernel()
 
 
+@compiles(shared_reals, types.CPointer(float64))
 @compiles(shared_longs, types.CPointer(int64))
 @compiles(shared_complexes, types.CPointer(types.complex128))
 def _shared(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -116,6 +122,27 @@ def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         "mov.b64 $0, {low, high}; }"
     )
     return _ptx(builder, F64, text, "=x,x,r", args)
+
+
+def ballot(vote: bool) -> int:
+    """Every lane's `vote`, as bits. All 32 lanes must call it."""
+    return _outside_a_kernel()
+
+
+@compiles(ballot, lambda vote: int64(types.int32))
+def _ballot(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    text = "{ .reg .pred vote; setp.ne.b32 vote, $1, 0; vote.sync.ballot.b32 $0, vote, -1; }"
+    return builder.zext(_ptx(builder, I32, text, "=r,r", args), I64)
+
+
+def count_bits(value: int) -> int:
+    """Of 32."""
+    return value.bit_count()
+
+
+@compiles(count_bits, lambda value: int64(types.uint32))
+def _count_bits(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.zext(_ptx(builder, I32, "popc.b32 $0, $1;", "=r,r", args, volatile=False), I64)
 
 
 def add_to(pointer: Reals, value: float) -> None:
