@@ -6,13 +6,16 @@ from typing import Any
 
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
-from numbasht._runtime.call import cached_call
+from numbasht._runtime.call import cached_call, call_with
 from numbasht.grids import Grid
 
 
 def _transform(array: Any, method: Any, sampling: Any, nest: Any, **arguments: Any) -> Any:
     if not isinstance(sampling, Grid):
-        return dispatch(cached_call("harmonic", method, sampling=sampling, nest=nest, **arguments), array)
+        names = "sampling", "nest", *arguments
+        return dispatch(
+            call_with("harmonic", method, True, names, sampling, nest, *arguments.values()), array
+        )
     grid, positions = sampling._for(array)
     call = cached_call("harmonic", method, grid=grid, nest=sampling._is_nested(nest), **arguments)
     return dispatch(call, array, *positions)

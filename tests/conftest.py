@@ -8,7 +8,7 @@ import pytest
 
 import numbasht
 from numbasht._backends.cuda import devices
-from numbasht._runtime import apply
+from numbasht._runtime import apply, shortcuts
 from tests.helpers.emulator import emulated
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -68,7 +68,10 @@ def runs():
         batches.append((batch.maps, operator.source.shape))
         replay(operator, tables, batch, chunk)
 
-    with mock.patch.object(apply, "replay", counted):
+    with (
+        mock.patch.object(apply, "replay", counted),
+        mock.patch.object(shortcuts, "rerun", return_value=False),
+    ):
         yield batches
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,9 @@ BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this sta
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # the driver's names for the two default streams
 _LOWEST_POINTER = 4096
 _TENSOR_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?BHILQbhilqefdFD"} | {"bfloat16": BFLOAT16}
+
+
+Kind = tuple[tuple[int, ...], np.dtype[Any], int | None]  # a shape, a dtype, and a GPU or None
 
 
 class View(NamedTuple):
@@ -49,6 +52,10 @@ class Library:
 
     def address(self, array: Any) -> int:
         return self.view(array).address
+
+    def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
+        """The address and kind, if it is quick to see that the values lie there, aligned and in C order."""
+        return None
 
     def stream(self, array: Any) -> int:
         return int(array.__cuda_array_interface__.get("stream") or 0)
@@ -103,6 +110,27 @@ class Borrowed(Own):
         self.view, self.ordinal, self.shape = view, ordinal, view.shape
 
 
+class _NumPy(Library):
+    """Only for `library_of_type`."""
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
+        flags = array.flags
+        if flags.carray if writable else flags.c_contiguous and flags.aligned:
+            return array.ctypes.data, (array.shape, array.dtype, None)
+        return None
+
+    def stream(self, array: Any) -> int:
+        return 0
+
+    def empty(
+        self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
+    ) -> Any:
+        return np.empty(shape, dtype)
+
+
 class _CuPy(Library):
     def ordinal(self, array: Any) -> int:
         return int(array.data.device_id)
@@ -114,6 +142,12 @@ class _CuPy(Library):
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
+
+    def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
+        data, dtype = array.data, array.dtype
+        if (address := data.ptr) and array._c_contiguous and not address % (dtype.itemsize or 1):
+            return address, (array.shape, dtype, data.device_id)
+        return None
 
     def stream(self, array: Any) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr)
@@ -161,6 +195,19 @@ class _Torch(Library):
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
+
+    def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
+        if (
+            array.is_cuda
+            and array.layout is sys.modules["torch"].strided
+            and not (array.is_nested or array.is_conj() or array.is_neg())
+            and not (writable and array.requires_grad)
+            and array.is_contiguous()
+            and has_memory(array)
+            and (address := array.data_ptr()) % array.itemsize == 0
+        ):
+            return address, (tuple(array.shape), _from_torch(array.dtype), array.get_device())
+        return None
 
     def stream(self, array: Any) -> int:
         # What `torch.cuda.current_stream` wraps, at a tenth of the cost.
@@ -266,6 +313,17 @@ def device_library(array: Any) -> Library | None:
     if isinstance(array, Own):
         return array.library
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
+
+
+@lru_cache(64)
+def library_of_type(kind: type) -> Library | None:
+    """For the types whose `plain` can say yes. A subclass may mean something else by its memory."""
+    if kind is np.ndarray:
+        return _NumPy()
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return _CUPY
+    torch = sys.modules.get("torch")
+    return _TORCH if torch and kind in (torch.Tensor, torch.nn.Parameter) else None
 
 
 def host_view(array: Any) -> View:

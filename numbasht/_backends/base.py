@@ -38,7 +38,7 @@ LineFfts = Callable[[ModeRows, Pixels, int, bool], list[Launch]]
 
 
 class Backend(ABC):
-    """One plan's share of a device. All its methods but `exclusive` are for use inside that."""
+    """One plan's share of a device. Its methods are for use inside `exclusive`, but for `start`."""
 
     name: str
     ordinal: int | None
@@ -55,7 +55,7 @@ class Backend(ABC):
         self.table_bytes = self.workspace_bytes = 0
         self.programs: dict[Hashable, Any] = {}  # bound launches, dropped when their workspace is retired
         self._workspace: dict[str, Memory] = {}
-        self._lock, self.running = new_lock(), new_lock(reentrant=False)
+        self.lock, self.running = new_lock(), new_lock(reentrant=False)
 
     @property
     def nbytes(self) -> int:
@@ -96,6 +96,15 @@ class Backend(ABC):
     def fused(self, launches: list[Launch]) -> list[Launch]:
         """The same work, in fewer launches if that makes it quicker to start."""
         return launches
+
+    def start(self, launches: list[Launch], stream: int) -> bool:
+        """A whole turn, for a holder of `lock`. False if it would need `exclusive`, and nothing was done."""
+        for launch in launches:
+            launch(stream)
+        return True
+
+    def keep_for_graph(self, program: object) -> None:  # noqa: B027
+        """If this turn is being captured, for as long as its graph lives."""
 
     @abstractmethod
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import starmap
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,9 +15,8 @@ from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._frameworks.tracking import is_transformed, is_watched, needs_gradient
 from numbasht._operators.base import Tables
-from numbasht._runtime.apply import run, run_on_buffers
+from numbasht._runtime.apply import run
 from numbasht._runtime.call import Call, from_token
-from numbasht._runtime.program import Batch, Form
 
 rules.check_version("PyTorch", torch.__version__, (2, 8), "gradients, vmap and compile")
 
@@ -28,13 +24,11 @@ _NOTHING: Any = (None,)
 _forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 
 
-# Unsafe in a CUDA graph, as a plan's workspace is ordered by events from outside it, and may move.
 # With a list for the operands, `is_grads_batched` would fail. More may be added without harm to saved graphs.
 @torch.library.custom_op(
     "numbasht::transform",
     mutates_args=(),
     schema="(str token, Tensor array, Tensor? first=None, Tensor? second=None) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe,),
 )
 def operator(token: str, *arrays: Array) -> Array:
     return _run(from_token(token), arrays, None)
@@ -51,49 +45,7 @@ def _batched(_info: Any, axes: Any, token: str, *arrays: Array) -> tuple[Array, 
     return operator(token, *rules.batched(from_token(token), arrays, axes[1:])), 0
 
 
-@lru_cache(256)
-def _prepared(token: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...] | None:
-    """The batch's forms and count, and the result's shape and dtype. None if it needs converting."""
-    call, like = from_token(token), SimpleNamespace(shape=shape, dtype=dtype)
-    source, single = call.operator.source, rules.is_single(like)
-    if (
-        call.placement == "cpu"
-        or call.operator.operands
-        or 0 in shape
-        or dtype != as_torch(source.dtype(single))
-    ):
-        return None
-    result_shape, kind = rules.result_type(call, like)
-    return (
-        (Form(single), Form(kind.char in "fF")),
-        math.prod(shape) // source.size,
-        result_shape,
-        as_torch(kind),
-    )
-
-
 def _run(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:
-    """`run`, with few checks if the tensor needs no conversion.
-
-    The GPU waits for this, and Python runs several times slower when two threads take turns, as PyTorch's do.
-    """
-    if (
-        (array := arrays[0]).is_cuda
-        and array.layout is torch.strided
-        and not (array.is_nested or array.is_conj() or array.is_neg())
-        and array.is_contiguous()
-        and (address := array.data_ptr()) % (itemsize := array.itemsize) == 0
-        and address != array.storage_offset() * itemsize  # as it is with no memory
-        and (prepared := _prepared(call.token, array.shape, array.dtype))
-    ):
-        (forms, count, shape, dtype), ordinal = prepared, array.get_device()
-        try:
-            out = torch.empty(shape, dtype=dtype, device=ordinal)
-        except torch.cuda.OutOfMemoryError:
-            return run(call, arrays, tables=tables)  # for its MemoryError
-        stream = torch._C._cuda_getCurrentRawStream(ordinal)
-        run_on_buffers(call, ordinal, Batch((address, out.data_ptr()), forms, count, stream), tables)
-        return out
     return run(call, arrays, tables=tables)
 
 

@@ -15,7 +15,7 @@ from numbasht._backends.base import Backend
 from numbasht._backends.cuda import devices
 from numbasht._backends.recycling import new_result
 from numbasht._operators.base import Operator, Tables
-from numbasht._runtime import plans, results, selection
+from numbasht._runtime import plans, results, selection, shortcuts
 from numbasht._runtime.call import Call
 from numbasht._runtime.inputs import check_gpu, operand, prepared
 from numbasht._runtime.program import Batch, replay, reserve
@@ -39,7 +39,8 @@ def run(
     call: Call, arrays: Sequence[Any], out: Any = None, stream: Any = None, tables: Tables | None = None
 ) -> Any:
     """For a source and operands that have come through the door. A plan brings its own `tables`."""
-    return or_leaner(_run, call, arrays, out, stream, tables)
+    result = shortcuts.again(call, arrays[0], out, stream, tables)
+    return or_leaner(_run, call, arrays, out, stream, tables) if result is None else result
 
 
 def _run(call: Call, arrays: Sequence[Any], out: Any, stream: Any, tables: Tables | None) -> Any:
@@ -91,7 +92,7 @@ def apply(
         handle = library.stream(array) if stream is None else memory.stream_handle(stream)
     elif stream is not None:  # it may still be filling a pinned array
         with backend.exclusive(filling := memory.stream_handle(stream)):
-            cast("CudaBackend", backend).device.wait(filling)
+            cast("CudaBackend", backend).wait(filling)
     source = prepared(backend, operator.source, array, library)
     single, count = source.single if single is None else single, math.prod(source.batch)
     inputs: list[tuple[Any, ...]] = [source]

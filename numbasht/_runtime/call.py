@@ -81,12 +81,10 @@ def checked_call(
 
 
 @lru_cache(256, typed=True)
-def _kept_call(operator: str, placement: str, **arguments: Any) -> Call:
-    if not all(
-        isinstance(value, _UNCHANGING) or is_instance(value, "torch", "dtype") for value in arguments.values()
-    ):
+def _kept_call(operator: str, placement: str, names: tuple[str, ...], *values: Any) -> Call:
+    if not all(isinstance(value, _UNCHANGING) or is_instance(value, "torch", "dtype") for value in values):
         raise TypeError  # a tensor is hashed by its identity, and may hold another number next time
-    return checked_call(operator, placement, **arguments)
+    return checked_call(operator, placement, **dict(zip(names, values, strict=True)))
 
 
 @lru_cache(1024)
@@ -129,14 +127,19 @@ def warn_if_diverging(call: Call) -> None:
 
 
 @constant_when_compiled
-def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any) -> Call:
-    """`checked_call`, on every call of a public function."""
+def call_with(operator: str, method: Any, warns: bool, names: tuple[str, ...], *values: Any) -> Call:
+    """`cached_call` with the arguments in a row, as each handing on of keywords takes a microsecond."""
     placement = placement_of(method)
     try:
-        call = _kept_call(operator, placement, **arguments)
+        call = _kept_call(operator, placement, names, *values)
     except TypeError:  # perhaps only not fit to keep; if not, the second try gives the message
         call = None
-    call = call or checked_call(operator, placement, **arguments)
-    if warns and arguments.get("iter"):
+    call = call or checked_call(operator, placement, **dict(zip(names, values, strict=True)))
+    if warns and "iter" in names and values[names.index("iter")]:
         warn_if_diverging(call)
     return call
+
+
+def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any) -> Call:
+    """`checked_call`, on every call of a public function."""
+    return call_with(operator, method, warns, tuple(arguments), *arguments.values())

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from numbasht._backends import recycling
 from numbasht._backends.base import Backend
+from numbasht._backends.cuda import captures
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
 from numbasht._runtime.call import Call
@@ -61,7 +62,7 @@ def _trim(newest: Tables) -> None:
 
 
 @remembered(256)
-def _key(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
+def key_of(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
     operator = call.operator
     config = selection.config_named(call.config) or selection.default_config(
         operator.problem, ordinal, max(1, count) * operator.transforms
@@ -71,23 +72,33 @@ def _key(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Co
 
 def offer(call: Call, tables: Tables) -> None:
     """A traced call is only text. While a plan lives, those of equal plans use its tables."""
-    references = _of_plans.setdefault(_key(call, call.ordinal, 1)[0], [])
+    references = _of_plans.setdefault(key_of(call, call.ordinal, 1)[0], [])
     references.append(weakref.ref(tables, references.remove))
+
+
+def kept(call: Call, key: str) -> Tables | None:
+    """A live plan's tables, or the cache's, which become its most recent."""
+    for reference in _of_plans.get(key, ())[:] if call.config else ():
+        if tables := reference():
+            return tables
+    with _lock:
+        if (tables := _entries.pop(key, None)) is not None:
+            _entries[key] = tables
+    return tables
 
 
 def with_tables(call: Call, ordinal: int | None, count: int, work: Callable[[Tables], Any]) -> Any:
     """`work` on the tables for `count` arrays. If memory runs out, the cache makes room for a second try."""
-    key, config = _key(call, ordinal, count)
-    for reference in _of_plans.get(key, ())[:] if call.config else ():
-        if tables := reference():
-            return work(tables)
+    key, config = key_of(call, ordinal, count)
     with _lock:
-        if (tables := _entries.pop(key, None)) is None:
+        if (tables := kept(call, key)) is None:
             recycling.chosen_limit()  # a bad setting is refused before any work
-            tables = call.operator.make_tables(
+            tables = _entries[key] = call.operator.make_tables(
                 selection.make_backend(ordinal, config, call.operator.problem.single)
             )
-        _entries[key] = tables
+        is_a_plans = _entries.get(key) is not tables
+    if is_a_plans:
+        return work(tables)
     before = tables.backend.nbytes
     try:
         try:
@@ -124,6 +135,7 @@ def clear_cache() -> None:
         _entries.clear()
     for memo in (*_memos, selection.default_config):
         memo.cache_clear()
+    captures.release_destroyed()
     recycling.clear()
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._backends.base import Backend, Launch
-from numbasht._operators.base import Ends, Operator, Tables
+from numbasht._operators.base import Ends, Operator, Repeated, Tables
 from numbasht._operators.precision import launches_between
 from numbasht.kernels.binding import Parameter
 from numbasht.kernels.records import Operand, numbers
 
-_MOST_PROGRAMS = 64
+_MOST_PROGRAMS, _MOST_UNROLLED = 64, 4
 _MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
 
 
@@ -103,6 +103,21 @@ def reserve(
     return chunk
 
 
+def _unrolled(launches: list[Launch]) -> list[Launch]:
+    """So that a few refinements are fused with the rest."""
+    unrolled: list[Launch] = []
+    for launch in launches:
+        if isinstance(launch, Repeated) and launch.times <= _MOST_UNROLLED:
+            unrolled += launch.launches * launch.times
+        else:
+            unrolled.append(launch)
+    return unrolled
+
+
+def program_key(operator: Operator, maps: int, forms: tuple[Form, ...]) -> tuple[Hashable, ...]:
+    return operator.key, maps, forms
+
+
 def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]) -> Program:
     backend, ends, operands = tables.backend, [], []
     spaces = operator.source, *operator.operands, operator.target
@@ -118,8 +133,9 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
     source, *others, target = operands
     launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
     touch = [] if operator.in_place else backend.first_touch(memory, ends[-1].map_bytes * maps)
-    program = Program(backend.fused(touch + launches), ends[:-1], ends[-1])
-    _remember(backend, (operator.key, maps, forms), program)
+    program = Program(backend.fused(touch + _unrolled(launches)), ends[:-1], ends[-1])
+    _remember(backend, program_key(operator, maps, forms), program)
+    backend.keep_for_graph(program)
     return program
 
 
@@ -139,6 +155,17 @@ def _bind_to_fit(
         maps, first_try = maps if first_try else -(-maps // 2), False
 
 
+def rerun(backend: Backend, key: Hashable, source: int, target: int, stream: int) -> bool:
+    """`replay` for one chunk between two addresses, or False if that needs more than a program's launches."""
+    with backend.lock:
+        if (program := backend.programs.get(key)) is None or backend.running.locked():
+            return False
+        with backend.running:
+            launches, (inlet,), outlet = program
+            inlet.memory.value, outlet.memory.value = source, target
+            return backend.start(launches, stream)
+
+
 def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None:
     """Enqueue a batch. A result for the host leaves while the next chunk comes in, and is waited for."""
     backend, first, (places, forms, count, stream), leaving = tables.backend, 0, batch, None
@@ -149,7 +176,7 @@ def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None
             try:
                 while first < count:
                     maps = chunk if first + chunk <= count else count - first
-                    if (program := backend.programs.get((operator.key, maps, forms))) is None:
+                    if (program := backend.programs.get(program_key(operator, maps, forms))) is None:
                         if leaving:  # its buffer may be about to go
                             leaving.wait()
                         chunk, program = maps, _ = _bind_to_fit(operator, tables, maps, forms)

@@ -12,6 +12,7 @@ import weakref
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from unittest import mock
 
 import numpy as np
@@ -59,6 +60,16 @@ class _Event:
         self._queues[stream].work.append(self.wait)
 
 
+class Graph:
+    """What a stream was given during `QueuedDevice.capture`. Like queued work, it keeps no memory alive."""
+
+    def __init__(self, device):
+        self.device, self.work = device, []
+
+    def launch(self, stream):
+        self.device.queues[stream].work += self.work
+
+
 class QueuedDevice(EmulatedDevice):
     """Allocations fail beyond `memory_bytes - taken`, as if another process took that much just then."""
 
@@ -67,7 +78,28 @@ class QueuedDevice(EmulatedDevice):
 
     def __init__(self):
         super().__init__()
-        self.queues = defaultdict(_Queue)
+        self.queues, self._graphs, self._captures = defaultdict(_Queue), {}, count()
+
+    @contextmanager
+    def capture(self, stream):
+        graph, queue = Graph(self), self.queues.pop(stream, _Queue())
+        self._graphs[stream] = next(self._captures), graph
+        try:
+            yield graph
+        finally:
+            assert not self.queues[stream].done, "the host waited for a stream that was being captured"
+            graph.work, self.queues[stream] = self.queues[stream].work, queue
+            del self._graphs[stream]
+
+    def is_capturing(self, stream):
+        return stream in self._graphs
+
+    def capture_id(self, stream):
+        return self._graphs[stream][0]
+
+    def watch_graph(self, stream):
+        graph = weakref.ref(self._graphs[stream][1])
+        return lambda: graph() is None
 
     def new_event(self, timing=False):
         return _Event(self.queues)
@@ -104,6 +136,8 @@ class QueuedDevice(EmulatedDevice):
     def copy_out(self, target, source, nbytes, stream):
         blocks = self._blocks_at([end for end in (target, source) if isinstance(end, int)])
         self._enqueue(stream, blocks, partial(ctypes.memmove, target, source, nbytes))
+
+    copy_within = copy_out
 
     def bind(self, kernel, args, *shape):
         launch = super().bind(kernel, _unowned(args), *shape)
@@ -146,6 +180,12 @@ class _EmulatedLibrary(memory.Library):
     def ordinal(self, array):
         return array.device.ordinal
 
+    def plain(self, array, writable=False):
+        address, shape, dtype, strides, is_writable, *_ = self.view(array)
+        if address and not (strides or address % dtype.itemsize) and is_writable >= writable:
+            return address, (shape, dtype, array.device.ordinal)
+        return None
+
     def empty(self, like, shape, dtype, stream, owner=None):
         return EmulatedArray.empty(like.device, shape, dtype, stream)
 
@@ -153,11 +193,14 @@ class _EmulatedLibrary(memory.Library):
 @contextmanager
 def queued():
     """Make `method="cuda"` use a `QueuedDevice`, and take `EmulatedArray`s."""
-    device = QueuedDevice()
+    device, library, of_type = QueuedDevice(), _EmulatedLibrary(), memory.library_of_type
     with (
         emulated(),
         mock.patch.object(devices, "open_device", lambda ordinal: device),
-        mock.patch.object(memory, "_OTHER", _EmulatedLibrary()),
+        mock.patch.object(memory, "_OTHER", library),
+        mock.patch.object(
+            memory, "library_of_type", lambda kind: library if kind is EmulatedArray else of_type(kind)
+        ),
     ):
         try:
             yield device

@@ -161,6 +161,15 @@ class EmulatedDevice(nullcontext):
     def new_event(self, timing=False):
         return Event()
 
+    def chained(self, launches):
+        return launches
+
+    def is_current(self):
+        return True
+
+    def is_capturing(self, stream):
+        return False
+
     def wait(self, stream):
         pass
 

@@ -76,7 +76,7 @@ class CpuBackend(Backend):
         self._roots: dict[int, sweeps.Roots] = {}
 
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
-        return self._lock
+        return self.lock
 
     def free_bytes(self) -> int:
         return free_host_bytes()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
 from numbasht._backends.base import Backend, Launch, LineFfts
 from numbasht._backends.cuda import ffts, legendre, points, sweeps, transfers
+from numbasht._backends.cuda.captures import Capture, release_destroyed
 from numbasht._backends.cuda.config import CudaConfig, Limits
 from numbasht._backends.cuda.devices import check_not_forked
 from numbasht._backends.cuda.queued_work import QueuedWork
@@ -45,7 +48,7 @@ class _Exclusive:
         backend = self._backend
         backend.device.__enter__()
         try:
-            backend._lock.acquire()
+            backend.lock.acquire()
         except BaseException:
             backend.device.__exit__()
             raise
@@ -60,7 +63,7 @@ class _Exclusive:
         try:
             backend.queued.end_turn(self._stream)
         finally:
-            backend._lock.release()
+            backend.lock.release()
             backend.device.__exit__()
 
 
@@ -76,17 +79,79 @@ class CudaBackend(Backend):
         self.batch_bytes, self.host_stream = min(4 << 30, device.memory_bytes // 16), device.host_stream
         self.pin = device.pin
         self.change_costs = Costs(ring_change.PAIRS, *((2.5, 100.0, 3e8) if single else (1.15, 30.0, 1.5e8)))
+        self._capture: Capture | None = None  # of the turn that is under way
+        self._captures: WeakValueDictionary[tuple[int, int], Capture] = WeakValueDictionary()
         with device:
             self.queued = QueuedWork(device)
 
-    def exclusive(self, stream: int) -> _Exclusive:
+    def exclusive(self, stream: int) -> AbstractContextManager[None]:
         check_not_forked()
+        if stream and stream != self.host_stream:
+            with self.device:
+                if self.device.is_capturing(stream):
+                    return self._captured(stream)
         return _Exclusive(self, stream)
 
+    @contextmanager
+    def _captured(self, stream: int) -> Iterator[None]:
+        """A turn in the graph's own workspace, which needs no event."""
+        with self.device, self.lock:
+            key = self.device.capture_id(stream), stream
+            if (capture := self._captures.get(key)) is None:
+                capture = self._captures[key] = Capture(self.device.watch_graph(stream))
+            if capture is self._capture:  # within its own turn
+                yield
+                return
+            own = self._workspace, self.workspace_bytes, self.programs
+            try:
+                self._capture = capture
+                self._workspace, self.workspace_bytes, self.programs = capture.workspace
+                yield
+            finally:
+                capture.workspace = self._workspace, self.workspace_bytes, self.programs
+                self._workspace, self.workspace_bytes, self.programs = own
+                self._capture = None
+
+    def keep_for_graph(self, program: object) -> None:
+        if self._capture:
+            self._capture.kept.append(program)
+
+    def fused(self, launches: list[Launch]) -> list[Launch]:
+        return launches if self._capture else self.device.chained(launches)
+
+    def start(self, launches: list[Launch], stream: int) -> bool:
+        check_not_forked()
+        device, queued = self.device, self.queued
+        if not device.is_current():
+            with device:
+                return self.start(launches, stream)
+        if stream and device.is_capturing(stream):
+            return False
+        try:
+            queued.begin_turn(stream)
+            for launch in launches:
+                launch(stream)
+        finally:
+            queued.end_turn(stream)
+        return True
+
+    def _refuse_capture(self) -> None:
+        if self._capture:
+            raise RuntimeError(
+                "this call waits for the GPU, as `solve` and calls on host arrays do, so it cannot be "
+                "captured in a CUDA graph"
+            )
+
+    def wait(self, stream: int) -> None:
+        self._refuse_capture()
+        self.device.wait(stream)
+
     def free_bytes(self) -> int:
+        release_destroyed()
         return self.device.free_bytes()
 
     def allocate(self, nbytes: int) -> Memory:
+        release_destroyed()
         return self.queued.allocate(nbytes)
 
     def _upload(self, array: NDArray[Any]) -> Memory:
@@ -96,9 +161,17 @@ class CudaBackend(Backend):
         return memory
 
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
-        transfers.to_device(self.device, memory.address, host_address, nbytes, stream)
+        device = self.device
+        if self._capture:  # a replay could not read the host's memory, which may be gone
+            self._capture.kept.append(constant := device.allocate(nbytes))
+            transfers.to_device(device, constant.address, host_address, nbytes, device.table_stream)
+            device.wait(device.table_stream)
+            device.copy_within(memory.address, constant.address, nbytes, stream)
+        else:
+            transfers.to_device(device, memory.address, host_address, nbytes, stream)
 
     def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> Any:
+        self._refuse_capture()
         return transfers.to_host(self.device, host_address, memory.address, nbytes, stream)
 
     def fill_tables(self, launches: list[Launch]) -> None:

@@ -1,38 +1,28 @@
 """A GPU, through the CUDA driver: its limits, memory, streams and launches.
 
 Everything happens in the device's primary context, the one that CuPy, PyTorch and JAX use too. It is
-retained once and never reset, and the thread's current context is put back after each use.
+retained once and never reset, and the thread's current context is put back after each use. So is its mode of
+capture: while any stream is captured, the default mode forbids allocating and waiting, even on other streams.
 """
 
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
 
-from numbasht.kernels.binding import Arguments, Build, Kernel, Memory
+from numbasht.kernels.binding import Build, Kernel, Memory
+from numbasht.kernels.cuda.calls import CudaError, Handle, Word, check, direct, must
 from numbasht.kernels.cuda.compiler import Bounds, build
+from numbasht.kernels.cuda.launches import KernelLaunch, chained
 
 _NON_BLOCKING, _NO_TIMING, _PORTABLE = 1, 2, 1
-_ABI_VERSION, _LEGACY_STREAM = 12000, 1
-
-
-class CudaError(RuntimeError):
-    pass
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned beside its status."""
-    if result[0]:
-        error = MemoryError if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
-        raise error(f"the CUDA driver reported {result[0].name}")
-    return result[1] if len(result) == 2 else result[1:]
+_RELAXED_CAPTURE, _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 2, 1, 1
 
 
 def device_count() -> int:
@@ -75,78 +65,56 @@ def ordinal_of(address: int) -> int:
     return int(check(driver.cuPointerGetAttribute(attribute, address)))
 
 
-class _Handle:
-    """Releases a driver object when collected, but not at exit or in a forked child: it is gone by then."""
-
-    def __init__(self, device: Device, value: Any, release: Callable[[Any], Any]) -> None:
-        self.value = value
-        weakref.finalize(self, self._release, device, value, release, os.getpid()).atexit = False
-
-    @staticmethod
-    def _release(device: Device, value: Any, release: Callable[[Any], Any], process: int) -> None:
-        if os.getpid() == process:
-            with device:
-                release(value)
-
-
 def _free_pinned(address: int) -> None:
     """Pinned buffers are kept, unless a copy is interrupted, so this can afford to wait for everything."""
     driver.cuCtxSynchronize()
     driver.cuMemFreeHost(address)
 
 
-@cache
-def _direct(name: str) -> Any:
-    """A function of the driver that takes only ctypes objects. The bindings' conversions double its cost."""
-    address = check(driver.cuGetProcAddress(name.encode(), _ABI_VERSION, _LEGACY_STREAM))[0]
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+class _Signal:
+    """A lock that the driver opens from a thread of its own, where Python must not run."""
+
+    _new = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+    _take = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+        ("PyThread_acquire_lock", ctypes.pythonapi)
+    )
+    _free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+    give = ctypes.pythonapi.PyThread_release_lock
+
+    def __init__(self) -> None:
+        self.lock, self._given = ctypes.c_void_p(self._new()), False
+        self._take(self.lock, 0)
+
+    def was_given(self) -> bool:
+        if not self._given and self._take(self.lock, 0):
+            self._given = True
+            weakref.finalize(self, self._free, self.lock).atexit = False
+        return self._given
 
 
-class _LaunchShape(ctypes.Structure):
-    """CUlaunchConfig, with no attributes."""
-
-    _fields_ = ("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_void_p), ("attributes", ctypes.c_void_p * 2)
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.capture_modes: list[Any] = []
 
 
 class Event:
     def __init__(self, device: Device, timing: bool = False) -> None:
         event = check(driver.cuEventCreate(0 if timing else _NO_TIMING))
-        self._handle = _Handle(device, event, driver.cuEventDestroy)
+        self._handle, self._event = Handle(device, event, driver.cuEventDestroy), ctypes.c_void_p(int(event))
+        self._record, self._hold_back = direct("cuEventRecord"), direct("cuStreamWaitEvent")
 
     def record(self, stream: int) -> None:
-        check(driver.cuEventRecord(self._handle.value, stream))
+        must(self._record(self._event, ctypes.c_void_p(stream)))
 
     def hold_back(self, stream: int) -> None:
         """Make later work on `stream` wait for this event. The host does not wait."""
-        check(driver.cuStreamWaitEvent(stream, self._handle.value, 0))
+        must(self._hold_back(ctypes.c_void_p(stream), self._event, 0))
 
     def wait(self) -> None:
         check(driver.cuEventSynchronize(self._handle.value))
 
     def seconds_since(self, start: Event) -> float:
         return 1e-3 * float(check(driver.cuEventElapsedTime(start._handle.value, self._handle.value)))
-
-
-class KernelLaunch:
-    """A kernel with its arguments bound once. Calling it with a stream enqueues it."""
-
-    def __init__(
-        self, kernel: Kernel, function: Any, args: Any, blocks: int, threads: int, shared: int
-    ) -> None:
-        self.name, self._function, self._arguments = kernel.name, function, Arguments(args, kernel.single)
-        words = range(
-            self._arguments.address, self._arguments.address + ctypes.sizeof(self._arguments.words), 8
-        )
-        self._pointers = (ctypes.c_void_p * len(words))(*words)
-        self._shape = _LaunchShape((blocks, 1, 1, threads, 1, 1, shared))
-        operands = ctypes.byref(self._shape), ctypes.c_void_p(int(function)), self._pointers, None
-        self._enqueue = partial(_direct("cuLaunchKernelEx"), *operands)
-
-    def __call__(self, stream: int) -> None:
-        self._arguments.read_parameters()
-        self._shape.stream = stream
-        if status := self._enqueue():
-            check((driver.CUresult(status),))
 
 
 class Device:
@@ -161,9 +129,11 @@ class Device:
         self.multiprocessors = _attribute(ordinal, "MULTIPROCESSOR_COUNT")
         self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
-        self._context = check(driver.cuDevicePrimaryCtxRetain(self._device))
-        self._push = partial(_direct("cuCtxPushCurrent"), ctypes.c_void_p(int(self._context)))
-        self._pop = partial(_direct("cuCtxPopCurrent"), ctypes.byref(ctypes.c_void_p()))
+        self._context = int(check(driver.cuDevicePrimaryCtxRetain(self._device)))
+        self._push = partial(direct("cuCtxPushCurrent"), ctypes.c_void_p(self._context))
+        self._current, self._capturing = direct("cuCtxGetCurrent"), direct("cuStreamIsCapturing")
+        self._exchange_mode, self._thread = direct("cuThreadExchangeStreamCaptureMode"), _PerThread()
+        self._pop = partial(direct("cuCtxPopCurrent"), ctypes.byref(ctypes.c_void_p()))
         self._functions: dict[tuple[Kernel, Bounds], Any] = {}
         self._loading = threading.Lock()
         with self:
@@ -171,11 +141,41 @@ class Device:
             self.upload_stream, self.download_stream = self.new_stream(), self.new_stream()
 
     def __enter__(self) -> None:
-        if status := self._push():
-            check((driver.CUresult(status),))
+        mode = Word(_RELAXED_CAPTURE)
+        must(self._push())
+        self._thread.capture_modes.append(mode)
+        self._exchange_mode(mode)
 
     def __exit__(self, *exception: object) -> None:
         self._pop()
+        self._exchange_mode(self._thread.capture_modes.pop())
+
+    def is_current(self) -> bool:
+        """Whether launches and events need no `with device:` on this thread."""
+        self._current(context := Word())
+        return bool(context[0] == self._context)
+
+    def is_capturing(self, stream: int) -> bool:
+        must(self._capturing(ctypes.c_void_p(stream), status := Word()))
+        return bool(status[0])
+
+    def _capture(self, stream: int) -> tuple[int, ctypes.c_void_p]:
+        status, number, graph = Word(), Word(), Word()
+        must(direct("cuStreamGetCaptureInfo")(ctypes.c_void_p(stream), status, number, graph, None, None))
+        if not graph[0]:
+            raise CudaError("the capture of this stream in a CUDA graph was spoilt by an earlier call")
+        return number[0], ctypes.c_void_p(graph[0])
+
+    def capture_id(self, stream: int) -> int:
+        return self._capture(stream)[0]
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """Tells whether the graph that `stream` is captured in is gone, with its copies and their work."""
+        graph, signal, watcher = self._capture(stream)[1], _Signal(), ctypes.c_void_p()
+        create, retain = direct("cuUserObjectCreate"), direct("cuGraphRetainUserObject")
+        must(create(ctypes.byref(watcher), signal.lock, signal.give, 1, _NO_DESTRUCTOR_SYNC))
+        must(retain(graph, watcher, 1, _MOVE_REFERENCE))
+        return signal.was_given
 
     def new_stream(self) -> int:
         """A stream for the life of the process, which does not wait for the default one."""
@@ -190,11 +190,11 @@ class Device:
     def allocate(self, nbytes: int) -> Memory:
         """Keep its `owner` until the work that uses it is done: the driver does not promise to wait."""
         address = int(check(driver.cuMemAlloc(max(nbytes, 16))))
-        return Memory(address, nbytes, _Handle(self, address, driver.cuMemFree))
+        return Memory(address, nbytes, Handle(self, address, driver.cuMemFree))
 
     def allocate_pinned(self, nbytes: int) -> Memory:
         address = int(check(driver.cuMemHostAlloc(nbytes, 0)))
-        return Memory(address, nbytes, _Handle(self, address, _free_pinned))
+        return Memory(address, nbytes, Handle(self, address, _free_pinned))
 
     def pin(self, memory: Memory) -> Callable[[], None]:
         """Let every GPU copy straight to and from this host memory, for as long as the result lives.
@@ -206,19 +206,22 @@ class Device:
             driver.cuCtxSynchronize()
             driver.cuMemHostUnregister(memory.address)
 
-        def wait(_handle: _Handle) -> None:
+        def wait(_handle: Handle) -> None:
             with self:
                 self.wait_for_all_streams()
 
         with self:
             check(driver.cuMemHostRegister(memory.address, memory.nbytes, _PORTABLE))
-        return partial(wait, _Handle(self, memory.address, release))
+        return partial(wait, Handle(self, memory.address, release))
 
     def copy_in(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyHtoDAsync(address, host_address, nbytes, stream))
 
     def copy_out(self, host_address: int, address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyDtoHAsync(host_address, address, nbytes, stream))
+
+    def copy_within(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        check(driver.cuMemcpyDtoDAsync(target, source, nbytes, stream))
 
     def wait(self, stream: int) -> None:
         check(driver.cuStreamSynchronize(stream))
@@ -238,3 +241,6 @@ class Device:
                 check(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
                 self._functions[kernel, bounds] = function
         return KernelLaunch(kernel, self._functions[kernel, bounds], args, blocks, threads, shared)
+
+    def chained(self, launches: list[Any]) -> list[Any]:
+        return chained(self, launches)
