@@ -15,6 +15,7 @@ from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.working_rings import Costs
 from numbasht._threads import new_lock
+from numbasht.kernels import packing
 from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
@@ -105,6 +106,13 @@ class Backend(ABC):
 
     def keep_for_graph(self, program: object) -> None:  # noqa: B027
         """If this turn is being captured, for as long as its graph lives."""
+
+    def pack(self, args: Sweeps, layout: packing.Layout, adjoint: bool, swept: bool) -> list[Launch]:
+        """Between the caller's layout and the groups' coefficients, and if `swept`, their amplitudes."""
+        box = args.groups.total * self.group_size, -(-args.L // packing.RUN), args.channels // args.groups.spins.signs
+        copy = self.each(packing.unpack if adjoint else packing.pack, packing.Packing(args, layout), box, slow=True)
+        launches = [copy, self.sweeps(args, adjoint)] if swept else [copy]
+        return launches[::-1] if adjoint else launches
 
     @abstractmethod
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:

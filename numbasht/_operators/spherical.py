@@ -16,6 +16,7 @@ from typing import Any
 
 from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag, integer
+from numbasht._geometry.layouts import Square
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem, Space, make_problem
 from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
@@ -26,7 +27,7 @@ from numbasht.kernels.records import Numbers, numbers
 
 @dataclass(frozen=True)
 class Harmonic(Operator):
-    """`window`, `curl` and `cut` are for the packed layout, and save passes over memory."""
+    """`window`, `curl`, `cut` and `square` are for the packed layout, and save passes over memory."""
 
     name = "harmonic"
     problem: Problem
@@ -39,6 +40,7 @@ class Harmonic(Operator):
     cut: range = range(0)  # rings that count as zero
     slopes: tuple[int, int] = 0, 0  # at points: the orders of derivatives in θ and φ
     banded: bool = False  # whether it goes through the rings in bands, for want of memory
+    square: Square | None = None
 
     @classmethod
     def checked(
@@ -50,6 +52,7 @@ class Harmonic(Operator):
         cut_start: Any = 0,
         cut_stop: Any = 0,
         slopes: Any = (0, 0),
+        square: Any = None,
         **arguments: Any,
     ) -> Harmonic:
         problem, direction = (
@@ -71,7 +74,10 @@ class Harmonic(Operator):
         in_theta, in_phi = (integer("slopes", each, 0) for each in slopes)
         if (window or cut) if isinstance(problem.grid, Scattered) else (in_theta or in_phi):
             raise ValueError("slopes are for points, and a window or a cut for rings")
-        return cls(problem, direction, iterations, window, curl, cut, (in_theta, in_phi))
+        square = None if square is None else Square.checked(*square)
+        if square and (window or not curl or not problem.packed or problem.spin > 1):
+            raise ValueError("square needs the packed layout at spin 0 or 1, with its curl and no window")
+        return cls(problem, direction, iterations, window, curl, cut, (in_theta, in_phi), square=square)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -80,11 +86,14 @@ class Harmonic(Operator):
         own |= {} if self.curl else {"curl": False}
         own |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
         own |= {"slopes": self.slopes} if any(self.slopes) else {}
+        own |= {"square": self.square} if self.square else {}
         return own | self.problem.arguments
 
     @cached_property
     def _coefficients(self) -> Space:
         space = self.problem.coefficients
+        if self.square:
+            return replace(space, shape=(*self.problem.components, self.problem.L, self.problem.L))
         return space if self.curl else replace(space, shape=(1, space.shape[-1]))
 
     @cached_property
@@ -274,12 +283,11 @@ class Harmonic(Operator):
             to_caller = [
                 rings.reorder(f, pixels, maps, True) if adjoint else rings.reorder(pixels, f, maps, False)
             ]
-        window = operands[0] if self.window else None
-        stages = [
-            [coefficients.pack(flm, outer, maps, adjoint, self.direction.plain, window, self.curl)],
-            self._refinement(tables, buffers, maps) if self.iterations else [],
-            [coefficients.sweep(inner, amplitudes, maps, rings.slabs(maps) if adjoint else 1, adjoint)],
-            self._through_rings(tables, buffers, pixels, maps),
-            to_caller,
-        ]
+        window, slabs = operands[0] if self.window else None, rings.slabs(maps) if adjoint else 1
+        layout = coefficients.layout(flm, self.direction, window, self.curl, self.square)
+        stages = [coefficients.pack(layout, outer, maps, adjoint, None if self.iterations else slabs)]
+        if self.iterations:
+            stages.append(self._refinement(tables, buffers, maps))
+            stages.append([coefficients.sweep(inner, amplitudes, maps, slabs, adjoint)])
+        stages += [self._through_rings(tables, buffers, pixels, maps), to_caller]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]

@@ -19,6 +19,7 @@ import numpy as np
 
 from numbasht._arrays.memory import is_instance, is_single
 from numbasht._checks import choice, integer, warn
+from numbasht._geometry.layouts import Square
 from numbasht._geometry.problem import Problem
 from numbasht._operators.base import Direction, Operator
 from numbasht._operators.coupling import Coupling
@@ -33,7 +34,7 @@ from numbasht._runtime.selection import PLACEMENTS, placement_of
 Result = TypeVar("Result")
 
 FORMAT = 2
-_UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction
+_UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction, Square
 DTYPES = {True: "float32", False: "float64", None: None}
 OPERATORS: dict[str, Any] = {
     each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks, PixelWeights, Coupling)

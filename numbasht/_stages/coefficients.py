@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from numbasht._backends.base import Backend, Launch
+from numbasht._geometry.layouts import Square
 from numbasht._geometry.problem import Problem
 from numbasht._stages.precision import converter
 from numbasht._tables.groups import GroupTable
@@ -22,6 +23,7 @@ class Coefficients:
         self.problem, self.backend = problem, backend
         self.table = GroupTable(problem, backend.group_size)
         self.map_bytes = backend.complex_bytes * self.table.channel_size * problem.signs
+        self._windows: dict[tuple[str, bool], Operand | None] = {}
 
     @cached_property
     def spins(self) -> Spins:
@@ -78,35 +80,59 @@ class Coefficients:
     def norms(self) -> Memory:
         return self.backend.upload(self.table.norms, double=True)
 
-    @cached_property
-    def _origins(self) -> Memory:
-        return self.backend.upload(self.table.origins)
+    def _sweeps(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int) -> Sweeps:
+        p = self.problem
+        return Sweeps(self.groups, coefficients, amplitudes, None, p.L, p.L_lower, maps * p.signs, slabs)
 
     def pack(
-        self,
-        flm: Numbers,
-        coefficients: Memory,
-        maps: int,
-        adjoint: bool,
-        plain: bool,
-        window: Operand | None,
-        curl: bool,
-    ) -> Launch:
-        p, table = self.problem, self.table
-        component_size = p.coefficients.size // (2 if p.components else 1)
-        layout = p.L, p.mmax, p.L_lower, p.packed, component_size, 2 if p.components and curl else 1, plain
-        windowing = window is not None, window or Operand(flm, 0)
-        args = packing.Packing(
-            flm, coefficients, self.spins, self._origins, table.channel_size, table.size, *layout, *windowing
-        )
-        orders = p.L if adjoint and not p.packed else p.mmax + 1
-        return self.backend.each(packing.unpack if adjoint else packing.pack, args, (orders, p.L, maps))
+        self, layout: packing.Layout, own: Memory, maps: int, adjoint: bool, slabs: int | None = None
+    ) -> list[Launch]:
+        """`own` holds the groups' coefficients; or given its `slabs`, their amplitudes."""
+        p, args = self.problem, self._sweeps(own, own, maps, slabs or 1)
+        launches = self.backend.pack(args, layout, adjoint, slabs is not None)
+        if adjoint and not layout.packed and p.mmax + 1 < p.L:
+            box = p.L - p.mmax - 1, p.L, maps * layout.components
+            launches.append(self.backend.each(packing.clear_orders, packing.Unused(layout, p.mmax + 1), box))
+        return launches
 
     def sweep(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int, adjoint: bool) -> Launch:
         """The two buffers may be one. The adjoint spoils `amplitudes`."""
-        p = self.problem
-        sizes = p.L, p.L_lower, maps * p.signs, slabs
-        return self.backend.sweeps(Sweeps(self.groups, coefficients, amplitudes, None, *sizes), adjoint)
+        return self.backend.sweeps(self._sweeps(coefficients, amplitudes, maps, slabs), adjoint)
+
+    def _norm_window(self, square: Square, analysed: bool) -> Operand | None:
+        if (key := (square.norm, analysed)) not in self._windows:
+            factors = square.by_degree(self.problem) ** (1 if analysed else -1)
+            self._windows[key] = None if (factors == 1).all() else Operand(numbers(self.backend.upload(factors)), 0)
+        return self._windows[key]
+
+    def layout(
+        self, flm: Numbers, direction: tuple[bool, bool, bool], window: Operand | None, curl: bool, square: Square | None
+    ) -> packing.Layout:
+        p, (adjoint, weighted, plain) = self.problem, direction
+        mixed, width = bool(p.components), p.L if p.packed else 2 * p.L - 1
+        packed, scale = p.packed and not square, 0.5 if mixed and adjoint else 1.0
+        if plain and (p.real or mixed):
+            scale *= 2.0 if adjoint else 0.5
+        if square:
+            window, scale = self._norm_window(square, weighted), scale / (2 if square.by_fft and weighted else 1)
+        has_nyquist = square and square.by_fft and not weighted and p.grid.shape[-1] == 2 * p.mmax
+        return packing.Layout(
+            flm,
+            window or Operand(flm, 0),
+            windowed=window is not None,
+            stride=1 if packed else width,
+            packed=packed,
+            centre=width - p.L,
+            component_size=p.coefficients.shape[-1] if packed else p.L * width,
+            components=1 + (mixed and curl),
+            real=p.real or mixed,
+            mixed=mixed,
+            mirrored=p.real and not p.packed and (adjoint or plain),
+            plain=plain,
+            scale=scale,
+            odd_scale=-scale if square and not square.csphase else scale,
+            doubled_order=p.mmax if has_nyquist else -1,
+        )
 
     def add(self, total: Memory, term: Memory, maps: int) -> Launch:
         size = self.table.channel_size

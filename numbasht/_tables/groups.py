@@ -28,7 +28,6 @@ class GroupTable:
         self.orders[np.arange(len(s))[:, None], group, slot] = m
         self.steps: Integers = (problem.L - self.bases + 1) // 2
         self.offsets: Integers = np.concatenate([[0], np.cumsum(self.steps + PADDING_STEPS)])
-        self.origins: Integers = (2 * self.offsets[group] - self.bases[group]) * size + slot
 
     def __len__(self) -> int:
         return self.bases.size

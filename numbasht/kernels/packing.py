@@ -1,126 +1,189 @@
-"""Copy coefficients between a caller's layout and the groups' own, one (m, l) at a time.
+"""Coefficients between a caller's layout and the groups' own, one column of degrees at a time.
+
+A column's *entries* are the caller's numbers of its order: those of m or of -m, or with spin in the packed
+layout, E for a map's first channel and B for its second. A GPU's sweeps read and write them themselves.
 
 A real field's m > 0 stands for -m too, so the adjoint under the sum over all m is not the plain transpose
-that gradients need. With `plain`, each function here is the plain transpose of the other one without it.
+that gradients need. With `plain`, each direction is the plain transpose of the other one without it.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import alternating, conj, scaled, times_i
-from numbasht.kernels.language import Complexes, Longs, inline, load, store
+from numbasht.kernels.arithmetic import alternating, scaled, times_i
+from numbasht.kernels.language import Complexes, advance, divide, inline, load, store
 from numbasht.kernels.pixels import read_complex, read_real, write_complex
-from numbasht.kernels.records import Numbers, Operand, Spins, spin_number
+from numbasht.kernels.records import NO_ORDER, Numbers, Operand, Sweeps, orders_of, spin_of
+from numbasht.kernels.sweeps import lowest_degree, negative_orders
+
+RUN = 64  # degrees that `pack` and `unpack` take at once
+
+
+class Layout(NamedTuple):
+    flm: Numbers
+    window: Operand  # [component, l], which multiplies the entries
+    windowed: int = 0
+    stride: int = 1  # from one degree to the next
+    packed: int = 0  # whether the orders lie end to end, each from l = m
+    centre: int = 0  # otherwise, the place of m = 0 in a degree's row
+    component_size: int = 0
+    components: int = 1
+    real: int = 0  # whether the entries are those of real fields, which have no imaginary part at m = 0
+    mixed: int = 0  # whether they are E and B, or E alone
+    mirrored: int = 0  # whether a real field's -m take part as well
+    plain: int = 0
+    scale: float = 1.0  # of every m > 0
+    odd_scale: float = 1.0
+    doubled_order: int = -1
+
+
+class Entries(NamedTuple):
+    origin: int  # where degree 0 would be
+    first: int  # the first degree to read or write; L if there is none
+    window: int
+    factors: complex  # one for each part of a coefficient
 
 
 class Packing(NamedTuple):
-    flm: Numbers
-    coefficients: Complexes
-    spins: Spins
-    origins: Longs  # [spin, m]: where degree 0 would be
-    channel_stride: int
-    group_size: int
-    L: int
-    mmax: int
-    L_lower: int
-    packed: int
-    component_size: int  # of one array in the caller's layout
-    components: int  # packed spin fields have E and B, or E alone
-    plain: int
-    windowed: int
-    window: Operand  # [component, l], which multiplies packed coefficients
+    sweeps: Sweeps
+    layout: Layout
+
+
+class Unused(NamedTuple):
+    layout: Layout
+    first_order: int
 
 
 @inline
-def _signs(m: int, spin: int) -> tuple[float, float]:
-    """What ₛY_lm and ₛY_l,-m are multiplied by on their way to a scalar order."""
-    return alternating(max(m + spin, 0) + m), alternating(max(m - spin, 0) + spin)
+def _factors(layout: Layout, m: int, spin: int, negative: bool) -> complex:
+    """The sign is that of ₛY_lm on its way to a scalar order. E and B reach -m by a conjugate."""
+    factor = alternating(max(m - spin, 0) + spin if negative else max(m + spin, 0) + m)
+    factor *= (layout.odd_scale if m & 1 else layout.scale) if m else 1.0
+    factor *= 2.0 if m == layout.doubled_order else 1.0
+    if layout.mixed and negative:
+        return scaled(complex(-factor, factor), alternating(m) if m else 0.0)
+    return complex(-factor, -factor) if layout.mixed else complex(factor, factor)
 
 
 @inline
-def _position(args: Packing, m: int, l: int, map_index: int) -> int:
-    if args.packed:
-        return map_index * args.components * args.component_size + ((m * (2 * args.L - 1 - m)) >> 1) + l
-    return map_index * args.component_size + l * (2 * args.L - 1) + args.L - 1 + m
+def entries_of(args: Sweeps, layout: Layout, channel: int, m: int, adjoint: bool) -> Entries:
+    spin, negative = spin_of(args.groups.spins, channel), negative_orders(args, channel)
+    map_index, component = channel >> (args.groups.spins.signs - 1), 1 if layout.mixed and negative else 0
+    place = layout.centre + (-m if negative and not layout.mixed else m)
+    origin = (map_index * layout.components + component) * layout.component_size
+    origin += (m * (2 * args.L - 1 - m)) >> 1 if layout.packed else place
+    first = (m if layout.packed else 0) if adjoint else max(m, abs(spin), args.L_lower)
+    if m == NO_ORDER or component == layout.components or (negative and m == 0 and not layout.mixed):
+        origin, first = 0, args.L
+    window = map_index * layout.window.stride + component * args.L
+    return Entries(origin, first, window, _factors(layout, m, spin, negative))
 
 
 @inline
-def _own_place(args: Packing, m: int, l: int, map_index: int) -> tuple[int, int]:
-    """The map's spin, and the index among the groups' coefficients, or -1 if they lack this one."""
-    channel = map_index * args.spins.signs
-    number = spin_number(args.spins, channel)
-    spin, origin = args.spins.values[number], args.origins[number * (args.mmax + 1) + min(m, args.mmax)]
-    held = m <= args.mmax and l >= max(abs(spin), args.L_lower)
-    return spin, channel * args.channel_stride + origin + l * args.group_size if held else -1
+def by_parts(value: complex, factors: complex) -> complex:
+    return complex(value.real * factors.real, value.imag * factors.imag)
 
 
 @inline
-def _read(args: Packing, at: int, m: int) -> complex:
-    """A real field's coefficient, which has no imaginary part at m = 0."""
-    value = read_complex(args.flm, at)
-    if args.plain and m:
-        mirror = 0j if args.packed else scaled(conj(read_complex(args.flm, at - 2 * m)), alternating(m))
-        value = scaled(value + mirror, 0.5)
-    return value if m else complex(value.real, 0.0)
+def mirror_image(value: complex, m: int) -> complex:
+    """A real field's coefficient of -m."""
+    return by_parts(value, complex(alternating(m), -alternating(m)))
 
 
 @inline
-def _windowed(args: Packing, value: complex, component: int, l: int, map_index: int) -> complex:
-    if not args.windowed:
-        return value
-    return scaled(
-        value, read_real(args.window.numbers, map_index * args.window.stride + component * args.L + l)
-    )
+def mix(own: complex, other: complex, negative: bool) -> complex:
+    """E ± i B, for the channel whose entry is `own`."""
+    return other - times_i(own) if negative else own + times_i(other)
 
 
 @inline
-def pack(args: Packing, m: int, l: int, map_index: int) -> None:
-    spin, own = _own_place(args, m, l, map_index) if l >= m else (0, -1)
-    if own < 0:
+def unmix(own: complex, other: complex, negative: bool) -> complex:
+    """The transpose of `mix`."""
+    return times_i(own - other) if negative else own + other
+
+
+@inline
+def _weighted(layout: Layout, entries: Entries, value: complex, m: int, l: int) -> complex:
+    if layout.real and m == 0:
+        value = complex(value.real, 0.0)
+    return scaled(value, read_real(layout.window.numbers, entries.window + l)) if layout.windowed else value
+
+
+@inline
+def _read(layout: Layout, entries: Entries, m: int, l: int) -> complex:
+    if l < entries.first:
+        return 0j
+    value = read_complex(layout.flm, entries.origin + l * layout.stride)
+    if layout.mirrored and m:
+        value += mirror_image(read_complex(layout.flm, entries.origin + l * layout.stride - 2 * m), m)
+    return _weighted(layout, entries, value, m, l)
+
+
+@inline
+def _write(layout: Layout, entries: Entries, value: complex, m: int, l: int) -> None:
+    if l >= entries.first:
+        value, at = _weighted(layout, entries, value, m, l), entries.origin + l * layout.stride
+        write_complex(layout.flm, at, value)
+        if layout.mirrored and m:
+            write_complex(layout.flm, at - 2 * m, 0j if layout.plain else mirror_image(value, m))
+
+
+@inline
+def _column(args: Sweeps, column: int, channel: int) -> tuple[int, Complexes]:
+    """Its order, and where degree 0 would be."""
+    groups = args.groups
+    group, slot = divide(column, 1 << groups.size_log2)
+    row = 2 * (channel * groups.steps + groups.offsets[group]) - groups.bases[group]
+    origin = (row << groups.size_log2) + slot
+    return orders_of(groups, group, channel)[slot], advance(args.coefficients, origin)
+
+
+@inline
+def pack(both: Packing, column: int, run: int, map_index: int) -> None:
+    args, layout = both
+    signs, size_log2 = args.groups.spins.signs, args.groups.size_log2
+    channel, last = map_index * signs, map_index * signs + signs - 1
+    m, pluses = _column(args, column, channel)
+    first, stop = max(lowest_degree(args, channel, m), RUN * run), min(args.L, RUN * (run + 1))
+    if first >= stop:
         return
-    at = _position(args, m, l, map_index)
-    if args.spins.signs == 1:
-        store(args.coefficients, own, _windowed(args, _read(args, at, m), 0, l, map_index))
-        return
-    if args.packed:
-        e, b = _windowed(args, _read(args, at, m), 0, l, map_index), 0j
-        if args.components == 2:
-            b = _windowed(args, _read(args, at + args.component_size, m), 1, l, map_index)
-        plus, minus = -(e + times_i(b)), scaled(conj(e - times_i(b)), -alternating(m))
-    else:
-        plus, minus = read_complex(args.flm, at), read_complex(args.flm, at - 2 * m)
-    plus_sign, minus_sign = _signs(m, spin)
-    store(args.coefficients, own, scaled(plus, plus_sign))
-    store(args.coefficients, own + args.channel_stride, scaled(minus, minus_sign))
+    minuses = _column(args, column, last)[1]
+    ones, others = entries_of(args, layout, channel, m, False), entries_of(args, layout, last, m, False)
+    for l in range(first, stop):
+        plus = _read(layout, ones, m, l)
+        if signs == 2:
+            minus = _read(layout, others, m, l)
+            if layout.mixed:
+                plus, minus = mix(plus, minus, False), mix(minus, plus, True)
+            store(minuses, l << size_log2, by_parts(minus, others.factors))
+        store(pluses, l << size_log2, by_parts(plus, ones.factors))
 
 
 @inline
-def unpack(args: Packing, m: int, l: int, map_index: int) -> None:
-    """The adjoint of `pack`. It also writes the zeros of the caller's layout."""
-    plus, minus = 0j, 0j
-    spin, own = _own_place(args, m, l, map_index) if l >= m else (0, -1)
-    if own >= 0:
-        plus = load(args.coefficients, own)
-        if args.spins.signs == 1:
-            plus = plus if m else complex(plus.real, 0.0)
-            minus = scaled(conj(plus), alternating(m))
-        else:
-            plus_sign, minus_sign = _signs(m, spin)
-            plus = scaled(plus, plus_sign)
-            minus = scaled(load(args.coefficients, own + args.channel_stride), minus_sign) if m else plus
-    if args.plain and m and (args.packed or args.spins.signs == 1):
-        plus, minus = plus + plus, minus + minus if args.packed else 0j
-    at = _position(args, m, l, map_index)
-    if not args.packed:
-        write_complex(args.flm, at, plus)
-        if m:
-            write_complex(args.flm, at - 2 * m, minus)
-    elif l >= m and args.spins.signs == 1:
-        write_complex(args.flm, at, _windowed(args, plus, 0, l, map_index))
-    elif l >= m:
-        mirror = scaled(conj(minus), alternating(m))
-        write_complex(args.flm, at, _windowed(args, scaled(plus + mirror, -0.5), 0, l, map_index))
-        if args.components == 2:
-            b = _windowed(args, scaled(times_i(plus - mirror), 0.5), 1, l, map_index)
-            write_complex(args.flm, at + args.component_size, b)
+def unpack(both: Packing, column: int, run: int, map_index: int) -> None:
+    """The adjoint of `pack`. It also writes the zeros of these orders."""
+    args, layout = both
+    signs, size_log2 = args.groups.spins.signs, args.groups.size_log2
+    channel, last = map_index * signs, map_index * signs + signs - 1
+    (m, pluses), minuses = _column(args, column, channel), _column(args, column, last)[1]
+    ones, others = entries_of(args, layout, channel, m, True), entries_of(args, layout, last, m, True)
+    lowest = lowest_degree(args, channel, m)
+    for l in range(max(ones.first, RUN * run), min(args.L, RUN * (run + 1))):
+        plus = by_parts(load(pluses, l << size_log2), ones.factors) if l >= lowest else 0j
+        if signs == 2:
+            minus = by_parts(load(minuses, l << size_log2), others.factors) if l >= lowest and m else 0j
+            if layout.mixed:
+                plus, minus = unmix(plus, minus, False), unmix(minus, plus, True)
+            _write(layout, others, minus, m, l)
+        _write(layout, ones, plus, m, l)
+
+
+@inline
+def clear_orders(args: Unused, order: int, l: int, array: int) -> None:
+    """Those above mmax, which no column holds."""
+    layout, m = args.layout, args.first_order + order
+    centre = array * layout.component_size + l * layout.stride + layout.centre
+    write_complex(layout.flm, centre + m, 0j)
+    if layout.centre:
+        write_complex(layout.flm, centre - m, 0j)

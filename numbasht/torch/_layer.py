@@ -1,25 +1,24 @@
-"""A layer is a transform in the packed layout, and a gather and a product that lead to or from [l, m]."""
+"""A layer is one transform, whose packing knows torch-harmonics' layout and factors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from numbasht._arrays.door import plain_tensor
 from numbasht._checks import MAX_GRID_SIDE, MAX_L, choice, flag, integer
+from numbasht._geometry.layouts import NORMS, Square
 from numbasht._geometry.problem import Space
-from numbasht._geometry.rings import Floats, Integers
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE
 from numbasht._transforms import _transform
 from numbasht.grids import Grid
 from numbasht.torch._named_grids import RULES, named_grid
 
 _ARGUMENTS = "nlat", "nlon", "lmax", "mmax", "grid", "norm", "csphase"
-_DERIVED = "_rings", "_direction", "_orders", "_source", "_places", "_factors"
-# Unlike FORWARD it takes UNSEEN for a number, so its gradient needs no input. It doubles every m > 0.
+_DERIVED = "_rings", "_direction", "_orders", "_square", "_source"
+_DTYPES = (torch.complex64, torch.complex128), (torch.float32, torch.float64)  # [analyses][is double]
+# Unlike FORWARD it takes UNSEEN for a number, so its gradient needs no input.
 _WEIGHTED_SUM = FORWARD_ADJOINT.transposed
 
 
@@ -73,11 +72,10 @@ class Layer(torch.nn.Module):
         self.nlat, self.nlon, self.grid, self.norm = nlat, nlon, grid, norm
         self.lmax = self.mmax = integer("lmax", lmax, 1, largest or MAX_L)
         self.csphase = flag("csphase", csphase)
-        self._derive(None)
+        self._derive()
 
-    def _derive(self, device: torch.device | None) -> None:
-        """The tables are not buffers, which `half` would round, `to_empty` wipe and DDP broadcast."""
-        L, components = self.lmax, (2,) * self._spin
+    def _derive(self) -> None:
+        L, is_named = self.lmax, not isinstance(self.grid, Grid)
         if isinstance(self.grid, Grid):
             self._rings, self._orders, analysis = self.grid, L, FORWARD
         else:
@@ -85,77 +83,33 @@ class Layer(torch.nn.Module):
             self._rings = named_grid(self.grid, self.nlat, self.nlon)
             self._orders, analysis = min(L, self.nlon // 2 + 1), _WEIGHTED_SUM  # higher ones count as zero
         self._direction = analysis if self._analyses else INVERSE
-        shape = self._rings.shape if self._analyses else (L, L)
-        self._source = Space("x", components + shape, not self._analyses, f"this {type(self).__name__}")
-        places, factors = self._from_packed() if self._analyses else self._to_packed()
-        self._places = torch.as_tensor(places, device=device)
-        self._factors = None if (factors == 1).all() else torch.as_tensor(factors, device=device)
+        self._square = Square(self.norm if self.norm in NORMS else "four-pi", self.csphase, is_named)
+        shape = (2,) * self._spin + (self._rings.shape if self._analyses else (L, L))
+        self._source = Space("x", shape, not self._analyses, f"this {type(self).__name__}")
 
-    def _scales(self) -> tuple[Floats, Floats]:
-        """Their product is torch-harmonics' coefficient over numbasht's: by [component,] degree and order."""
-        l = np.arange(self.lmax)
-        squares = np.full(self.lmax, 1.0 if self.norm == "ortho" else 4 * np.pi)
-        by_degree = np.sqrt(squares / (2 * l + 1 if self.norm == "schmidt" else 1))
-        if self._spin:  # the transform has no l = 0
-            by_degree = np.outer([1, -1], by_degree / np.sqrt((l * (l + 1)).clip(1)))
-        return by_degree, np.where(l % 2, 1.0 if self.csphase else -1.0, 1.0)
-
-    def _from_packed(self) -> tuple[Integers, Floats]:
-        """For each [l, m]. One that is zero reads its mirror image, so no place has many gradients to add."""
-        (by_degree, by_order), L = self._scales(), self.lmax
-        l, m = np.ogrid[:L, :L]
-        if self._direction.plain:
-            by_order[1:] /= 2
-        low, high = np.minimum(l, m).clip(max=self._orders - 1), np.maximum(l, m)
-        factors = by_degree[..., None] * by_order * ((m <= l) & (m < self._orders))
-        return (low * (2 * L - 1 - low) // 2 + high).ravel(), factors.reshape(*by_degree.shape[:-1], -1)
-
-    def _to_packed(self) -> tuple[Integers, Floats]:
-        (by_degree, by_order), L = self._scales(), self.lmax
-        m, l = np.triu_indices(self._orders, m=L)
-        if not isinstance(self.grid, Grid) and 2 * (self._orders - 1) == self.nlon:
-            by_order[self._orders - 1] *= 2  # an inverse real FFT counts the Nyquist order once, not as ±m
-        return l * L + m, 1 / (by_degree.take(l, -1) * by_order[m])
-
-    def _admitted(self, x: Any) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor; got a {type(x).__name__}")
         x = plain_tensor("x", x)
         self._source.batch_of(tuple(x.shape))
-        is_double = x.dtype in (torch.float64, torch.complex128)
-        if not self._analyses:
-            return x.to(torch.complex128 if is_double else torch.complex64)
-        if x.is_complex():
+        if self._analyses and x.is_complex():
             raise TypeError(f"x must hold real maps; got dtype {x.dtype}")
-        return x if is_double else x.float()
-
-    def _rearranged(self, values: torch.Tensor) -> torch.Tensor:
-        values = values.gather(-1, self._places.to(values.device).expand(*values.shape[:-1], -1))
-        return values if self._factors is None else values * self._factors.to(values.device, values.dtype)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x, L = self._admitted(x), self.lmax
-        result = _transform(
-            x if self._analyses else self._rearranged(x.flatten(-2)), "auto", self._rings, False,
-            direction=self._direction, L=L, spin=self._spin, layout="packed", mmax=self._orders - 1,
+        is_double = x.dtype in (torch.float64, torch.complex128)
+        dtype = _DTYPES[self._analyses][is_double]
+        return _transform(
+            x if x.dtype == dtype else x.to(dtype), "auto", self._rings, False,
+            direction=self._direction, L=self.lmax, spin=self._spin, layout="packed", mmax=self._orders - 1,
+            square=self._square, precision="double" if is_double else "single",
         )  # fmt: skip
-        return self._rearranged(result).unflatten(-1, (L, L)) if self._analyses else result
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Layer:
-        """`to`, `cuda` and the like all come here."""
-        if (device := fn(self._places.new_empty(0)).device) != self._places.device:
-            self._derive(device)
-        return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The arguments and PyTorch's own state, so that any later release can load it. The device goes as an
-        # empty tensor, for `map_location` to move.
-        state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
-        return state | {"on_device": self._places.new_empty(0)}
+        # The arguments and PyTorch's own state, so that any later release can load it.
+        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != "on_device"})
-        self._derive(state["on_device"].device)
+        state.pop("on_device", None)  # older pickles have it
+        super().__setstate__(state)
+        self._derive()
 
     def extra_repr(self) -> str:
         values = {name: getattr(self, name) for name in _ARGUMENTS}

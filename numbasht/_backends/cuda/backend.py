@@ -23,6 +23,8 @@ from numbasht.kernels.cuda import elements, ring_change, rotation
 from numbasht.kernels.cuda.compiler import Bounds
 from numbasht.kernels.elements import Box, tiles_across
 from numbasht.kernels.points import Interpolation
+
+from numbasht.kernels.packing import Layout
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn
@@ -210,7 +212,10 @@ class CudaBackend(Backend):
         return sweeps.scratch_bytes(self, groups, channels, spin) + ffts.scratch_bytes(self, longest_line)
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Launch:
-        return sweeps.launch(self, args, adjoint)
+        return sweeps.launch(self, args, None, adjoint, True)
+
+    def pack(self, args: Sweeps, layout: Layout, adjoint: bool, swept: bool) -> list[Launch]:
+        return [sweeps.launch(self, args, layout, adjoint, swept)]
 
     def legendre(self, args: Legendre, adjoint: bool) -> Launch:
         return legendre.launch(self, args, adjoint)

@@ -1,30 +1,84 @@
-"""The launches of the GPU's sweeps."""
+"""The launches of the GPU's packing and sweeps."""
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from numbasht._backends.base import Launch
 from numbasht._backends.cuda.config import most_sweep_threads
-from numbasht.kernels.cuda import sweeps
+from numbasht.kernels.cuda import scan, sweeps
+from numbasht.kernels.cuda.columns import COLUMN_FIELDS, PITCH, SEGMENT, Shape, Shared, Walk
 from numbasht.kernels.cuda.compiler import Bounds
-from numbasht.kernels.records import Sweeps
+from numbasht.kernels.packing import Layout
+from numbasht.kernels.records import Operand, Sweeps, numbers
 
 if TYPE_CHECKING:
     from numbasht._backends.cuda.backend import CudaBackend
 
+_BUSY_THREADS = 1024  # for each multiprocessor: with so many, more segments would only add work
+FORCE: dict[str, int] = {}
+
+
+def _log2(count: int) -> int:
+    """Rounded up."""
+    return (count - 1).bit_length()
+
 
 def scratch_bytes(backend: CudaBackend, groups: int, channels: int, spin: int) -> int:
-    exchanges = (backend.group_size + spin) * backend.column_sets(groups, channels)
-    return backend.complex_bytes * sweeps.CARRIES * exchanges
+    return backend.complex_bytes * spin * (groups + 1) * max(32, backend.group_size << _log2(channels))
 
 
-def launch(backend: CudaBackend, args: Sweeps, adjoint: bool) -> Launch:
-    blocks, threads = backend.column_sets(args.groups.total, args.channels), backend.config.sweep_threads
-    nbytes = backend.complex_bytes * sweeps.CARRIES * sweeps.exchanges(args) * blocks
-    args, bounds = (
-        args._replace(carries=backend.workspace("carries", nbytes)),
-        Bounds(most_sweep_threads(backend.limits), 1),
+def _shape(backend: CudaBackend, args: Sweeps, layout: Layout, paired: bool, threads: int) -> Shape:
+    """As many segments as fill the card, and then as many channels as fill the block."""
+    groups = args.groups
+    paired = FORCE.get("paired", paired)
+    narrowest = max(3, groups.size_log2 + layout.mixed) + paired
+    columns = (groups.total * args.channels) << groups.size_log2
+    wanted = _log2(_BUSY_THREADS * backend.limits.multiprocessors // columns + 1) - 1
+    wanted = FORCE.get("segments", wanted)
+    segments = min(wanted, _log2(-(-args.L // SEGMENT)), _log2(threads) - narrowest)
+    segments = segments if segments > 1 else 0  # a scan takes them in fours
+    every_channel = _log2(args.channels) + groups.size_log2 + paired
+    width = max(narrowest, 5 - segments, min(_log2(threads) - segments, every_channel))
+    sets = -(-args.channels >> (width - groups.size_log2 - paired))
+    return Shape(width, segments, paired, sets, FORCE.get("by_maps", 0))
+
+
+def _shared(backend: CudaBackend, shape: Shape, layout: Layout) -> tuple[Shared, int]:
+    """With the bytes that they take together."""
+    columns, threads = 1 << shape.columns_log2, 1 << (shape.columns_log2 + shape.segments_log2)
+    *starts, end = accumulate(
+        [
+            8 * COLUMN_FIELDS * columns // backend.complex_bytes,
+            columns,
+            2 * backend.group_size * columns,
+            PITCH * (backend.group_size + 1) << (shape.segments_log2 + shape.paired),
+            scan.link_count(threads) if shape.segments_log2 else 0,
+            PITCH * threads * layout.packed,
+        ]
     )
-    kernel = backend.kernel(sweeps.sweeps, adjoint)
-    return backend.device.bind(kernel, args, bounds, blocks, threads, sweeps.shared_bytes(threads))
+    return Shared(*starts), end * backend.complex_bytes
+
+
+def launch(backend: CudaBackend, args: Sweeps, layout: Layout | None, adjoint: bool, rotates: bool) -> Launch:
+    """With no `layout`, it takes the groups' own coefficients."""
+    if not (packs := layout is not None):
+        own = numbers(args.coefficients)
+        layout = Layout(own, Operand(own, 0), stride=backend.group_size)
+    assert layout is not None
+    threads = FORCE.get("threads", backend.config.sweep_threads)
+    while True:
+        shape = _shape(backend, args, layout, packs and not layout.packed, threads)
+        shared, nbytes = _shared(backend, shape, layout)
+        if nbytes <= backend.limits.shared_bytes:
+            break
+        threads //= 2
+    blocks = -(-args.groups.total >> shape.paired) * shape.channel_sets
+    carries = backend.complex_bytes * args.groups.spins.largest * blocks << shape.columns_log2
+    args = args._replace(carries=backend.workspace("carries", carries) if carries else None)
+    kernel, bounds = backend.kernel(sweeps.sweeps, adjoint), Bounds(most_sweep_threads(backend.limits), 1)
+    bounds = FORCE.get("bounds", bounds)
+    threads = 1 << (shape.columns_log2 + shape.segments_log2)
+    walk = Walk(args, layout, shape, shared, packs, rotates)
+    return backend.device.bind(kernel, walk, bounds, blocks, threads, nbytes)

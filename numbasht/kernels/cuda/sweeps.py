@@ -1,19 +1,30 @@
-"""The sweeps between coefficients and amplitudes, with each serial chain split over a block by a scan.
+"""Packing and the sweeps, in one pass between a caller's coefficients and the amplitudes.
 
-A block owns 8 columns of one group, and walks along their degrees a tile at a time: downwards, or
-upwards for the adjoint. A thread owns a segment of 8 degrees of one column, in the order of travel.
-For each sweep it finds how its segment maps an incoming carry, the block chains those maps, and the
-thread then rotates its values with the true carry.
-
-Thread 8 j + c has segment j of column c, so a warp holds 4 segments, and lane - 8 has the one before.
+A block walks along its `columns.py`: downwards, or upwards for the adjoint. In each sweep, a tile's first
+segment takes the carry from the previous tile, and the others start from none. A `scan.py` then finds their true
+carries, whose effect is linear, and is added. A batch with columns enough has one segment, and needs no scan.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
-from numbasht.kernels.cuda import simt
-from numbasht.kernels.cuda.legendre import Column, block_task, column_at
+from numbasht.kernels.cuda import scan, simt
+from numbasht.kernels.cuda.columns import (
+    PITCH,
+    SEGMENT,
+    Walk,
+    between,
+    block_task,
+    clear_entries,
+    column_at,
+    describe_column,
+    finish_reading,
+    own_column,
+    own_segment,
+    shared_array,
+    start_reading,
+    write_entries,
+)
 from numbasht.kernels.language import (
     Complexes,
     Reals,
@@ -25,32 +36,8 @@ from numbasht.kernels.language import (
     narrow,
     store,
 )
-from numbasht.kernels.records import NO_ORDER, PADDING_STEPS, Sweeps, spin_of
-from numbasht.kernels.sweeps import lowest_degree, order_rotation, rotated, spin_rotation, spin_sine_sign
-
-SEGMENT = 8
-CARRIES = 16  # that a sweep hands from tile to tile: 8 columns of 2 parities
-_WARP_LINKS = 24  # complex numbers in which a warp posts its own outgoing carries and its gains
-_GAINS = 16  # where the gains start among those: one number a column, with a chain in each part
-_LAST_SEGMENT = 24  # the first lane of a warp's last segment
-_OWN_SEGMENT = 0b11000  # the bits of a lane that number its segment
-
-
-class Relay(NamedTuple):
-    """A tile makes one exchange for each sweep, numbered in the order that they happen."""
-
-    saved: Complexes  # [exchange]: the carries out of the previous tile
-    done: int  # exchanges of earlier tiles
-
-
-@inline
-def exchanges(args: Sweeps) -> int:
-    """A tile's size - 1 order sweeps, its change of basis, and its spin sweeps."""
-    return (1 << args.groups.size_log2) + args.groups.spins.largest
-
-
-def shared_bytes(threads: int) -> int:
-    return 2 * 16 * _WARP_LINKS * (threads // 32)
+from numbasht.kernels.records import PADDING_STEPS
+from numbasht.kernels.sweeps import order_rotation, rotated
 
 
 @inline
@@ -68,211 +55,272 @@ def _root_of_ratio(a: float, b: float) -> float:
 
 
 @inline
-def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
-    cos = _root_of_ratio(squares[0], squares[2]) if squares[1] > 0 else 1.0
-    return cos, _root_of_ratio(squares[1], squares[2])
+def _table(args: Walk, row: int, holder: int) -> Complexes:
+    """One segment of one group. The rows are each order sweep's (C, S), the `factors`, and √(2 l + 1)."""
+    holders_log2 = args.shape.segments_log2 + args.shape.paired
+    return shared_array(args.shared.rotations + PITCH * ((row << holders_log2) + holder))
 
 
 @inline
-def _own_column(args: Sweeps, group: int, first_channel: int) -> Column:
-    """Looked up anew each time, as the sweeps leave no registers to keep it in."""
-    return column_at(args.groups, args.channels, group, first_channel, simt.opaque(simt.thread()) & 7)
+def _own_table(args: Walk, row: int) -> Complexes:
+    paired = args.shape.paired
+    return _table(args, row, (own_segment(args.shape) << paired) + (simt.thread() & paired))
 
 
 @inline
-def _clamped(row: int, rows: int) -> int:
-    """So that a load past the end needs no branch."""
-    return min(narrow(row), narrow(rows - 1)) if row > 0 else 0
+def _last_slot(args: Walk) -> int:
+    return narrow((1 << args.sweeps.groups.size_log2) - 1)
 
 
 @inline
-def _shuffled(value: complex, lane: int) -> complex:
-    return complex(simt.shuffle(value.real, lane), simt.shuffle(value.imag, lane))
+def _saved(args: Walk, exchange: int) -> Complexes:
+    return shared_array(args.shared.saved + (exchange << (args.shape.columns_log2 + 1)))
 
 
-def _exchange(chains: int) -> Callable[..., None]:
-    @inline
-    def exchange(carries: Complexes, gains: Reals, relay: Relay, number: int) -> None:
-        """Turn each segment's own outgoing carries, one for each chain, into its incoming ones.
-
-        A segment passes on its own carry plus its gain times the one that it receives. Such maps
-        compose: by shuffles over a warp's 4 segments, and over warps in two buffers used in turn.
-        """
-        lane, warp, warps = simt.thread() & 31, simt.thread() >> 5, simt.threads() >> 5
-        column, incoming = lane & 7, local_complexes(2)
-        links = advance(simt.shared_complexes(), _WARP_LINKS * warps * ((relay.done + number) & 1) + column)
-        saved = advance(relay.saved, CARRIES * number)
-        for chain in range(chains):
-            incoming[chain] = 0j if relay.done == 0 else load(saved, 8 * chain + column)
-        for level in range(2):  # an inclusive scan: compose with the map 1 segment back, then 2
-            for chain in range(chains):
-                before = (lane - (8 << level)) & 31
-                carry, gain = _shuffled(carries[chain], before), simt.shuffle(gains[chain], before)
-                if lane >= 8 << level:
-                    carries[chain] += scaled(carry, gains[chain])
-                    gains[chain] *= gain
-        if lane >= _LAST_SEGMENT:
-            for chain in range(chains):
-                store(links, _WARP_LINKS * warp + 8 * chain, carries[chain])
-            store(links, _WARP_LINKS * warp + _GAINS, complex(gains[0], gains[1]))
-        simt.barrier()
-        for earlier in range(warp):
-            both = load(links, _WARP_LINKS * earlier + _GAINS)
-            for chain in range(chains):
-                own = load(links, _WARP_LINKS * earlier + 8 * chain)
-                incoming[chain] = own + scaled(incoming[chain], both.imag if chain else both.real)
-        for chain in range(chains):
-            outgoing = carries[chain] + scaled(incoming[chain], gains[chain])
-            if simt.thread() >= simt.threads() - 8:  # the tile's last segment
-                store(saved, 8 * chain + column, outgoing)
-            received = _shuffled(outgoing, (lane - 8) & 31)
-            carries[chain] = received if lane >= 8 else incoming[chain]
-
-    return exchange
+@inline
+def _rotate(value: complex, carry: complex, turn: complex) -> tuple[complex, complex, float, float]:
+    """The output and the next carry, and how much of `carry` each of them has."""
+    out, onward = rotated(value, carry, turn.real, turn.imag)
+    return out, onward, turn.real, turn.imag
 
 
-def _sweep(gap: int) -> Callable[..., None]:
+@inline
+def _to_amplitude(value: complex, carry: complex, factors: complex) -> tuple[complex, complex, float, float]:
+    """From λ_lm to the recurrence's p[k]: an even degree also draws on the next but one."""
+    return scaled(value, factors.real) + scaled(carry, factors.imag), value, factors.imag, 0.0
+
+
+@inline
+def _to_degree(value: complex, carry: complex, factors: complex) -> tuple[complex, complex, float, float]:
+    return scaled(value, factors.real) + carry, scaled(value, factors.imag), 1.0, 0.0
+
+
+def _sweep(gap: int, step: Callable[..., tuple[complex, complex, float, float]]) -> Callable[..., None]:
     """A sweep that carries to the degree `gap` further on, and so is `gap` independent chains."""
-    exchange = _exchange_two if gap == 2 else _exchange(1)
+    exchange = scan.exchange(gap)
 
     @inline
-    def sweep(values: Complexes, cos: Reals, sin: Reals, active: bool, relay: Relay, number: int) -> None:
-        """A dry run with no incoming carry gives the segment's map, whose gain is the product of its S.
+    def run(values: Complexes, turns: Complexes, carries: Complexes, shares: Reals, gains: Reals) -> None:
+        for e in range(SEGMENT):
+            chain = e & (gap - 1)
+            values[e], carries[chain], share, gain = step(values[e], carries[chain], load(turns, e))
+            shares[e] = share * gains[chain]
+            gains[chain] *= gain
 
-        Columns that are not `active` still take part in the exchange, which has a barrier.
-        """
-        carries, gains = local_complexes(2), local_reals(2)
-        for chain in range(2):
-            carries[chain], gains[chain] = scaled(values[chain], cos[chain]), sin[chain]
-        for e in range(gap, SEGMENT):
-            carries[e & (gap - 1)] = rotated(values[e], carries[e & (gap - 1)], cos[e], sin[e])[1]
-            gains[e & (gap - 1)] *= sin[e]
-        exchange(carries, gains, relay, number)
+    @inline
+    def sweep(
+        args: Walk, values: Complexes, turns: Complexes, carries: Complexes, active: bool, saved: Complexes
+    ) -> None:
+        shape, shares, gains = args.shape, local_reals(SEGMENT), local_reals(2)
+        gains[0], gains[1] = 1.0, 1.0
+        if shape.segments_log2 == 0:
+            if active:
+                run(values, turns, carries, shares, gains)
+                for chain in range(gap):
+                    store(saved, narrow(chain << shape.columns_log2) + simt.thread(), carries[chain])
+            return
+        if active:
+            run(values, turns, carries, shares, gains)
+        runs_log2 = shape.segments_log2 - 2
+        post = scan.post_of(own_column(shape), own_segment(shape), runs_log2)
+        exchange(carries, gains, shared_array(args.shared.links), post, runs_log2, saved)
         if active:
             for e in range(SEGMENT):
-                values[e], carries[e & (gap - 1)] = rotated(values[e], carries[e & (gap - 1)], cos[e], sin[e])
+                values[e] += scaled(carries[e & (gap - 1)], shares[e])
 
     return sweep
 
 
-_exchange_two = _exchange(2)
-_sweep_neighbours, _sweep_alternate = _sweep(1), _sweep(2)
-
-
-def sweeps(adjoint: bool) -> Callable[[Sweeps], None]:
-    travel = 1 if adjoint else -1
+def _from_table(step: Callable[..., tuple[complex, complex, float, float]]) -> Callable[..., None]:
+    sweep = _sweep(2, step)
 
     @inline
-    def sweep_spin(args: Sweeps, values: Complexes, l: int, column: Column, relay: Relay) -> None:
-        cos, sin, spins = local_reals(SEGMENT), local_reals(SEGMENT), args.groups.spins
-        channel, m = column.channel, 0 if column.order == NO_ORDER else narrow(column.order)
-        for count in range(spins.largest):
-            s, sign = abs(spin_of(spins, channel)), spin_sine_sign(args, channel)
-            sweep = spins.largest - 1 - count if adjoint else count
-            degree = simt.opaque(l)  # or all 8 degrees would be kept in registers between sweeps
-            for e in range(SEGMENT):
-                cos[e], unsigned = _cos_sin(spin_rotation(degree + travel * e, m, s, sweep))
-                sin[e] = sign * unsigned
-            number = count + (1 << args.groups.size_log2 if adjoint else 0)
-            _sweep_neighbours(values, cos, sin, sweep < min(m, s), relay, number)
-
-    @inline
-    def sweep_orders(args: Sweeps, values: Complexes, l: int, base: int, relay: Relay) -> None:
-        """The 8 columns of a segment need the same rotations, so each works out one and shares it."""
-        cos, sin = local_reals(SEGMENT), local_reals(SEGMENT)
-        lane, last_slot = simt.thread() & 31, (1 << args.groups.size_log2) - 1
-        for count in range(last_slot):
-            sweep = count if adjoint else last_slot - 1 - count
-            own = _cos_sin(order_rotation(l + travel * (lane & 7), base + 2 * sweep))
-            for e in range(SEGMENT):
-                holder = (lane & _OWN_SEGMENT) + e
-                cos[e], sin[e] = simt.shuffle(own[0], holder), simt.shuffle(own[1], holder)
-            active = sweep < (lane & last_slot)  # slot j lies j sweeps above the base order
-            _sweep_alternate(
-                values, cos, sin, active, relay, count + (1 if adjoint else args.groups.spins.largest)
-            )
-
-    @inline
-    def change_basis(
-        args: Sweeps, values: Complexes, factors: Complexes, row: int, rows: int, relay: Relay
-    ) -> None:
-        """Between λ_lm and the recurrence's p[k]: an even degree also draws on the next but one.
-
-        That is a sweep with no gain: a segment hands on its last two values, whatever it receives.
-        """
-        carries, gains = local_complexes(2), local_reals(2)
+    def sweep_row(args: Walk, values: Complexes, row: int, active: bool) -> None:
+        carries, saved, columns = local_complexes(2), _saved(args, row), narrow(1 << args.shape.columns_log2)
         for chain in range(2):
-            given = load(factors, _clamped(row + travel * (6 + chain), rows)).imag if adjoint else 1.0
-            carries[chain], gains[chain] = scaled(values[6 + chain], given), 0.0
-        _exchange_two(carries, gains, relay, 0 if adjoint else exchanges(args) - 1)
+            carries[chain] = load(saved, chain * columns + simt.thread()) if simt.thread() < columns else 0j
+        sweep(args, values, _own_table(args, row), carries, active, saved)
+
+    return sweep_row
+
+
+_sweep_neighbours, _sweep_alternate = _sweep(1, _rotate), _from_table(_rotate)
+
+
+@inline
+def _most_spin_sweeps(args: Walk) -> int:
+    most = 0
+    if args.rotates and args.sweeps.groups.spins.largest:
+        for index in range(1 << args.shape.columns_log2):
+            simt.keep_rolled()
+            most = max(most, abs(column_at(index).spin_sweeps))
+    return narrow(most)
+
+
+@inline
+def _read_amplitudes(args: Walk, values: Complexes, l: int) -> None:
+    """The first slab's, from degree l up."""
+    sweeps, column = args.sweeps, column_at(own_column(args.shape))
+    held, size = _up(l, column.base, sweeps.L), narrow(1 << sweeps.groups.size_log2)
+    source = advance(sweeps.amplitudes, column.amplitudes + l * size)
+    for e in range(SEGMENT):
+        values[e] = load(source, e * size) if held & (1 << e) else 0j
+
+
+@inline
+def _add_slabs(args: Walk, values: Complexes, l: int) -> None:
+    """Analysis leaves a partial sum for each."""
+    sweeps, column = args.sweeps, column_at(own_column(args.shape))
+    held, size = _up(l, column.base, sweeps.L), narrow(1 << sweeps.groups.size_log2)
+    source, terms = advance(sweeps.amplitudes, column.amplitudes + l * size), local_complexes(SEGMENT)
+    for _ in range(1, sweeps.slabs):
+        simt.keep_rolled()
+        source = advance(source, 2 * size * sweeps.channels * sweeps.groups.steps)
         for e in range(SEGMENT):
-            own = load(factors, _clamped(row + travel * e, rows))
-            incoming = scaled(carries[e & 1], 1.0 if adjoint else own.imag)
-            carries[e & 1] = scaled(values[e], own.imag if adjoint else 1.0)
-            values[e] = scaled(values[e], own.real) + incoming
+            terms[e] = load(source, e * size) if held & (1 << e) else 0j
+        for e in range(SEGMENT):
+            values[e] += terms[e]
+
+
+@inline
+def _write_amplitudes(args: Walk, values: Complexes, l: int) -> None:
+    """From degree l down."""
+    sweeps, column = args.sweeps, column_at(own_column(args.shape))
+    held, size = _down(l, column.base, sweeps.L), narrow(1 << sweeps.groups.size_log2)
+    target = advance(sweeps.amplitudes, column.amplitudes + l * size)
+    for e in range(SEGMENT):
+        if held & (1 << e):
+            store(target, -e * size, values[e])
+
+
+@inline
+def _clear_padding(args: Walk) -> None:
+    """The Legendre product runs into it."""
+    sweeps, column = args.sweeps, column_at(own_column(args.shape))
+    l, stop = sweeps.L + own_segment(args.shape), sweeps.L + ((sweeps.L - column.base) & 1) + 2 * PADDING_STEPS
+    while column.base < sweeps.L and l < stop:
+        store(sweeps.amplitudes, column.amplitudes + (l << sweeps.groups.size_log2), 0j)
+        l += 1 << args.shape.segments_log2
+
+
+_down, _up = between(-1), between(1)
+
+
+def sweeps(adjoint: bool) -> Callable[[Walk], None]:
+    travel = 1 if adjoint else -1
+    change_basis = _from_table(_to_degree if adjoint else _to_amplitude)
 
     @inline
-    def load_segment(args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int) -> None:
-        groups = args.groups
-        source = advance(args.amplitudes if adjoint else args.coefficients, column.origin)
-        lowest = 0 if adjoint else lowest_degree(args, column.channel, column.order) - base
-        for e in range(SEGMENT):
-            values[e] = 0j
-        for _ in range(args.slabs if adjoint else 1):  # analysis leaves a partial sum for each slab
+    def fill_table(args: Walk, first_group: int, start: int) -> None:
+        """A thread serves one degree of one group, in every few rows."""
+        shape, groups, last_slot = args.shape, args.sweeps.groups, _last_slot(args)
+        spots_log2 = 3 + shape.segments_log2 + shape.paired
+        e, holder = simt.thread() & 7, (simt.thread() & ((1 << spots_log2) - 1)) >> 3
+        l = simt.opaque(start + travel * (SEGMENT * (holder >> shape.paired) + e))
+        base, row = column_at(holder & shape.paired).base, narrow(simt.thread()) >> spots_log2
+        is_last, factors = simt.thread() >> spots_log2 == (simt.threads() - 1) >> spots_log2, 0j
+        if is_last and base <= l < args.sweeps.L:
+            factors = load(groups.factors, 2 * groups.offsets[first_group + (holder & shape.paired)] + l - base)
+        while row < last_slot:
+            simt.keep_rolled()
+            c, s, d = order_rotation(l, narrow(base + 2 * row))
+            turn = complex(_root_of_ratio(c, d) if s > 0 else 1.0, _root_of_ratio(s, d))
+            store(_table(args, row, holder), e, turn)
+            row = narrow(row + (simt.threads() >> spots_log2))
+        if is_last:
+            store(_table(args, last_slot, holder), e, factors)
+            if groups.spins.largest:
+                root = _root_of_ratio(2.0 * float(l) + 1.0, 1.0)
+                store(_table(args, last_slot + 1, holder), e, complex(root, 0.0))
+
+    @inline
+    def sweep_orders(args: Walk, values: Complexes) -> None:
+        last_slot, done = _last_slot(args), 0
+        slot = narrow((simt.thread() >> args.shape.paired) & last_slot)
+        while narrow(done) < last_slot:
+            simt.keep_rolled()
+            row = narrow(done if adjoint else last_slot - 1 - done)
+            _sweep_alternate(args, values, row, row < slot)  # slot j lies j sweeps above the base order
+            done = narrow(done + 1)
+
+    @inline
+    def lower_root(n: float, mu: float, sign: float) -> float:
+        return sign * _root_of_ratio(n * (n - mu), 1.0) if n > mu else 0.0
+
+    @inline
+    def upper_root(n: float, mu: float) -> float:
+        return _root_of_ratio(1.0, (n + 1.0) * (n + 1.0 + mu))
+
+    @inline
+    def sweep_spin(args: Walk, values: Complexes, first: int, most: int, resumes: bool) -> None:
+        """`spin_rotation`, with k counted from a column's last sweep.
+
+        S is a root of l - k times one of l + k, and the next sweep needs the same ones, a degree further on.
+        """
+        shape, column = args.shape, column_at(own_column(args.shape))
+        count, sign = narrow(abs(column.spin_sweeps)), -1.0 if column.spin_sweeps < 0 else 1.0
+        l, mu, k = float(first), float(column.scalar_order), 0 if adjoint else narrow(most - 1)
+        lower, upper, turns = local_reals(SEGMENT), local_reals(SEGMENT), local_complexes(SEGMENT)
+        for e in range(1, SEGMENT):  # as the sweep before the first would have left them
+            lower[e - 1] = lower_root(l + travel * e - float(k), mu, sign)
+            upper[e] = upper_root(l + travel * (e - 1) + float(k), mu)
+        saved = advance(args.sweeps.carries, (simt.block() * args.sweeps.groups.spins.largest) << shape.columns_log2)
+        carries, resumes = local_complexes(2), resumes and own_segment(shape) == 0
+        upcoming, left = load(saved, simt.thread()) if resumes else 0j, most
+        while left:
+            simt.keep_rolled()
+            carries[0], left = upcoming, narrow(left - 1)
+            if resumes and left:
+                upcoming = load(saved, (1 << shape.columns_log2) + simt.thread())
+            k = narrow(most - 1 - left if adjoint else left)
+            for e in range(1, SEGMENT):
+                lower[SEGMENT - e], upper[e - 1] = lower[SEGMENT - 1 - e], upper[e]
+            lower[0] = lower_root(l - float(k), mu, sign)
+            upper[SEGMENT - 1] = upper_root(l + travel * (SEGMENT - 1) + float(k), mu)
+            width, roots = _root_of_ratio(mu + 2.0 * float(k) + 1.0, 1.0), _own_table(args, _last_slot(args) + 1)
             for e in range(SEGMENT):
-                value = load(source, _clamped(row + travel * e, rows) << groups.size_log2)
-                values[e] += value if lowest <= row + travel * e < args.L - base else 0j
-            source = advance(source, (args.channels * groups.steps) << (groups.size_log2 + 1))
+                store(turns, e, complex(width * roots[e].real * upper[e], lower[e] * upper[e]))
+            _sweep_neighbours(args, values, turns, carries, k < count, saved)
+            saved = advance(saved, 1 << shape.columns_log2)
 
-    @inline
-    def store_segment(
-        args: Sweeps, values: Complexes, column: Column, base: int, row: int, rows: int
-    ) -> None:
-        target = advance(args.coefficients if adjoint else args.amplitudes, column.origin)
-        lowest = lowest_degree(args, column.channel, column.order) - base
-        for e in range(SEGMENT):
-            at = row + travel * e
-            if 0 <= at < rows:
-                kept = not adjoint or lowest <= at < args.L - base
-                store(target, at << args.groups.size_log2, values[e] if kept else 0j)
-
-    def kernel(args: Sweeps) -> None:
-        groups = args.groups
-        group, channel, _ = block_task(groups, args.channels, 1)
-        base = narrow(groups.bases[group])
-        rows = narrow(2 * (groups.offsets[group + 1] - groups.offsets[group] - PADDING_STEPS))
-        owned = channel + ((simt.thread() & 7) >> groups.size_log2) < args.channels
-        factors = advance(groups.factors, 2 * groups.offsets[group])
-        relay = Relay(advance(args.carries, simt.block() * CARRIES * exchanges(args)), 0)
-
-        values, travelled = local_complexes(SEGMENT), 0
-        while travelled < rows:
-            position = travelled + SEGMENT * (simt.thread() >> 3)
-            row = simt.opaque(position if adjoint else rows - 1 - position)
-            column = _own_column(args, group, channel)
-            load_segment(args, values, column, base, row, rows)
+    def kernel(args: Walk) -> None:
+        shape, L = args.shape, args.sweeps.L
+        if own_segment(shape) == 0:
+            describe_column(args, adjoint)
+            for chain in range(2 << args.sweeps.groups.size_log2):
+                store(shared_array(args.shared.saved), (chain << shape.columns_log2) + simt.thread(), 0j)
+        simt.barrier()
+        base, most, values = column_at(0).base, _most_spin_sweeps(args), local_complexes(SEGMENT)
+        first_group, travelled = narrow(block_task(args)[0]), 0
+        if adjoint:
+            clear_entries(args, base)
+        else:
+            _clear_padding(args)
+        while narrow(base + travelled) < narrow(L):
+            start = base + travelled if adjoint else L - 1 - travelled
+            l = simt.opaque(start + travel * SEGMENT * own_segment(shape))
             if adjoint:
-                change_basis(args, values, factors, row, rows, relay)
-                sweep_orders(args, values, base + row, base, relay)
-                sweep_spin(args, values, base + row, _own_column(args, group, channel), relay)
+                _read_amplitudes(args, values, l)
+                fill_table(args, first_group, start)
+                _add_slabs(args, values, l)
+                simt.barrier()
+                if args.rotates:
+                    change_basis(args, values, _last_slot(args), True)
+                    sweep_orders(args, values)
+                if most:
+                    sweep_spin(args, values, l, most, travelled > 0)
+                write_entries(args, values, simt.opaque(l))
             else:
-                sweep_spin(args, values, base + row, column, relay)
-                sweep_orders(args, values, base + row, base, relay)
-                change_basis(args, values, factors, row, rows, relay)
-            if owned:
-                store_segment(args, values, _own_column(args, group, channel), base, simt.opaque(row), rows)
-            travelled = narrow(travelled + simt.threads())
-            relay = Relay(relay.saved, narrow(relay.done + exchanges(args)))
-            if exchanges(args) == 1:
-                simt.barrier()  # otherwise one lies between saving a carry and loading it
-
-        # The Legendre product runs into the padding, so clear it.
-        target = advance(
-            args.coefficients if adjoint else args.amplitudes, _own_column(args, group, channel).origin
-        )
-        row = simt.thread() >> 3
-        while owned and row < 2 * PADDING_STEPS:
-            store(target, (rows + row) << groups.size_log2, 0j)
-            row += simt.threads() >> 3
+                start_reading(args, values, l)
+                fill_table(args, first_group, start)
+                finish_reading(args, values, l)
+                if most:
+                    sweep_spin(args, values, l, most, travelled > 0)
+                if args.rotates:
+                    sweep_orders(args, values)
+                    change_basis(args, values, _last_slot(args), True)
+                _write_amplitudes(args, values, simt.opaque(l))
+                simt.barrier()
+            travelled = narrow(travelled + (SEGMENT << shape.segments_log2))
 
     return kernel
