@@ -17,17 +17,22 @@ _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, -1, -1))
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8, -1, -1))
 
 
+def _like(z: complex, real: float, imag: float) -> complex:
+    """`z` may be a stand-in of `unrolling.py`."""
+    return getattr(z, "from_parts", complex)(real, imag)
+
+
 def scaled(z: complex, factor: float) -> complex:
     """z times a real number. Numba's own product would treat the factor as complex."""
-    return complex(z.real * factor, z.imag * factor)
+    return _like(z, z.real * factor, z.imag * factor)
 
 
 def times_i(z: complex) -> complex:
-    return complex(-z.imag, z.real)
+    return _like(z, -z.imag, z.real)
 
 
 def conj(z: complex) -> complex:
-    return complex(z.real, -z.imag)
+    return _like(z, z.real, -z.imag)
 
 
 def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., tuple[Any, Any]]) -> None:

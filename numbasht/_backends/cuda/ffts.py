@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from numbasht._backends.base import Launch, LineFfts
-from numbasht._backends.cuda.config import CudaConfig, Limits
-from numbasht._backends.cuda.fft_tables import PieceTable, split
+from numbasht._backends.cuda.config import Limits
+from numbasht._backends.cuda.fft_tables import FEWEST_CELLS, PieceTable, cells_of, field, shape_of
 from numbasht._geometry.rings import Integers
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda import rings
 from numbasht.kernels.cuda.compiler import Bounds
+from numbasht.kernels.cuda.fft import reciprocal
 from numbasht.kernels.modes import ModeRows
 from numbasht.kernels.pixels import Pixels
 from numbasht.kernels.records import Numbers
@@ -22,102 +22,93 @@ from numbasht.kernels.records import Numbers
 if TYPE_CHECKING:
     from numbasht._backends.cuda.backend import CudaBackend
 
-_GLOBAL_FFT_THREADS = 256  # its 64-bit addresses need the registers that this leaves
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+_FULL_BLOCK = 128  # threads, which short lines fill with several maps
+_THREAD_POINTS = 16
+_ROUNDS = 2
 _NO_MODES, _NO_PIXELS = ModeRows(None, 0, 0), Pixels(Numbers(None, None, None, 0), 0, 0, 0)
 
 
 class FftClass(NamedTuple):
-    points: int  # the largest FFT that it takes
-    threads: int
+    """The pieces that share a launch, and its blocks."""
+
+    pieces: range
+    teams: int
+    team: int
+    resident: int  # blocks on a multiprocessor
 
 
-def fft_classes(config: CudaConfig, limits: Limits, largest: int, pieces: int) -> list[FftClass]:
-    """Size classes for shared memory, largest first, so that short FFTs do not hold a long one's share."""
-    classes = []
-    points = min(largest, config.fft_shared_points)
-    while True:
-        resident = max(1, (limits.shared_bytes + 1024) // (16 * points + 1024))
-        threads = max(32, min(config.fft_threads // resident, points // 8))
-        threads = max(threads, min(points // 8, 128))
-        classes.append(FftClass(points, 1 << (threads.bit_length() - 1)))
-        if points <= 1024 or pieces <= limits.multiprocessors * resident:
-            return classes
-        points = 1 << ((points - 1).bit_length() - 1)
+def fft_classes(cells: Integers, maps: int, point_bytes: int, threads: int, limits: Limits) -> list[FftClass]:
+    """For pieces of these sizes, largest first. Short ones, if there are enough, do not hold a long one's share."""
+    classes, first = [], 0
+    while first < len(cells):
+        largest, lines = int(cells[first]), (len(cells) - first) * maps
+        room = max(1, (limits.shared_bytes + _RESERVED_BYTES) // (point_bytes * largest + _RESERVED_BYTES))
+        at_once = min(room, -(-lines // limits.multiprocessors))
+        wanted = min(largest // (rings.BATCH if at_once < room else _THREAD_POINTS), threads)
+        team = max(8, 1 << (max(1, wanted).bit_length() - 1))
+        if team * at_once > 1.5 * threads and team >= 64:
+            team //= 2
+        if room <= 3:
+            team = max(team, threads // room // 32 * 32)
+        teams = max(1, min(_FULL_BLOCK // team, lines // (4 * limits.multiprocessors), maps))
+        teams = 1 << (teams.bit_length() - 1)
+        team = max(team, 32 // teams)
+        shared = point_bytes * largest * teams + _RESERVED_BYTES
+        resident = max(1, min((limits.shared_bytes + _RESERVED_BYTES) // shared, threads // (teams * team)))
+        stop = int(np.searchsorted(-cells, -(largest // 2)))
+        if (len(cells) - stop) * maps < _ROUNDS * limits.multiprocessors * resident * teams:
+            stop = len(cells)
+        classes.append(FftClass(range(first, stop), teams, team, resident))
+        first = stop
+    return classes
+
+
+def _most_cells(backend: CudaBackend) -> int:
+    return max(FEWEST_CELLS, min(_CELLS[0], backend.limits.shared_bytes // backend.complex_bytes, backend.config.fft_points if backend.config.fft_points < 1000 else 1 << 20))
+
+
+_CELLS = [1 << 20]
 
 
 def scratch_bytes(backend: CudaBackend, longest_line: int) -> int:
-    config = backend.config
-    size = split(longest_line, config.fft_points, config.fft_shared_points)[1]
-    return (
-        backend.complex_bytes * size * backend.limits.multiprocessors
-        if size > config.fft_shared_points
-        else 0
-    )
+    shape = shape_of(longest_line, _most_cells(backend))
+    points = shape.rows * shape.bins * (shape.parts > 1)
+    return backend.complex_bytes * points * backend.limits.multiprocessors
 
 
 def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
-    table = PieceTable(lines, backend.config.fft_points, backend.config.fft_shared_points)
+    table = PieceTable(lines, _most_cells(backend))
     passes, roots, cells = map(backend.upload, (table.passes, table.roots, table.cells))
-    tables = rings.FftTables(
-        passes, roots, cells, backend.table(backend.complex_bytes * table.spectrum_points)
-    )
-    if len(table.chirps):
-        chirps = partial(
-            _fft_launches, backend, tables, backend.upload(table.chirps), table.field(table.chirps, "size")
-        )
-        backend.fill_tables(chirps(_NO_MODES, _NO_PIXELS, 1, rings.fill_chirp_spectrum))
-    pieces = tables, backend.upload(table.pieces), table.field(table.pieces, "size").copy()
-    return lambda mode_rows, pixels, maps, adjoint: _fft_launches(
-        backend, *pieces, mode_rows, pixels, maps, rings.analyse_piece if adjoint else rings.synthesise_piece
-    )
+    tables = rings.FftTables(passes, roots, cells, backend.table(backend.complex_bytes * table.chirp_points))
+    if count := len(table.chirps):
+        largest = int(field(table.chirps, "pitch").max())
+        threads = min(backend.config.fft_threads, 32 * -(-largest // 512))
+        sizes = 0, count, 1, 1, threads, reciprocal(threads)
+        args = rings.RingFfts(backend.upload(table.chirps), tables, _NO_MODES, _NO_PIXELS, None, *sizes)
+        backend.fill_tables([_bind(backend, rings.fill_chirp, args, count, largest)])
+    pieces, sizes = backend.upload(table.pieces), cells_of(table.pieces)
+    summed = field(table.pieces, "rows") * field(table.pieces, "bins") * (field(table.pieces, "parts") > 1)
 
-
-def _fft_launches(
-    backend: CudaBackend,
-    tables: rings.FftTables,
-    pieces: Memory,
-    sizes: Integers,
-    mode_rows: ModeRows,
-    pixels: Pixels,
-    maps: int,
-    task: Callable[..., None],
-) -> list[Launch]:
-    """One launch for the pieces that shared memory cannot hold, and one for each class of the others."""
-    config, launches = backend.config, []
-
-    def bind(lowest: int, highest: int, threads: int, in_shared_memory: bool) -> None:
-        chosen = np.flatnonzero((sizes > lowest) & (sizes <= highest))
-        if chosen.size == 0:
-            return
-        first, blocks = int(chosen[0]), chosen.size * maps
-        capacity, scratch = -(-int(sizes[first]) // 8) * 8, None
-        if not in_shared_memory:
-            blocks = min(blocks, backend.limits.multiprocessors)
-            # Tables are filled on another stream, which must keep out of the workspace.
-            own = task is rings.fill_chirp_spectrum
-            nbytes = backend.complex_bytes * capacity * blocks
-            scratch = backend.allocate(nbytes) if own else backend.workspace("fft", nbytes)
+    def launch(own: FftClass, mode_rows: ModeRows, pixels: Pixels, maps: int, adjoint: bool) -> Launch:
+        first, stop, sums = own.pieces.start, own.pieces.stop, None
+        blocks = tasks = len(own.pieces) * -(-maps // own.teams)
+        if capacity := int(summed[first:stop].max()):  # few blocks, so that their sums stay in the cache
+            blocks = min(tasks, own.resident * backend.limits.multiprocessors)
+            sums = backend.workspace("fft", backend.complex_bytes * capacity * own.teams * blocks)
         rows = Memory(pieces.address + 8 * rings.PIECE_FIELDS * first, 0, pieces)
-        args = rings.RingFfts(rows, tables, mode_rows, pixels, scratch, capacity, chosen.size, maps)
-        kernel, shared = (
-            backend.kernel(rings.ring_ffts, task, in_shared_memory),
-            backend.complex_bytes * capacity * in_shared_memory,
-        )
-        launches.append(
-            backend.device.bind(
-                kernel,
-                args,
-                Bounds(config.fft_threads if in_shared_memory else threads, 1),
-                blocks,
-                threads,
-                shared,
-            )
-        )
+        counts = capacity, len(own.pieces), maps, own.teams, own.team, reciprocal(own.team)
+        args = rings.RingFfts(rows, tables, mode_rows, pixels, sums, *counts)
+        task = rings.analyse_piece if adjoint else rings.synthesise_piece
+        return _bind(backend, task, args, blocks, int(sizes[first]))
 
-    bind(config.fft_shared_points, int(sizes[0]), _GLOBAL_FFT_THREADS, False)
-    held = sizes[sizes <= config.fft_shared_points]
-    if held.size:
-        classes = fft_classes(config, backend.limits, int(held[0]), held.size * maps)
-        for own, below in zip(classes, [*(each.points for each in classes[1:]), 0], strict=True):
-            bind(below, own.points, own.threads, True)
-    return list(launches)
+    return lambda mode_rows, pixels, maps, adjoint: [
+        launch(own, mode_rows, pixels, maps, adjoint)
+        for own in fft_classes(sizes, maps, backend.complex_bytes, backend.config.fft_threads, backend.limits)
+    ]
+
+
+def _bind(backend: CudaBackend, task: Callable[..., None], args: rings.RingFfts, blocks: int, cells: int) -> Launch:
+    kernel, bounds = backend.kernel(rings.ring_ffts, task), Bounds(backend.config.fft_threads, 1)
+    shared = backend.complex_bytes * cells * args.teams
+    return backend.device.bind(kernel, args, bounds, blocks, args.teams * args.team, shared)

@@ -1,17 +1,22 @@
 """Ring FFTs of any length, with the folding of aliased orders and the phase shift inside the kernel.
 
-A line of n = splits × bins pixels is cut into `splits` independent pieces, and a block owns one piece.
-In synthesis piece r makes the pixels r, r + splits, …; in analysis it makes the orders r, r + splits, ….
-A piece whose length has a prime factor above 5 is a convolution with a chirp (Bluestein's method). The
-work array is in shared memory, or in the block's own part of global memory where that is too small.
+A line of splits × rows × bins points is cut into `splits` independent pieces, if shared memory needs that.
+Piece r makes the results r, r + splits, …. A block owns one piece of some maps, with a *team* of threads for
+each. A piece has one row, or four: then its first pass is made on the way in, and they take turns on the way
+out. A row whose length has a prime factor above 5 is a convolution with a chirp (Bluestein's method). One
+that is too long runs in `parts`, one after another: part h has the frequencies h, h + parts, ….
+
+Analysis is the same transform as synthesis, so its result p is the order -p.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from numbasht.kernels.arithmetic import conj, half_turns, scaled
-from numbasht.kernels.cuda import simt
-from numbasht.kernels.cuda.fft import cell, spectrum_index, transform
+from numbasht.kernels.cuda import batches, simt
+from numbasht.kernels.cuda.batches import BATCH, Walk
+from numbasht.kernels.cuda.fft import TURN_RADIX, Padding, cell, quotient, transform
+from numbasht.kernels.cuda.unrolling import word
 from numbasht.kernels.language import (
     Complexes,
     Ints,
@@ -21,33 +26,36 @@ from numbasht.kernels.language import (
     inline,
     load,
     local_complexes,
-    narrow,
     store,
 )
-from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, column_of, line_at, rows_of, spread_bin
-from numbasht.kernels.pixels import Parts, Pixels, cleaned, parts_of, read_pixel, write_pixel
-
-IN_FLIGHT = 4  # loads that a thread issues before it needs the first
+from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, line_at, rows_of
+from numbasht.kernels.pixels import Pixels, cleaned, parts_of, seen_part
 
 
 class Piece(NamedTuple):
     residue: int
     splits: int
+    rows: int
     bins: int
-    size: int  # of the FFT: `bins` if it is plain, more if it is a convolution
+    size: int  # of the FFT: `bins` if it is plain
+    parts: int
+    pitch: int  # the fields of `Padding`
+    per_group: int
+    per_stride: int
     passes: int  # offsets into the tables
-    chirp_passes: int
-    table: int  # the chirp's spectrum, or for a plain FFT the cell where each bin ends up
+    table: int  # the chirp and then each part's spectrum, or for a plain FFT the cell where each bin ends up
+    aliases: int  # the most orders that fall on one point
+    wraps: int  # how often the points must be taken from point 0 to pass the lowest order
 
 
 PIECE_FIELDS = LINE_FIELDS + len(Piece._fields)
 
 
 class FftTables(NamedTuple):
-    passes: Longs
+    passes: Ints
     roots: Complexes
     cells: Ints
-    chirp_spectra: Complexes
+    chirps: Complexes
 
 
 class RingFfts(NamedTuple):
@@ -55,221 +63,290 @@ class RingFfts(NamedTuple):
     tables: FftTables
     mode_rows: ModeRows
     pixels: Pixels
-    scratch: Complexes  # [block, capacity]
+    sums: Complexes  # [block, team, capacity]: of the parts so far
     capacity: int
     piece_count: int
     maps: int
+    teams: int
+    team: int  # threads in each
+    per_team: int  # its reciprocal
+
+
+class Share(NamedTuple):
+    """A thread's share of one part of a piece."""
+
+    line: Line
+    piece: Piece
+    part: int
+    map_index: int
+    member: int  # which team
+    lane: int  # within it
+    team: int
 
 
 @inline
-def _piece_at(row: Longs) -> Piece:
-    return Piece(
-        narrow(row[0]), narrow(row[1]), narrow(row[2]), narrow(row[3]), narrow(row[4]), row[5], row[6]
-    )
+def _share(args: RingFfts, number: int, first_map: int, part: int) -> Share:
+    """It is read anew after the passes, which keeps it out of their registers."""
+    thread, team = simt.opaque(simt.thread()), simt.opaque(args.team)
+    row, member = advance(args.pieces, PIECE_FIELDS * number), quotient(thread, args.per_team)
+    own, line = advance(row, LINE_FIELDS), line_at(row)
+    sizes = word(own[0]), word(own[1]), word(own[2]), word(own[3]), word(own[4]), word(own[5])
+    piece = Piece(*sizes, own[6], own[7], own[8], own[9], own[10], word(own[11]), word(own[12]))
+    return Share(line, piece, part, word(first_map + member), member, word(thread - member * team), team)
 
 
 @inline
-def _chirped(piece: Piece) -> bool:
-    return piece.size != piece.bins
-
-
-class Twist(NamedTuple):
-    """The phase exp(iπ (offset + slope k) / n) of bin k, times any chirp, exp(iπ k² / bins)."""
-
-    offset: int
-    slope: int
+def _padding(piece: Piece) -> Padding:
+    return Padding(piece.pitch, piece.per_group, piece.per_stride)
 
 
 @inline
-def _bin(first: int, n: int) -> int:
-    """A thread's n-th bin after `first`. Neighbouring threads have neighbouring bins."""
-    return narrow(first + n * simt.threads())
+def _phase(length: int, cycle: int, half_steps: int, frequency: int) -> complex:
+    """Of so many half steps along the line, and so many of the whole convolution's lowest frequency."""
+    return half_turns(half_steps * cycle + 2 * frequency * length, length * cycle)
 
 
 @inline
-def _twist(values: Complexes, state: Complexes, line: Line, piece: Piece, twist: Twist, first: int) -> None:
-    """Give a thread's next bins their phases, by a recurrence that starts afresh in every other batch.
-
-    `state` holds the phase, its ratio to the next one, and the ratio of those ratios.
-    """
-    if not (twist.slope or twist.offset or _chirped(piece)):
-        return
-    if not first & (IN_FLIGHT * simt.threads()):  # the number of threads is a power of two
-        # The angle is π (offset + slope k + curve k²) / n: take its first and second differences in k.
-        spacing, curve = simt.threads(), piece.splits if _chirped(piece) else 0
-        state[0] = half_turns(twist.offset + (twist.slope + curve * first) * first, line.length)
-        state[1] = half_turns((twist.slope + curve * (2 * first + spacing)) * spacing, line.length)
-        state[2] = half_turns(2 * curve * spacing * spacing, line.length) if curve else 1 + 0j
-    for n in range(IN_FLIGHT):
-        values[n] *= state[0]
-        state[0] *= state[1]
-        state[1] *= state[2]
+def _fold_modes(args: RingFfts, share: Share, walk: Walk, step: complex, values: Complexes) -> None:
+    """Sum the orders that share a point. Those one wrap higher have a phase that is `step` further on."""
+    line, piece, terms = share.line, share.piece, local_complexes(BATCH)
+    rows, last = rows_of(args.mode_rows, line, share.map_index), word(-piece.wraps * walk.end)
+    shift, lowest = word(last + (piece.aliases - 1) * walk.end), word(-last - line.limit)
+    batches.read_modes(rows, walk, shift, lowest, line.limit, values)
+    while shift != last:
+        shift = word(shift - walk.end)
+        batches.read_modes(rows, walk, shift, lowest, line.limit, terms)
+        batches.horner(values, step, terms)
+    if word(piece.residue | line.shifted):
+        batches.turn_first(walk, lowest, step, values)
 
 
 @inline
-def _put(work: Complexes, piece: Piece, first: int, values: Complexes) -> None:
-    for n in range(IN_FLIGHT):
-        if _bin(first, n) < narrow(piece.bins):
-            store(work, cell(_bin(first, n)), values[n])
-
-
-@inline
-def _run(args: RingFfts, work: Complexes, piece: Piece) -> None:
-    """Pad the bins with zeros to the FFT's size, and transform or convolve them."""
-    index, tables = narrow(piece.bins + simt.thread()), args.tables
-    while index < narrow(piece.size):
-        store(work, cell(index), 0j)
-        index = _bin(index, 1)
-    spectrum = advance(tables.chirp_spectra, piece.table if _chirped(piece) else 0)
-    transform(work, piece.size, advance(tables.passes, piece.passes), tables.roots, spectrum)
-
-
-@inline
-def _take(args: RingFfts, work: Complexes, piece: Piece, first: int, values: Complexes) -> None:
-    """Load a thread's results, short of the chirp."""
-    last = narrow(piece.bins - 1)
-    if _chirped(piece):
-        for n in range(IN_FLIGHT):
-            values[n] = conj(load(work, cell(min(_bin(first, n), last))))
-    else:
-        cells = advance(args.tables.cells, piece.table)
-        for n in range(IN_FLIGHT):
-            values[n] = load(work, narrow(cells[min(_bin(first, n), last)]))
-
-
-@inline
-def _fold(rows: Rows, line: Line, piece: Piece, first: int, wrap: int, terms: Complexes) -> None:
-    """Load the orders k + wrap * bins. Those past the limit read a valid address, to save a branch."""
-    row, limit = rows.minus if wrap < 0 else rows.plus, narrow(line.limit)
-    origin, direction = abs(wrap) * piece.bins, -1 if wrap < 0 else 1
-    for n in range(IN_FLIGHT):
-        m = narrow(origin + direction * min(_bin(first, n), narrow(piece.bins - 1)))
-        value = load(row, column_of(min(m, limit), rows.half_width))
-        terms[n] = value if m <= limit else 0j
-
-
-@inline
-def _write(parts: Parts, piece: Piece, first: int, values: Complexes) -> None:
-    for n in range(IN_FLIGHT):
-        if _bin(first, n) < narrow(piece.bins):
-            write_pixel(parts, piece.splits * _bin(first, n) + piece.residue, values[n])
-
-
-@inline
-def _write_pixels(
-    pixels: Pixels, line: Line, piece: Piece, map_index: int, first: int, values: Complexes
-) -> None:
+def _read_pixels(pixels: Pixels, line: Line, map_index: int, walk: Walk, start: int, values: Complexes) -> None:
+    stride, kept = 1 + pixels.interleaved, cleaned(pixels, line, 1 + 1j)
+    end = stride * line.length
+    own = Walk(stride * (walk.first + start), stride * walk.inner, stride * walk.outer, end if kept.real else 0)
     if pixels.numbers.single:
-        _write(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, values)
+        singles = parts_of(pixels.numbers.singles, pixels, line, map_index)
+        batches.read_parts(singles.real, singles.imaginary, own, end if kept.imag else 0, values)
+    else:
+        reals = parts_of(pixels.numbers.reals, pixels, line, map_index)
+        batches.read_parts(reals.real, reals.imaginary, own, end if kept.imag else 0, values)
+    if pixels.skip_unseen:
+        for n in range(BATCH):
+            values[n] = complex(seen_part(values[n].real), seen_part(values[n].imag))
+
+
+@inline
+def _fold_pixels(args: RingFfts, share: Share, walk: Walk, step: complex, values: Complexes) -> None:
+    terms, start = local_complexes(BATCH), word(share.line.length - walk.end)
+    _read_pixels(args.pixels, share.line, share.map_index, walk, start, values)
+    while start:
+        start = word(start - walk.end)
+        _read_pixels(args.pixels, share.line, share.map_index, walk, start, terms)
+        batches.horner(values, step, terms)
+
+
+@inline
+def _write_pixels(args: RingFfts, share: Share, results: Walk, values: Complexes) -> None:
+    pixels, line = args.pixels, share.line
+    end = results.end if line.imaginary_part >= 0 else 0
+    if pixels.numbers.single:
+        singles, stride = parts_of(pixels.numbers.singles, pixels, line, share.map_index), 1 + pixels.interleaved
+        own = Walk(stride * results.first, stride * results.inner, stride * results.outer, stride * results.end)
+        batches.write_parts(singles.real, singles.imaginary, own, stride * end, values)
     elif not pixels.interleaved:
-        _write(parts_of(pixels.numbers.reals, pixels, line, map_index), piece, first, values)
+        reals = parts_of(pixels.numbers.reals, pixels, line, share.map_index)
+        batches.write_parts(reals.real, reals.imaginary, results, end, values)
     else:  # whole sectors, where writing each part in turn would write half of each twice
-        own = advance(pixels.numbers.complexes, (map_index * pixels.map_stride + line.real_part) >> 1)
-        for n in range(IN_FLIGHT):
-            if _bin(first, n) < narrow(piece.bins):
-                store(own, narrow(piece.splits * _bin(first, n) + piece.residue), values[n])
+        first = (share.map_index * pixels.map_stride + line.real_part) >> 1
+        batches.write_points(advance(pixels.numbers.complexes, first), results, values)
 
 
 @inline
-def synthesise_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
-    values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
-    # The piece's first pixel lies `slope` half steps from φ = 0, which turns order m by π slope m / n.
-    rows, slope = rows_of(args.mode_rows, line, map_index), 2 * piece.residue + line.shifted
-    # Bin k holds the orders k + wrap * bins, for wrap from -below to above.
-    below, above = divide(line.limit + piece.bins - 1, piece.bins)[0], divide(line.limit, piece.bins)[0]
-    # The orders that share a bin are summed by Horner's rule, which leaves out the lowest one's phase.
-    step = half_turns(slope, piece.splits)
-    # That order is k - below * bins. Whole turns, 2 n each, keep its offset positive.
-    twist = Twist(slope * below * (2 * line.length - piece.bins), slope)
-    first = simt.thread()
-    while first < narrow(piece.bins):
-        _fold(rows, line, piece, first, above, values)
-        for wrap in range(above - 1, -below - 1, -1):
-            _fold(rows, line, piece, first, wrap, terms)
-            for n in range(IN_FLIGHT):
-                values[n] = values[n] * step + terms[n]
-        _twist(values, phases, line, piece, twist, first)
-        _put(work, piece, first, values)
-        first = _bin(first, IN_FLIGHT)
-    _run(args, work, piece)
-    first = simt.thread()
-    while first < narrow(piece.bins):
-        _take(args, work, piece, first, values)
-        _twist(values, phases, line, piece, Twist(0, 0), first)
-        _write_pixels(args.pixels, line, piece, map_index, first, values)
-        first = _bin(first, IN_FLIGHT)
+def _write_modes(args: RingFfts, share: Share, results: Walk, values: Complexes) -> None:
+    """Result p goes to the orders -p and length - p, and to their aliases."""
+    line, wrapped = share.line, 0
+    own = rows_of(args.mode_rows, line, share.map_index)
+    rows = Rows(own.minus, own.plus, own.half_width)
+    if results.first == 0:
+        store(own.plus, 0, values[0])
+    while wrapped <= word(line.limit):
+        orders = Walk(results.first + wrapped, results.inner, results.outer, results.end + wrapped)
+        batches.write_modes(rows, orders, line.limit, values)
+        if line.shifted:
+            batches.negate(values)
+        wrapped = word(wrapped + line.length)
+        batches.write_opposite_modes(rows, results, wrapped, line.limit, values)
+
+
+def _entering(fold: Callable[..., None], adjoint: bool) -> Callable[..., None]:
+    @inline
+    def enter(args: RingFfts, share: Share, work: Complexes, origin: int) -> None:
+        """Put the bins from `origin` on in their cells, or add them to the earlier ones of a longer row."""
+        values, phases, roots = local_complexes(BATCH), local_complexes(3), local_complexes(2)
+        line, piece, part, team, k = share.line, share.piece, share.part, share.team, share.lane
+        count, points = min(word(piece.bins - origin), piece.size), word(piece.rows * piece.bins)
+        # A group of four is one bin of each row, or else four bins of the one row.
+        inner, outer, apart, pitch = team, word(4 * team), team, 0
+        phases[0] = phases[1] = phases[2] = roots[0] = roots[1] = step = 0j
+        if piece.rows != 1:
+            inner, outer, apart, pitch = 0, team, piece.bins, word(piece.pitch)
+            roots[0], roots[1] = half_turns(origin + k, 2 * piece.bins), half_turns(team, 2 * piece.bins)
+        # The piece's first pixel lies `slope` half steps from φ = 0, which turns order m by π slope m / n.
+        slope, step = word(2 * piece.residue + (0 if adjoint else line.shifted)), 1 + 0j
+        if slope | part:
+            # A point's phase is that of its lowest order. Whole turns keep it positive.
+            order = origin + k + (0 if adjoint else piece.wraps * (2 * line.length - points))
+            cycle = piece.size * piece.parts
+            phases[0] = _phase(line.length, cycle, slope * order, part * (origin + k))
+            phases[1] = _phase(line.length, cycle, slope * apart, part * inner)
+            phases[2] = _phase(line.length, cycle, slope * outer, part * outer)
+            step = half_turns(slope, piece.splits)
+        while k < count:
+            simt.keep_rolled()
+            fold(args, share, Walk(origin + k, apart, outer, points), step, values)
+            bins = Walk(k, inner, outer, count)
+            if slope | part:
+                batches.twist(phases, values)
+            if piece.rows != 1:
+                batches.first_pass(roots, values)
+            if piece.size != piece.bins:
+                batches.multiply(advance(args.tables.chirps, piece.table + origin), bins, values)
+            if origin:
+                batches.add_cells(work, _padding(piece), bins, pitch, values)
+            batches.put(work, _padding(piece), bins, pitch, values)
+            k = word(k + (BATCH // 4) * outer)
+
+    return enter
 
 
 @inline
-def _read(parts: Parts, piece: Piece, first: int, part: int, terms: Complexes) -> None:
-    for n in range(IN_FLIGHT):
-        terms[n] = read_pixel(parts, part * piece.bins + min(_bin(first, n), narrow(piece.bins - 1)))
+def _pad_with_zeros(share: Share, work: Complexes) -> None:
+    piece, shift = share.piece, share.piece.rows >> 1
+    row, k = advance(work, (share.lane & (piece.rows - 1)) * piece.pitch), word(piece.bins + (share.lane >> shift))
+    while k < piece.size:
+        store(row, cell(_padding(piece), k), 0j)
+        k = word(k + (share.team >> shift))
 
 
-@inline
-def analyse_piece(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
-    """The adjoint's sign comes from conjugating the pixels on the way in and the modes on the way out."""
-    values, terms, phases = local_complexes(IN_FLIGHT), local_complexes(IN_FLIGHT), local_complexes(3)
-    pixels, step = args.pixels, half_turns(2 * piece.residue, piece.splits)
-    first = simt.thread()
-    while first < narrow(piece.bins):
-        for n in range(IN_FLIGHT):
-            values[n] = 0j
-        for part in range(piece.splits - 1, -1, -1):  # Horner's rule, over the pixels `bins` apart
-            if pixels.numbers.single:
-                _read(parts_of(pixels.numbers.singles, pixels, line, map_index), piece, first, part, terms)
+def _leaving(write: Callable[..., None], adjoint: bool) -> Callable[..., None]:
+    @inline
+    def leave(args: RingFfts, share: Share, work: Complexes, origin: int) -> None:
+        """Write the results of the bins from `origin` on, or keep them for the next part."""
+        values, phases, tables = local_complexes(BATCH), local_complexes(3), args.tables
+        line, piece, part, team, lane = share.line, share.piece, share.part, share.team, share.lane
+        count, shift = min(word(piece.bins - origin), piece.size), piece.rows >> 1
+        k, inner, point = word(lane >> shift), word(team >> shift), word((origin << shift) + lane)
+        row, end = advance(work, (lane & (piece.rows - 1)) * piece.pitch), word((origin + count) << shift)
+        slope, apart = word(line.shifted) if adjoint else 0, word(piece.splits * team)
+        phases[0] = phases[1] = phases[2] = 0j
+        if slope | part:
+            cycle = piece.size * piece.parts  # frequencies are taken from this, to keep them positive
+            result = piece.splits * point + piece.residue
+            phases[0] = _phase(line.length, cycle, slope * result, part * max(cycle - origin - k, 0))
+            phases[1] = _phase(line.length, cycle, slope * apart, part * max(cycle - inner, 0))
+            phases[2] = _phase(line.length, cycle, slope * 4 * apart, part * max(cycle - 4 * inner, 0))
+        while k < count:
+            simt.keep_rolled()
+            bins, points = Walk(k, inner, 4 * inner, count), Walk(point, team, 4 * team, end)
+            if piece.size != piece.bins:
+                chirp = advance(tables.chirps, piece.table + origin)
+                batches.take_convolved(row, _padding(piece), bins, chirp, values)
             else:
-                _read(parts_of(pixels.numbers.reals, pixels, line, map_index), piece, first, part, terms)
-            for n in range(IN_FLIGHT):
-                values[n] = values[n] * step + conj(cleaned(pixels, line, terms[n]))
-        _twist(values, phases, line, piece, Twist(0, 2 * piece.residue), first)
-        _put(work, piece, first, values)
-        first = _bin(first, IN_FLIGHT)
-    _run(args, work, piece)
-    rows, twist = (
-        rows_of(args.mode_rows, line, map_index),
-        Twist(piece.residue * line.shifted, piece.splits * line.shifted),
-    )
-    first = simt.thread()
-    while first < narrow(piece.bins):
-        _take(args, work, piece, first, values)
-        _twist(values, phases, line, piece, twist, first)
-        for n in range(IN_FLIGHT):
-            if _bin(first, n) < narrow(piece.bins):
-                spread_bin(rows, line, narrow(piece.splits * _bin(first, n) + piece.residue), conj(values[n]))
-        first = _bin(first, IN_FLIGHT)
+                batches.take_scrambled(row, advance(tables.cells, piece.table), bins, values)
+            if slope | part:
+                batches.twist(phases, values)
+            sums = advance(args.sums, (simt.block() * args.teams + share.member) * args.capacity)
+            if part:  # a thread reads only what it wrote itself
+                batches.add_points(sums, points, values)
+            if word(part + 1) != piece.parts:
+                batches.write_points(sums, points, values)
+            else:
+                results = Walk(word(piece.splits * point + piece.residue), apart, 4 * apart, piece.splits * end)
+                write(args, share, results, values)
+            k, point = word(k + BATCH * inner), word(point + BATCH * team)
+
+    return leave
 
 
 @inline
-def fill_chirp_spectrum(args: RingFfts, work: Complexes, line: Line, piece: Piece, map_index: int) -> None:
-    """Transform the conjugate chirp, with negative lags wrapped round, and include the inverse's 1 / size."""
-    tables, index = args.tables, simt.thread()
-    while index < piece.size:
-        lag = min(index, piece.size - index)
-        store(work, cell(index), conj(half_turns(lag * lag, piece.bins)) if lag < piece.bins else 0j)
-        index += simt.threads()
-    transform(work, piece.size, advance(tables.passes, piece.chirp_passes), tables.roots, work)
-    index = simt.thread()
-    while index < piece.size:
-        value = scaled(load(work, cell(index)), 1.0 / piece.size)
-        store(tables.chirp_spectra, piece.table + spectrum_index(index, piece.size), value)
-        index += simt.threads()
+def _transform(tables: FftTables, piece: Piece, part: int, rows: int) -> None:
+    spectrum = advance(tables.chirps, piece.table + piece.bins + part * piece.size)
+    passes = advance(tables.passes, piece.passes)
+    transform(simt.shared_complexes(), rows, _padding(piece), passes, tables.roots, spectrum)
 
 
-def ring_ffts(task: Callable[..., None], in_shared_memory: bool) -> Callable[[RingFfts], None]:
+@inline
+def _own_rows(piece: Piece, member: int) -> Complexes:
+    return advance(simt.shared_complexes(), word(member * piece.rows * piece.pitch))
+
+
+def _task(enter: Callable[..., None], leave: Callable[..., None], name: str) -> Callable[..., int]:
+    def run(args: RingFfts, number: int, first_map: int, part: int) -> int:
+        share, origin = _share(args, number, first_map, part), 0
+        if share.map_index < word(args.maps):
+            while origin < share.piece.bins:
+                enter(args, share, _own_rows(share.piece, share.member), origin)
+                origin = word(origin + share.piece.size)
+            _pad_with_zeros(share, _own_rows(share.piece, share.member))
+        maps = min(word(args.teams), word(args.maps - first_map))
+        _transform(args.tables, share.piece, part, word(maps * share.piece.rows))
+        share, origin = _share(args, number, first_map, part), 0
+        while (origin < share.piece.bins) & (share.map_index < word(args.maps)):
+            leave(args, share, _own_rows(share.piece, share.member), origin)
+            origin = word(origin + share.piece.size)
+        return share.piece.parts
+
+    run.__name__ = name
+    return inline(run)
+
+
+synthesise_piece = _task(_entering(_fold_modes, False), _leaving(_write_pixels, False), "synthesise_piece")
+analyse_piece = _task(_entering(_fold_pixels, True), _leaving(_write_modes, True), "analyse_piece")
+
+
+@inline
+def fill_chirp(args: RingFfts, number: int, first_map: int, part: int) -> int:
+    """And the spectrum of its conjugate, with negative lags wrapped round, and the inverse's scale."""
+    share, work = _share(args, number, first_map, part), simt.shared_complexes()
+    piece, index = share.piece, share.lane
+    chirps, cycle = advance(args.tables.chirps, piece.table), piece.size * piece.parts
+    while index < piece.size:
+        total, at = 0j, index
+        while at < cycle:
+            lag = min(at, cycle - at)
+            if lag < piece.bins:
+                chirp = half_turns(lag * lag, piece.bins)
+                total += conj(chirp) * half_turns(2 * part * at, cycle)
+                if at == lag:
+                    store(chirps, lag, chirp)
+            at += piece.size
+        store(work, cell(_padding(piece), index), scaled(total, 1.0 / cycle))
+        index += share.team
+    _transform(args.tables, piece, part, 1)
+    share = _share(args, number, first_map, part)
+    piece, index = share.piece, share.lane
+    spectrum = advance(args.tables.chirps, piece.table + piece.bins + part * piece.size)
+    while index < piece.size:
+        butterfly, q = divide(index, TURN_RADIX)
+        store(spectrum, q * divide(piece.size, TURN_RADIX)[0] + butterfly, load(work, cell(_padding(piece), index)))
+        index += share.team
+    return piece.parts
+
+
+def ring_ffts(run: Callable[..., int]) -> Callable[[RingFfts], None]:
     def kernel(args: RingFfts) -> None:
-        if in_shared_memory:
-            work = simt.shared_complexes()
-        else:
-            work = advance(args.scratch, simt.block() * args.capacity)
-        number = simt.block()
-        while number < args.piece_count * args.maps:
-            map_index, piece_number = divide(number, args.piece_count)
-            row = advance(args.pieces, PIECE_FIELDS * piece_number)
-            task(args, work, line_at(row), _piece_at(advance(row, LINE_FIELDS)), map_index)
-            if in_shared_memory:
-                break  # there the launch has a block for each piece
+        task, part = simt.block(), 0
+        group, number = divide(task, args.piece_count)
+        while True:
+            part = word(part + 1) if run(args, number, word(group * args.teams), part) != word(part + 1) else 0
+            if not part:
+                if not args.capacity:  # there is a block for each task
+                    break
+                group, number = divide(group * args.piece_count + number + simt.blocks(), args.piece_count)
+                if group * args.teams >= args.maps:
+                    break
             simt.barrier()
-            number += simt.blocks()
 
     return kernel
