@@ -109,8 +109,14 @@ class Backend(ABC):
 
     def pack(self, args: Sweeps, layout: packing.Layout, adjoint: bool, swept: bool) -> list[Launch]:
         """Between the caller's layout and the groups' coefficients, and if `swept`, their amplitudes."""
-        box = args.groups.total * self.group_size, -(-args.L // packing.RUN), args.channels // args.groups.spins.signs
-        copy = self.each(packing.unpack if adjoint else packing.pack, packing.Packing(args, layout), box, slow=True)
+        box = (
+            args.groups.total * self.group_size,
+            -(-args.L // packing.RUN),
+            args.channels // args.groups.spins.signs,
+        )
+        copy = self.each(
+            packing.unpack if adjoint else packing.pack, packing.Packing(args, layout), box, slow=True
+        )
         launches = [copy, self.sweeps(args, adjoint)] if swept else [copy]
         return launches[::-1] if adjoint else launches
 

@@ -10,7 +10,6 @@ from numbasht._checks import choice, flag
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Floats, Integers
 
-
 NORMS = "ortho", "four-pi", "schmidt"
 
 

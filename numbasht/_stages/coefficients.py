@@ -102,11 +102,18 @@ class Coefficients:
     def _norm_window(self, square: Square, analysed: bool) -> Operand | None:
         if (key := (square.norm, analysed)) not in self._windows:
             factors = square.by_degree(self.problem) ** (1 if analysed else -1)
-            self._windows[key] = None if (factors == 1).all() else Operand(numbers(self.backend.upload(factors)), 0)
+            self._windows[key] = (
+                None if (factors == 1).all() else Operand(numbers(self.backend.upload(factors)), 0)
+            )
         return self._windows[key]
 
     def layout(
-        self, flm: Numbers, direction: tuple[bool, bool, bool], window: Operand | None, curl: bool, square: Square | None
+        self,
+        flm: Numbers,
+        direction: tuple[bool, bool, bool],
+        window: Operand | None,
+        curl: bool,
+        square: Square | None,
     ) -> packing.Layout:
         p, (adjoint, weighted, plain) = self.problem, direction
         mixed, width = bool(p.components), p.L if p.packed else 2 * p.L - 1
@@ -114,7 +121,10 @@ class Coefficients:
         if plain and (p.real or mixed):
             scale *= 2.0 if adjoint else 0.5
         if square:
-            window, scale = self._norm_window(square, weighted), scale / (2 if square.by_fft and weighted else 1)
+            window, scale = (
+                self._norm_window(square, weighted),
+                scale / (2 if square.by_fft and weighted else 1),
+            )
         has_nyquist = square and square.by_fft and not weighted and p.grid.shape[-1] == 2 * p.mmax
         return packing.Layout(
             flm,

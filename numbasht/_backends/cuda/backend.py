@@ -22,9 +22,8 @@ from numbasht.kernels.binding import Kernel, Memory
 from numbasht.kernels.cuda import elements, ring_change, rotation
 from numbasht.kernels.cuda.compiler import Bounds
 from numbasht.kernels.elements import Box, tiles_across
-from numbasht.kernels.points import Interpolation
-
 from numbasht.kernels.packing import Layout
+from numbasht.kernels.points import Interpolation
 from numbasht.kernels.records import Legendre, Sweeps
 from numbasht.kernels.ring_change import RingChange, order_tiles
 from numbasht.kernels.rotation import QuarterTurn

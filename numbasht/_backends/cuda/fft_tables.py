@@ -12,7 +12,18 @@ import numpy as np
 from numbasht._geometry.rings import Integers
 from numbasht._tables.lines import column
 from numbasht._tables.passes import Store, half_turns
-from numbasht.kernels.cuda.fft import ABOVE, BARE, TURN, WITHIN, PASS_FIELDS, RADICES, TURN_RADIX, Padding, Pass, reciprocal
+from numbasht.kernels.cuda.fft import (
+    ABOVE,
+    BARE,
+    PASS_FIELDS,
+    RADICES,
+    TURN,
+    TURN_RADIX,
+    WITHIN,
+    Padding,
+    Pass,
+    reciprocal,
+)
 from numbasht.kernels.cuda.rings import Piece
 from numbasht.kernels.modes import LINE_FIELDS
 
@@ -133,12 +144,16 @@ class PieceTable:
         pieces = np.repeat(np.hstack([lines, kinds[kind]]), splits, axis=0)
         field(pieces, "residue")[:] = np.arange(len(pieces)) - np.repeat(np.cumsum(splits) - splits, splits)
         points, limits = field(pieces, "rows") * field(pieces, "bins"), column(pieces, "limit")
-        field(pieces, "aliases")[:], field(pieces, "wraps")[:] = 2 * limits // points + 1, limits // points + 1
+        field(pieces, "aliases")[:], field(pieces, "wraps")[:] = (
+            2 * limits // points + 1,
+            limits // points + 1,
+        )
         self.pieces: Integers = pieces[np.argsort(-cells_of(pieces), kind="stable")]
         chirped = self.pieces[field(self.pieces, "size") != field(self.pieces, "bins")]
         self.chirps: Integers = chirped[np.sort(np.unique(field(chirped, "table"), return_index=True)[1])]
         field(self.chirps, "passes")[:] = [
-            self._schedule(size, _padding(size, 1, True), False) for size in field(self.chirps, "size").tolist()
+            self._schedule(size, _padding(size, 1, True), False)
+            for size in field(self.chirps, "size").tolist()
         ]
         self.passes = self._passes.joined().astype(np.uint32)
         self.roots, self.cells = self._roots.joined(), self._cells.joined()
@@ -152,7 +167,15 @@ class PieceTable:
                 self.chirp_points if chirped else self._cells.add(_cell(padding, _scrambled(_radices(size))))
             )
             self.chirp_points += chirped * (bins + parts * size)
-        return Piece(0, *shape, *padding, self._schedule(size, padding, chirped), self._table_at[bins, size, parts], 0, 0)
+        return Piece(
+            0,
+            *shape,
+            *padding,
+            self._schedule(size, padding, chirped),
+            self._table_at[bins, size, parts],
+            0,
+            0,
+        )
 
     def _schedule(self, size: int, padding: Padding, there_and_back: bool) -> int:
         key = size, padding.per_stride, there_and_back

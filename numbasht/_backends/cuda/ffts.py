@@ -65,7 +65,14 @@ def fft_classes(cells: Integers, maps: int, point_bytes: int, threads: int, limi
 
 
 def _most_cells(backend: CudaBackend) -> int:
-    return max(FEWEST_CELLS, min(_CELLS[0], backend.limits.shared_bytes // backend.complex_bytes, backend.config.fft_points if backend.config.fft_points < 1000 else 1 << 20))
+    return max(
+        FEWEST_CELLS,
+        min(
+            _CELLS[0],
+            backend.limits.shared_bytes // backend.complex_bytes,
+            backend.config.fft_points if backend.config.fft_points < 1000 else 1 << 20,
+        ),
+    )
 
 
 _CELLS = [1 << 20]
@@ -108,7 +115,9 @@ def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
     ]
 
 
-def _bind(backend: CudaBackend, task: Callable[..., None], args: rings.RingFfts, blocks: int, cells: int) -> Launch:
+def _bind(
+    backend: CudaBackend, task: Callable[..., None], args: rings.RingFfts, blocks: int, cells: int
+) -> Launch:
     kernel, bounds = backend.kernel(rings.ring_ffts, task), Bounds(backend.config.fft_threads, 1)
     shared = backend.complex_bytes * cells * args.teams
     return backend.device.bind(kernel, args, bounds, blocks, args.teams * args.team, shared)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from numbasht.kernels.arithmetic import conj, times_i
 from numbasht.kernels.butterflies import BUTTERFLIES
 from numbasht.kernels.cuda import simt
-from numbasht.kernels.language import Complexes, Ints, advance, inline, load, local_complexes
 from numbasht.kernels.cuda.unrolling import choose, high_product, unrolled, word
+from numbasht.kernels.language import Complexes, Ints, advance, inline, load, local_complexes
 
 RADICES = 2, 3, 4, 5, 6, 8, 9, 10, 12, 16
 TURN_RADIX = 16
@@ -78,7 +78,9 @@ def dft(terms: list[Any]) -> list[Any]:
 
 
 def _turned(value: complex, turns: float) -> complex:
-    return value if turns == 0 else times_i(value) if turns == 0.25 else value * cmath.rect(1, math.tau * turns)
+    return (
+        value if turns == 0 else times_i(value) if turns == 0.25 else value * cmath.rect(1, math.tau * turns)
+    )
 
 
 def _butterfly(radix: int) -> Callable[..., None]:
@@ -103,7 +105,9 @@ def _butterfly(radix: int) -> Callable[..., None]:
             cells[stride * q] = v[q]
 
     @inline
-    def run(cells: Complexes, stride: int, roots: Complexes, kind: int, spectrum: Complexes, step: int) -> None:
+    def run(
+        cells: Complexes, stride: int, roots: Complexes, kind: int, spectrum: Complexes, step: int
+    ) -> None:
         v, root, fourth = local_complexes(radix), load(roots, 0), load(roots, 1)
         begin(v, cells, stride)
         if radix == TURN_RADIX and kind == TURN:
@@ -136,13 +140,22 @@ def _place(padding: Padding, own: Pass, index: int) -> tuple[int, int, int]:
 
 
 @inline
-def _pass(work: Complexes, rows: int, padding: Padding, own: Pass, roots: Complexes, spectrum: Complexes) -> None:
+def _pass(
+    work: Complexes, rows: int, padding: Padding, own: Pass, roots: Complexes, spectrum: Complexes
+) -> None:
     index, radix = simt.opaque(simt.thread()), own.radix
     while index < word(rows * own.butterflies):
         simt.keep_rolled()
         first, place, number = _place(padding, own, index)
         stride, step = simt.opaque(own.cell_stride), simt.opaque(own.butterflies)
-        operands = advance(work, first), stride, advance(roots, place), own.kind, advance(spectrum, number), step
+        operands = (
+            advance(work, first),
+            stride,
+            advance(roots, place),
+            own.kind,
+            advance(spectrum, number),
+            step,
+        )
         if radix == 16:
             _by16(*operands)
         elif radix == 12:

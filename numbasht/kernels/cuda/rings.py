@@ -122,10 +122,14 @@ def _fold_modes(args: RingFfts, share: Share, walk: Walk, step: complex, values:
 
 
 @inline
-def _read_pixels(pixels: Pixels, line: Line, map_index: int, walk: Walk, start: int, values: Complexes) -> None:
+def _read_pixels(
+    pixels: Pixels, line: Line, map_index: int, walk: Walk, start: int, values: Complexes
+) -> None:
     stride, kept = 1 + pixels.interleaved, cleaned(pixels, line, 1 + 1j)
     end = stride * line.length
-    own = Walk(stride * (walk.first + start), stride * walk.inner, stride * walk.outer, end if kept.real else 0)
+    own = Walk(
+        stride * (walk.first + start), stride * walk.inner, stride * walk.outer, end if kept.real else 0
+    )
     if pixels.numbers.single:
         singles = parts_of(pixels.numbers.singles, pixels, line, map_index)
         batches.read_parts(singles.real, singles.imaginary, own, end if kept.imag else 0, values)
@@ -152,8 +156,13 @@ def _write_pixels(args: RingFfts, share: Share, results: Walk, values: Complexes
     pixels, line = args.pixels, share.line
     end = results.end if line.imaginary_part >= 0 else 0
     if pixels.numbers.single:
-        singles, stride = parts_of(pixels.numbers.singles, pixels, line, share.map_index), 1 + pixels.interleaved
-        own = Walk(stride * results.first, stride * results.inner, stride * results.outer, stride * results.end)
+        singles, stride = (
+            parts_of(pixels.numbers.singles, pixels, line, share.map_index),
+            1 + pixels.interleaved,
+        )
+        own = Walk(
+            stride * results.first, stride * results.inner, stride * results.outer, stride * results.end
+        )
         batches.write_parts(singles.real, singles.imaginary, own, stride * end, values)
     elif not pixels.interleaved:
         reals = parts_of(pixels.numbers.reals, pixels, line, share.map_index)
@@ -224,7 +233,10 @@ def _entering(fold: Callable[..., None], adjoint: bool) -> Callable[..., None]:
 @inline
 def _pad_with_zeros(share: Share, work: Complexes) -> None:
     piece, shift = share.piece, share.piece.rows >> 1
-    row, k = advance(work, (share.lane & (piece.rows - 1)) * piece.pitch), word(piece.bins + (share.lane >> shift))
+    row, k = (
+        advance(work, (share.lane & (piece.rows - 1)) * piece.pitch),
+        word(piece.bins + (share.lane >> shift)),
+    )
     while k < piece.size:
         store(row, cell(_padding(piece), k), 0j)
         k = word(k + (share.team >> shift))
@@ -263,7 +275,9 @@ def _leaving(write: Callable[..., None], adjoint: bool) -> Callable[..., None]:
             if word(part + 1) != piece.parts:
                 batches.write_points(sums, points, values)
             else:
-                results = Walk(word(piece.splits * point + piece.residue), apart, 4 * apart, piece.splits * end)
+                results = Walk(
+                    word(piece.splits * point + piece.residue), apart, 4 * apart, piece.splits * end
+                )
                 write(args, share, results, values)
             k, point = word(k + BATCH * inner), word(point + BATCH * team)
 
@@ -330,7 +344,11 @@ def fill_chirp(args: RingFfts, number: int, first_map: int, part: int) -> int:
     spectrum = advance(args.tables.chirps, piece.table + piece.bins + part * piece.size)
     while index < piece.size:
         butterfly, q = divide(index, TURN_RADIX)
-        store(spectrum, q * divide(piece.size, TURN_RADIX)[0] + butterfly, load(work, cell(_padding(piece), index)))
+        store(
+            spectrum,
+            q * divide(piece.size, TURN_RADIX)[0] + butterfly,
+            load(work, cell(_padding(piece), index)),
+        )
         index += share.team
     return piece.parts
 
@@ -340,7 +358,9 @@ def ring_ffts(run: Callable[..., int]) -> Callable[[RingFfts], None]:
         task, part = simt.block(), 0
         group, number = divide(task, args.piece_count)
         while True:
-            part = word(part + 1) if run(args, number, word(group * args.teams), part) != word(part + 1) else 0
+            part = (
+                word(part + 1) if run(args, number, word(group * args.teams), part) != word(part + 1) else 0
+            )
             if not part:
                 if not args.capacity:  # there is a block for each task
                     break

@@ -197,7 +197,10 @@ def _write_amplitudes(args: Walk, values: Complexes, l: int) -> None:
 def _clear_padding(args: Walk) -> None:
     """The Legendre product runs into it."""
     sweeps, column = args.sweeps, column_at(own_column(args.shape))
-    l, stop = sweeps.L + own_segment(args.shape), sweeps.L + ((sweeps.L - column.base) & 1) + 2 * PADDING_STEPS
+    l, stop = (
+        sweeps.L + own_segment(args.shape),
+        sweeps.L + ((sweeps.L - column.base) & 1) + 2 * PADDING_STEPS,
+    )
     while column.base < sweeps.L and l < stop:
         store(sweeps.amplitudes, column.amplitudes + (l << sweeps.groups.size_log2), 0j)
         l += 1 << args.shape.segments_log2
@@ -220,7 +223,9 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
         base, row = column_at(holder & shape.paired).base, narrow(simt.thread()) >> spots_log2
         is_last, factors = simt.thread() >> spots_log2 == (simt.threads() - 1) >> spots_log2, 0j
         if is_last and base <= l < args.sweeps.L:
-            factors = load(groups.factors, 2 * groups.offsets[first_group + (holder & shape.paired)] + l - base)
+            factors = load(
+                groups.factors, 2 * groups.offsets[first_group + (holder & shape.paired)] + l - base
+            )
         while row < last_slot:
             simt.keep_rolled()
             c, s, d = order_rotation(l, narrow(base + 2 * row))
@@ -264,7 +269,9 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
         for e in range(1, SEGMENT):  # as the sweep before the first would have left them
             lower[e - 1] = lower_root(l + travel * e - float(k), mu, sign)
             upper[e] = upper_root(l + travel * (e - 1) + float(k), mu)
-        saved = advance(args.sweeps.carries, (simt.block() * args.sweeps.groups.spins.largest) << shape.columns_log2)
+        saved = advance(
+            args.sweeps.carries, (simt.block() * args.sweeps.groups.spins.largest) << shape.columns_log2
+        )
         carries, resumes = local_complexes(2), resumes and own_segment(shape) == 0
         upcoming, left = load(saved, simt.thread()) if resumes else 0j, most
         while left:
@@ -277,7 +284,10 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
                 lower[SEGMENT - e], upper[e - 1] = lower[SEGMENT - 1 - e], upper[e]
             lower[0] = lower_root(l - float(k), mu, sign)
             upper[SEGMENT - 1] = upper_root(l + travel * (SEGMENT - 1) + float(k), mu)
-            width, roots = _root_of_ratio(mu + 2.0 * float(k) + 1.0, 1.0), _own_table(args, _last_slot(args) + 1)
+            width, roots = (
+                _root_of_ratio(mu + 2.0 * float(k) + 1.0, 1.0),
+                _own_table(args, _last_slot(args) + 1),
+            )
             for e in range(SEGMENT):
                 store(turns, e, complex(width * roots[e].real * upper[e], lower[e] * upper[e]))
             _sweep_neighbours(args, values, turns, carries, k < count, saved)

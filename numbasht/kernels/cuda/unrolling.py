@@ -7,7 +7,6 @@ The functions below `unrolled` are for use inside such helpers.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partialmethod
 from typing import Any, get_args, get_type_hints
 
@@ -15,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import I32, I64, Complexes, Function, bits_of, compiles, load, store
+from numbasht.kernels.language import I32, I64, Function, bits_of, compiles, load, store
 
 _SHARED_SPACE = 3
 
@@ -30,7 +29,9 @@ class _Number:
         return other.value if isinstance(other, _Number) else self.value.type(other)
 
     def _with(self, operation: str, other: Any) -> _Number:
-        emit = getattr(self.builder, operation if isinstance(self.value.type, ir.IntType) else f"f{operation}")
+        emit = getattr(
+            self.builder, operation if isinstance(self.value.type, ir.IntType) else f"f{operation}"
+        )
         return _Number(self.builder, emit(self.value, self.alike(other)))
 
     def _compared(self, relation: str, other: Any) -> _Number:
@@ -124,10 +125,16 @@ class _Pointer:
         operands = [index.value, origin, builder.zext(wanted.value, I32)]
         if stored is None:
             text += "".join(f"mov.b{bits} ${part}, 0;" for part in range(parts))
-            text, constraints = f"{text} @p ld.{space}{form} {numbers}, [a];", f"={letter}," * parts + constraints
+            text, constraints = (
+                f"{text} @p ld.{space}{form} {numbers}, [a];",
+                f"={letter}," * parts + constraints,
+            )
             result = ir.LiteralStructType([self.part] * 2) if parts == 2 else self.part
         else:
-            text, constraints = f"{text} @p st.{space}{form} [a], {numbers};", f"{letter}," * parts + constraints
+            text, constraints = (
+                f"{text} @p st.{space}{form} [a], {numbers};",
+                f"{letter}," * parts + constraints,
+            )
             result, operands = ir.VoidType(), [*(part.of_type(self.part) for part in stored), *operands]
         kind = ir.FunctionType(result, [operand.type for operand in operands])
         value = builder.call(ir.InlineAsm(kind, f"{{ {text} }}", constraints, side_effect=True), operands)
@@ -155,7 +162,9 @@ def unrolled(function: Function) -> Function:
 
     @compiles(function, lambda *args: result(*map(types.unliteral, args)))
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        given = function(*(_stand_in(context, builder, *arg) for arg in zip(signature.args, args, strict=True)))
+        given = function(
+            *(_stand_in(context, builder, *arg) for arg in zip(signature.args, args, strict=True))
+        )
         if count:
             return cgutils.pack_array(builder, [builder.sext(number.value, I64) for number in given])
         return None if given is None else builder.sext(given.value, I64)
@@ -181,9 +190,13 @@ def choose(condition: Any, chosen: Any, other: Any) -> Any:
         return chosen if condition else other
     builder = condition.builder
     if isinstance(chosen, _Complex):
-        return _Complex(choose(condition, chosen.real, other.real), choose(condition, chosen.imag, other.imag))
+        return _Complex(
+            choose(condition, chosen.real, other.real), choose(condition, chosen.imag, other.imag)
+        )
     if isinstance(chosen, _Pointer):
-        return _Pointer(chosen.context, builder, chosen.kind, builder.select(condition.value, chosen.value, other.value))
+        return _Pointer(
+            chosen.context, builder, chosen.kind, builder.select(condition.value, chosen.value, other.value)
+        )
     return _Number(builder, builder.select(condition.value, chosen.value, chosen.alike(other)))
 
 
