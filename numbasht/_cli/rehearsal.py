@@ -101,9 +101,7 @@ def everything(**own: Any) -> None:
         view = View(spare.address, (5,), np.dtype(dtype), None)
         strided.gatherer(backend, plan._problem.maps, view)(spare, 0, 1, 0)
     if method == "cuda":
-        in_global_memory = dataclasses.replace(plan.config, fft_points=8, fft_shared_points=8, dense_rings=0)
-        for L, sampling in (7, "mw"), (_L, "mwss"):
-            _both_ways(L, sampling=sampling, config=in_global_memory, **own)
+        _both_ways(_L, sampling="mwss", config=dataclasses.replace(plan.config, dense_rings=0), **own)
 
 
 def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
@@ -124,6 +122,7 @@ def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
         "memory_bytes": 1 << 34,
     }
     methods = {"allocate": allocate, "allocate_pinned": allocate, "bind": bind, "free_bytes": lambda: 1 << 34}
+    methods |= {"chained": list, "is_capturing": lambda stream: False}
     device = mock.MagicMock(ordinal=0, capability=capability, **limits, **methods)
     device.__exit__.return_value = False
     return device

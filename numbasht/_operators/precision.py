@@ -20,6 +20,8 @@ def launches_between(operator: Operator, tables: Tables, ends: Ends) -> list[Lau
 
     def own(end: Numbers, space: Space, maps: int, copies: list[Launch]) -> Numbers:
         """As these kernels take it: float32 is their `Reals`."""
+        if space.keeps_digits:
+            return end
         if end.single:
             return numbers(end.singles)
         names.append(space.name)

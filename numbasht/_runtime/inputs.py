@@ -93,9 +93,10 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
 
 def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
     """Its place and form, and what keeps its memory. It may lie on the host even if the source does not."""
-    is_small, dtype = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES, space.dtype(backend.single)
+    single = backend.single and not space.keeps_digits
+    is_small, dtype = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES, space.dtype(single)
     if is_small and array.shape == space.shape and array.dtype in (space.dtype(False), dtype):
-        return array.astype(dtype, copy=False).tobytes(), FORMS[backend.single, True, True]
+        return array.astype(dtype, copy=False).tobytes(), FORMS[single, True, True]
     own = prepared(backend, space, array, device_library(array))
     if own.batch not in ((), batch):
         raise ValueError(f"{space.name} must have no batch axes, or those of the input, {batch}")

@@ -62,7 +62,7 @@ def bind_all(device, precision):
         rings = {"kind": "rings", "rings": [(0, 1, 5, 0.3, 1)], "westward": True}
         for problem, changes in [
             (problem_of(16, 2, 8, "healpix", nest=True), {}),
-            (problem_of(7, sampling="mw"), {"fft_points": 8, "fft_shared_points": 8}),
+            (problem_of(7, sampling="mw"), {}),
             (problem_of(8, sampling="mwss"), {}),
             (problem_of(8, sampling="mwss"), {"dense_rings": 0}),
             (problem_of(4, grid=rings), {}),

@@ -78,8 +78,8 @@ def test_sweeps_carry_from_tile_to_tile(configured, rng):
 @pytest.mark.parametrize("nphi", [1, 2, 7, 30, 64, 77, 96, 101, 160, 236])
 @pytest.mark.parametrize(
     "limits",
-    [{}, {"fft_points": 32}, {"fft_points": 8, "fft_shared_points": 8}],
-    ids=["whole", "split", "global memory"],
+    [{}, {"fft_cells": 70}, {"fft_cells": 24}],
+    ids=["whole", "split", "in parts"],
 )
 def test_ffts_of_any_length(configured, rng, nphi, limits):
     plan = configured(limits | SMALL_TILES, 6, sampling="f1", shape=(3, nphi), reality=True)

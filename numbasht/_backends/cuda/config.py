@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numbasht._backends.cuda.fft_tables import FEWEST_CELLS
 from numbasht.kernels.cuda.legendre import analysis_buffer
 
 _DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
@@ -19,8 +20,7 @@ _ALLOWED: dict[str, range | tuple[int, ...]] = {
     "group_size": (1, 2, 4, 8),
     "slabs": range(1, 1 << 16),
     "sweep_threads": range(32, 1025, 32),
-    "fft_points": range(1, 1 << 20),
-    "fft_shared_points": range(1, 1 << 20),
+    "fft_cells": range(FEWEST_CELLS, 1 << 16),
     "fft_threads": range(128, 1025, 32),  # see `fft_classes`
     "dense_rings": range(_DENSE_RINGS + 1),
 }
@@ -64,8 +64,7 @@ class CudaConfig:
     analysis: Blocks
     slabs: int  # separate sums in analysis, at most; a batch that fills the card needs fewer
     sweep_threads: int
-    fft_points: int  # lines are cut into pieces of this size where their lengths allow
-    fft_shared_points: int  # longer FFTs make their passes through global memory
+    fft_cells: int  # complex numbers that a block may hold, within the card's limit
     fft_threads: int  # on a multiprocessor
     dense_rings: int  # grids of up to this many rings are resampled in θ by a matrix product, not by FFTs
 
@@ -124,7 +123,6 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         synthesis, analysis = Blocks(16, 4, 2), Blocks(8, 4, 2)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
-    shared_points = limits.shared_bytes // 16
     return CudaConfig(
         tile_product=tile_product,
         half_product=half_products(limits.capability)[0],
@@ -135,19 +133,14 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         sweep_threads=min(
             _sweep_threads(sizes.L, column_sets / limits.multiprocessors), most_sweep_threads(limits)
         ),
-        # Few lines finish sooner in more pieces, although each piece reads its whole line.
-        fft_points=min(
-            1024 if sizes.pairs * sizes.channels <= 8 * limits.multiprocessors else 4096, shared_points
-        ),
-        fft_shared_points=shared_points,
-        fft_threads=640 if limits.capability >= (9, 0) else 512,  # as many as leave enough registers
+        fft_cells=28000,
+        fft_threads=512,
         dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 and not sizes.single else 0,
     )
 
 
 def candidates(limits: Limits) -> dict[str, list[Any]]:
     """The values that the tuner tries for each field."""
-    shared_points = limits.shared_bytes // 16
     analysis = Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)
     return {
         "analysis": [
@@ -159,8 +152,8 @@ def candidates(limits: Limits) -> dict[str, list[Any]]:
         "sweep_threads": [
             threads for threads in (32, 64, 128, 256, 512) if threads <= most_sweep_threads(limits)
         ],
-        "fft_threads": [512, 640, 768],
-        "fft_points": [points for points in (512, 1024, 2048, 4096, 8192) if points <= shared_points],
+        "fft_threads": [256, 384, 512],
+        "fft_cells": [1200, 2400, 4700, 7200, 14000, 28000],
         "dense_rings": [0, _DENSE_RINGS],
     }
 
@@ -208,6 +201,6 @@ def check_config(config: CudaConfig, limits: Limits) -> None:
         raise ValueError(
             f"config needs {config.sweep_threads} threads for the sweeps; this GPU allows {most}"
         )
-    needed = max(16 * config.fft_shared_points, analysis_shared_bytes(config.analysis.warps))
+    needed = analysis_shared_bytes(config.analysis.warps)
     if needed > limits.shared_bytes:
         raise ValueError(f"config needs {needed} bytes of shared memory; this GPU has {limits.shared_bytes}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from numbasht._backends.base import Launch, LineFfts
 from numbasht._backends.cuda.config import Limits
-from numbasht._backends.cuda.fft_tables import FEWEST_CELLS, PieceTable, cells_of, field, shape_of
+from numbasht._backends.cuda.fft_tables import PieceTable, cells_of, field, shape_of
 from numbasht._geometry.rings import Integers
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.cuda import rings
@@ -39,7 +39,7 @@ class FftClass(NamedTuple):
 
 
 def fft_classes(cells: Integers, maps: int, point_bytes: int, threads: int, limits: Limits) -> list[FftClass]:
-    """For pieces of these sizes, largest first. Short ones, if there are enough, do not hold a long one's share."""
+    """For pieces of these sizes, largest first. Short ones, if many, do not hold a long one's share."""
     classes, first = [], 0
     while first < len(cells):
         largest, lines = int(cells[first]), (len(cells) - first) * maps
@@ -65,17 +65,7 @@ def fft_classes(cells: Integers, maps: int, point_bytes: int, threads: int, limi
 
 
 def _most_cells(backend: CudaBackend) -> int:
-    return max(
-        FEWEST_CELLS,
-        min(
-            _CELLS[0],
-            backend.limits.shared_bytes // backend.complex_bytes,
-            backend.config.fft_points if backend.config.fft_points < 1000 else 1 << 20,
-        ),
-    )
-
-
-_CELLS = [1 << 20]
+    return min(backend.config.fft_cells, backend.limits.shared_bytes // backend.complex_bytes)
 
 
 def scratch_bytes(backend: CudaBackend, longest_line: int) -> int:

@@ -136,7 +136,7 @@ def _place(padding: Padding, own: Pass, index: int) -> tuple[int, int, int]:
     above = quotient(number, own.per_stride)
     first = row * padding.pitch + cell(padding, number + above * own.stride * (own.radix - 1))
     place = choose(own.kind < ABOVE, number - above * own.stride, above)
-    return first, own.roots + 2 * place, number
+    return first, own.roots + choose(own.kind < WITHIN, 0, 2 * place), number
 
 
 @inline

@@ -197,7 +197,8 @@ def choose(condition: Any, chosen: Any, other: Any) -> Any:
         return _Pointer(
             chosen.context, builder, chosen.kind, builder.select(condition.value, chosen.value, other.value)
         )
-    return _Number(builder, builder.select(condition.value, chosen.value, chosen.alike(other)))
+    number = chosen if isinstance(chosen, _Number) else other
+    return _Number(builder, builder.select(condition.value, number.alike(chosen), number.alike(other)))
 
 
 def high_product(a: Any, b: Any) -> Any:
