@@ -21,7 +21,7 @@ from numbasht.kernels.language import (
     narrow,
     store,
 )
-from numbasht.kernels.packing import Entries, Layout, by_parts, entries_of, mirror_image, mix, unmix
+from numbasht.kernels.packing import Layout, by_parts, entries_of, mirror_image, mix, unmix
 from numbasht.kernels.pixels import read_real, write_complex
 from numbasht.kernels.records import NO_ORDER, Sweeps, orders_of, spin_of
 from numbasht.kernels.sweeps import lowest_degree, spin_sine_sign
@@ -118,15 +118,16 @@ def describe_column(args: Walk, adjoint: bool) -> None:
     base, order = groups.bases[group], orders_of(groups, group, channel)[slot]
     m, s = order if exists else NO_ORDER, abs(spin_of(groups.spins, channel))
     amplitudes = ((2 * (channel * groups.steps + groups.offsets[group]) - base) << groups.size_log2) + slot
-    lowest, entries = lowest_degree(sweeps, channel, m), entries_of(sweeps, args.layout, channel, m, adjoint)
+    lowest = lowest_degree(sweeps, channel, m)
+    origin, first, window, factors = entries_of(sweeps, args.layout, channel, m, adjoint)
     if not args.packs:
-        entries = Entries(amplitudes, lowest, 0, 1 + 1j)
+        origin, first, window, factors = amplitudes, lowest, 0, 1 + 1j
     count = 0 if m == NO_ORDER else min(m, s)
     own = advance(simt.shared_longs(), COLUMN_FIELDS * index)
-    own[0], own[1], own[2], own[3], own[4] = entries.origin, entries.first, entries.window, m, lowest
+    own[0], own[1], own[2], own[3], own[4] = origin, first, window, m, lowest
     own[5], own[6] = base if exists else sweeps.L + 1, amplitudes
     own[7], own[8] = -count if spin_sine_sign(sweeps, channel) < 0 else count, base + 2 * slot
-    store(shared_array(args.shared.factors), index, entries.factors)
+    store(shared_array(args.shared.factors), index, factors)
 
 
 def between(travel: int) -> Callable[[int, int, int], int]:
