@@ -83,7 +83,7 @@ def forward(
     (3, 4, 7) 8.0
     """
     sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    kinds = {"dtype": dtype, "precision": precision}
+    kinds: dict[str, Any] = {"dtype": dtype, "precision": precision}
     return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, **sizes | kinds), f)
 
 
@@ -121,7 +121,7 @@ def inverse(
     (3, 48) 1.0
     """
     sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    kinds = {"dtype": dtype, "precision": precision}
+    kinds: dict[str, Any] = {"dtype": dtype, "precision": precision}
     return dispatch(cached_call("wigner", method, direction=INVERSE, **sizes | kinds), flmn)
 
 

@@ -50,7 +50,9 @@ def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
 
 def _with_working_rings(**own: Any) -> None:
     """Only large transforms would choose them."""
-    with mock.patch.object(routes, "cheapest", lambda *sizes: cheapest(*sizes[:3], np.inf)):
+    with mock.patch.object(
+        routes, "cheapest", lambda problem, pairs, costs, _: cheapest(problem, pairs, costs, np.inf)
+    ):
         _both_ways(32, 0, 33, "healpix", **own)
 
 
@@ -121,7 +123,12 @@ def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
         "float64_slowdown": 1,
         "memory_bytes": 1 << 34,
     }
-    methods = {"allocate": allocate, "allocate_pinned": allocate, "bind": bind, "free_bytes": lambda: 1 << 34}
+    methods: dict[str, Any] = {
+        "allocate": allocate,
+        "allocate_pinned": allocate,
+        "bind": bind,
+        "free_bytes": lambda: 1 << 34,
+    }
     methods |= {"chained": list, "is_capturing": lambda stream: False}
     device = mock.MagicMock(ordinal=0, capability=capability, **limits, **methods)
     device.__exit__.return_value = False

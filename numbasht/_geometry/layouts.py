@@ -14,7 +14,7 @@ NORMS = "ortho", "four-pi", "schmidt"
 
 
 class Square(NamedTuple):
-    """torch-harmonics' form of the packed layout's coefficients: [l, m], and at spin 1, S and T for E and B."""
+    """torch-harmonics' form of packed coefficients: [l, m], and at spin 1, S and T for E and B."""
 
     norm: str
     csphase: bool
@@ -24,7 +24,6 @@ class Square(NamedTuple):
 
     @classmethod
     def checked(cls, norm: Any, csphase: Any, by_fft: Any) -> Square:
-
         return cls(choice("norm", norm, NORMS), flag("csphase", csphase), flag("by_fft", by_fft))
 
     def by_degree(self, problem: Problem) -> Floats:

@@ -158,6 +158,8 @@ class Harmonic(Operator):
         route, adds_up = routes[0], True in self._directions
         sizes = {"amplitudes": coefficients * (route.legendre.slabs(maps) if adds_up else 1)}
         sizes |= {name: max(each.mode_bytes[name] for each in routes) * maps for name in route.mode_bytes}
+        if route.changer:  # the working modes come between these two, so they are never needed at once
+            sizes["modes"] = max(sizes["modes"], sizes.pop("amplitudes"))
         if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
         if route.legendre.is_band:
@@ -269,7 +271,7 @@ class Harmonic(Operator):
             for name, size in self._buffer_bytes(tables, maps).items()
         }
         # Refinement takes "first estimate" to "estimate", in either direction.
-        amplitudes = buffers["amplitudes"]
+        amplitudes = buffers.setdefault("amplitudes", buffers["modes"])
         before, after = buffers.get("first estimate", amplitudes), buffers.get("estimate", amplitudes)
         flm, f, outer, inner = (target, source, after, before) if adjoint else (source, target, before, after)
         pixels, to_caller = f, []

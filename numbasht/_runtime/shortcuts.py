@@ -57,7 +57,8 @@ def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: boo
 
 def again(call: Call, array: Any, out: Any, stream: Any, tables: Tables | None) -> Any:
     """The result, or None if nothing has been done."""
-    library = memory.library_of_type(type(array))
+    kind_of_array: type = type(array)
+    library = memory.library_of_type(kind_of_array)
     if library is None or (plain := library.plain(array)) is None:
         return None
     source, kind = plain
@@ -78,9 +79,11 @@ def again(call: Call, array: Any, out: Any, stream: Any, tables: Tables | None) 
         except MemoryError:
             return None
         return result if rerun(backend, program, source, library.address(result), handle) else None
-    if type(out) is not type(array) or (plain := library.plain(out, writable=True)) is None:
+    if type(out) is not kind_of_array or (plain := library.plain(out, writable=True)) is None:
         return None
     target, kind = plain
+    if stream is None and library.stream(out) != handle:
+        return None
     if kind != result_kind or -result_bytes < target - source < source_bytes:
         return None
     if not rerun(backend, program, source, target, handle):

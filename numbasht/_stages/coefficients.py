@@ -58,16 +58,15 @@ class Coefficients:
         backend, wide = self.backend, self.groups_in_double
         if not backend.single:
             return wide
-        differences, factors, plain = (backend.table(size * wide.steps) for size in (32, 16, 16))
+        differences, factors = backend.table(32 * wide.steps), backend.table(16 * wide.steps)
         args = recurrence.DifferenceTable(wide, self.ratios, numbers(differences, True))
         backend.fill_tables(
             [
                 backend.each(recurrence.fill_differences, args, (wide.total, 2, 1), slow=True, double=True),
                 converter(backend, numbers(wide.factors), numbers(factors, True), 4 * wide.steps),
-                converter(backend, numbers(wide.recurrence), numbers(plain, True), 4 * wide.steps),
             ]
         )
-        return wide._replace(recurrence=plain, differences=differences, factors=factors)
+        return wide._replace(recurrence=None, differences=differences, factors=factors)
 
     def missing_table_bytes(self) -> int:
         return (
@@ -141,7 +140,7 @@ class Coefficients:
             plain=plain,
             scale=scale,
             odd_scale=-scale if square and not square.csphase else scale,
-            doubled_order=p.mmax if has_nyquist else -1,
+            halved_order=p.mmax if has_nyquist else -1,
         )
 
     def add(self, total: Memory, term: Memory, maps: int) -> Launch:

@@ -68,7 +68,7 @@ def turner(
         operand = np.array([in_two_singles(math.atan2(math.sin(a), math.cos(a))) for a in angles], np.float32)
     else:
         operand = np.array([(each, 0.0) for each in angles])
-    options = {"dtype": DTYPES[single], "precision": PRECISIONS[single], "in_place": in_place}
+    options: dict[str, Any] = {"dtype": DTYPES[single], "precision": PRECISIONS[single], "in_place": in_place}
     call = cached_call("rotation", choice("method", method, METHODS), L=lmax + 1, layout="packed", **options)
     return lambda fields: dispatch(call, fields, operand, into=fields if in_place else None)
 

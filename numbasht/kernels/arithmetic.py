@@ -9,7 +9,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from numbasht.kernels.language import compiles, fma, inline
+from numbasht.kernels.language import compiles, fma, inline, one_over
 
 Wide = tuple[float, float]  # the unevaluated sum of two floats, good to about 1e-31
 
@@ -72,7 +72,7 @@ def integer_root(n: int) -> int:
 @inline
 def half_turns(numerator: int, denominator: int) -> complex:
     """exp(iπ numerator / denominator) for numerator >= 0, with the angle reduced exactly."""
-    unit = 1.0 / denominator
+    unit = one_over(denominator)
     quarters = int(2.0 * numerator * unit + 0.5)
     angle = (2 * numerator - quarters * denominator) * unit * (math.pi / 2)
     cos, sin = _COSINE[0], _SINE[0]

@@ -150,6 +150,24 @@ def _fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     )
 
 
+def one_over(value: float) -> float:
+    """For a value far from the ends of the range. A GPU's own division calls a routine for those."""
+    return 1.0 / value
+
+
+@compiles(one_over, lambda value: types.float64(types.float64))
+def _one_over(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    one, bits = args[0].type(1.0), bits_of(real := args[0].type)
+    if not builder.module.triple.startswith("nvptx"):
+        return builder.fdiv(one, args[0])
+    text, constraints = f"rcp.approx.ftz.f{bits} $0, $1;", "=d,d" if bits == 64 else "=f,f"
+    guess = builder.call(ir.InlineAsm(ir.FunctionType(real, [real]), text, constraints), args)
+    for _ in range(3 if bits == 64 else 1):  # Newton's steps
+        error = _fma(context, builder, None, (builder.fsub(real(-0.0), args[0]), guess, one))
+        guess = _fma(context, builder, None, (guess, error, guess))
+    return guess
+
+
 def divide(a: int, b: int) -> tuple[int, int]:
     """`divmod` for 0 <= a, b < 2**32. A GPU takes five times as long over 64 bits."""
     if not (0 <= a < 2**32 and 0 < b < 2**32):

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     plain: int = 0
     scale: float = 1.0  # of every m > 0
     odd_scale: float = 1.0
-    doubled_order: int = -1
+    halved_order: int = -1
 
 
 class Entries(NamedTuple):
@@ -60,7 +60,7 @@ def _factors(layout: Layout, m: int, spin: int, negative: bool) -> complex:
     """The sign is that of ₛY_lm on its way to a scalar order. E and B reach -m by a conjugate."""
     factor = alternating(max(m - spin, 0) + spin if negative else max(m + spin, 0) + m)
     factor *= (layout.odd_scale if m & 1 else layout.scale) if m else 1.0
-    factor *= 2.0 if m == layout.doubled_order else 1.0
+    factor *= 0.5 if m == layout.halved_order else 1.0
     if layout.mixed and negative:
         return scaled(complex(-factor, factor), alternating(m) if m else 0.0)
     return complex(-factor, -factor) if layout.mixed else complex(factor, factor)

@@ -28,9 +28,8 @@ from numbasht.kernels.records import Numbers, Operand
 
 # Up to 128 rows may share a starting order. The last of them then grows by less than SEED**-2.
 SEED = 2.0**-200
-_CEILING = (
-    1024.0  # single precision starts from 1 instead, and divides by this, which two steps cannot outgrow
-)
+# Single precision starts from 1 instead, and divides by this, which two steps cannot outgrow.
+_CEILING = 1024.0
 TURNS = 3
 
 

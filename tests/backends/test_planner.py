@@ -19,7 +19,7 @@ from numbasht._backends.cuda.config import (
     check_config,
     configure,
 )
-from numbasht._backends.cuda.fft_tables import PieceTable
+from numbasht._backends.cuda.fft_tables import FEWEST_CELLS, PieceTable, cells_of, field
 from numbasht._backends.cuda.ffts import fft_classes
 from numbasht._geometry.problem import make_problem
 from numbasht._runtime import selection, tuning
@@ -37,15 +37,20 @@ each_card = pytest.mark.parametrize("card", CARDS)
 @each_card
 def test_every_configuration_fits_the_card(card):
     limits = CARDS[card]
-    for L, pairs, channels in itertools.product((1, 9, 128, 4096, 65536), (1, 128, 4096, 65536), (1, 2, 999)):
-        config = configure(Sizes(L, L, pairs, channels), limits)
+    for L, pairs, channels, single in itertools.product(
+        (1, 9, 128, 4096, 65536), (1, 128, 4096, 65536), (1, 2, 999), (False, True)
+    ):
+        config = configure(sizes := Sizes(L, L, pairs, channels, single), limits)
         check_config(config, limits)
-        assert config == configure(Sizes(L, L, pairs, channels), limits)
+        assert config == configure(sizes, limits)
         assert 1 <= config.slabs <= -(-pairs // config.analysis.pairs)
-        assert config.fft_points <= config.fft_shared_points == limits.shared_bytes // 16
-        for launch in fft_classes(config, limits, 4 * pairs, pairs * channels):
-            assert 16 * launch.points <= limits.shared_bytes
-            assert launch.threads in (32, 64, 128, 256, 512)
+        point_bytes = 8 if single else 16
+        cells = np.linspace(min(4 * pairs, limits.shared_bytes // point_bytes), 1, pairs).astype(int)
+        classes = fft_classes(cells, channels, point_bytes, config.fft_threads, limits)
+        assert [piece for own in classes for piece in own.pieces] == list(range(pairs))
+        for own in classes:
+            assert point_bytes * cells[own.pieces.start] * own.teams <= limits.shared_bytes
+            assert own.teams * own.team in range(32, config.fft_threads + 1, 32)
     for name, values in candidates(limits).items():
         for value in values:
             check_config(dataclasses.replace(config, **{name: value}), limits)
@@ -62,10 +67,11 @@ def test_each_card_gets_its_own_tile_product_and_the_right_map(card, product, rn
         assert error(plan.inverse(flm), references.inverse(flm, 0, "healpix", (108,))) < 1e-14
 
 
-def test_only_full_rate_float64_resamples_by_matrices():
+def test_slow_float64_never_resamples_by_matrices():
     sizes, hopper = Sizes(512, 512, 256, 1), CARDS["H100"]
     assert [card for card in CARDS if configure(sizes, CARDS[card]).dense_rings] == ["A100", "H100"]
     assert configure(sizes, hopper._replace(float64_slowdown=32)).dense_rings == 0
+    assert configure(sizes._replace(single=True), CARDS["T4"]).dense_rings
 
 
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
@@ -74,14 +80,14 @@ def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
     assert one.sweep_threads > many.sweep_threads
 
 
-@pytest.mark.parametrize(("card", "in_global_memory"), [("T4", True), ("H100", False)])
-def test_ffts_that_exceed_shared_memory_go_through_global_memory(card, in_global_memory):
-    problem = make_problem(16, 0, 4096, "healpix", reality=True)
-    config = configure(selection.sizes_of(problem, 1), CARDS[card])
+@pytest.mark.parametrize(("card", "in_parts"), [("T4", True), ("H100", False)])
+def test_convolutions_that_exceed_shared_memory_run_in_parts(card, in_parts):
+    problem, cells = make_problem(16, 0, 4096, "healpix", reality=True), CARDS[card].shared_bytes // 16
     lines = ring_lines(problem, PairTable(problem, problem.grid.rings))
-    table = PieceTable(lines, config.fft_points, config.fft_shared_points)
-    assert (table.field(table.pieces, "size").max() > config.fft_shared_points) == in_global_memory
-    assert table.field(table.pieces, "bins").sum() == lines[:, 0].sum()
+    pieces = PieceTable(lines, cells).pieces
+    assert cells_of(pieces).max() <= cells
+    assert (field(pieces, "parts").max() > 1) == in_parts
+    assert (field(pieces, "rows") * field(pieces, "bins")).sum() == lines[:, 0].sum()
 
 
 @each_card
@@ -115,6 +121,7 @@ def test_a_cpu_config_that_the_kernels_cannot_run_is_refused(shape):
 
 UNFIT = {
     "tile_product": ["wgmma", None, ["shuffle"]],
+    "half_product": ["m16n8k4", None],
     "group_size": [0, 3, 16, 8.0, True],
     "synthesis": [
         (32, 2, 6),
@@ -126,14 +133,13 @@ UNFIT = {
         None,
         Blocks(0, 4, 2),
         Blocks(30, 4, 2),
-        Blocks(32, 2, 2),
-        Blocks(32, 6, 1),
+        Blocks(32, 0, 2),
+        Blocks(32, 9, 1),
         Blocks(32, 4, -1),
     ],
     "slabs": [0, -1, 1.5],
-    "sweep_threads": [0, 16, 48, -32],
-    "fft_points": [0, None],
-    "fft_shared_points": [-8, "8"],
+    "sweep_threads": [0, 16, 96, -32],
+    "fft_cells": [0, FEWEST_CELLS - 1, None, "8"],
     "fft_threads": [0, 64, 200, 2048],
     "dense_rings": [-1, 10**6],
 }
@@ -152,11 +158,11 @@ def test_a_cuda_config_that_the_kernels_cannot_run_is_refused(name):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"synthesis": Blocks(64, 3, 1), "analysis": Blocks(4, 8, 4), "sweep_threads": 96, "fft_threads": 128},
-        {"synthesis": Blocks(16, 1, 32), "analysis": Blocks(12, 4, 8), "fft_points": 1, "fft_threads": 1024},
-        {"slabs": 999, "fft_points": 999, "fft_shared_points": 5},
+        {"synthesis": Blocks(64, 3, 1), "analysis": Blocks(4, 8, 4), "sweep_threads": 32, "fft_threads": 128},
+        {"synthesis": Blocks(16, 1, 32), "analysis": Blocks(12, 3, 8), "fft_threads": 1024},
+        {"slabs": 999, "fft_cells": FEWEST_CELLS, "analysis": Blocks(8, 1, 32)},
     ],
-    ids=["odd", "tight", "unordered"],
+    ids=["odd", "tight", "split"],
 )
 @pytest.mark.parametrize("any_method", ["emulated", GPU], indirect=True)
 def test_configs_at_the_edge_of_what_is_allowed(any_method, rng, changes):

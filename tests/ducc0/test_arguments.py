@@ -195,7 +195,7 @@ def test_analysis_takes_unseen_for_zero(rng):
 
 
 @pytest.mark.parametrize(("nthreads", "expected"), [(0, 3), (1, 1), (2, 2), (64, 3)])
-def test_nthreads_is_a_limit(rng, monkeypatch, nthreads, expected):
+def test_nthreads_is_a_limit(rng, monkeypatch, empty_cache, nthreads, expected):
     seen = []
     monkeypatch.setattr(_threads, "_chosen", 3)
     monkeypatch.setattr(apply, "replay", lambda *_: seen.append(_threads.num_threads()))

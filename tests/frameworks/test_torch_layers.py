@@ -130,8 +130,10 @@ def test_only_float64_gives_double_precision(model, x):
     x = (4 * x).round()
     expected = model.sht(x.double())
     assert (expected.dtype, model.isht(expected).dtype) == (torch.complex128, torch.float64)
-    for dtype in torch.float32, torch.float16, torch.bfloat16, torch.int64:
-        torch.testing.assert_close(model.sht(x.to(dtype)), expected.cfloat(), rtol=1e-6, atol=0)
+    single = model.sht(x.float())
+    assert single.dtype == torch.complex64 and 0 < (single - expected).norm() < 1e-6 * expected.norm()
+    for dtype in torch.float16, torch.bfloat16, torch.int64:
+        assert torch.equal(model.sht(x.to(dtype)), single)
     real = expected.real.float()
     assert model.isht(real).dtype == torch.float32 and torch.equal(model.isht(real), model.isht(real + 0j))
 
@@ -158,24 +160,19 @@ def test_no_cast_costs_accuracy(model, x):
         assert cast() is layer and torch.equal(layer(x), expected)
 
 
-def tensors_of(layer):
-    return [value for value in vars(layer).values() if isinstance(value, torch.Tensor)]
-
-
-def test_tables_follow_to_and_survive_the_meta_device(model, x):
+def test_layers_survive_the_meta_device(model, x):
     expected = model.vsht(x)
     with torch.device("meta"):
         born_there = layers.RealVectorSHT(9, 12, grid="lobatto", norm="schmidt", csphase=False)
     for layer in born_there, model.to("meta").vsht, copy.deepcopy(born_there):
-        assert {each.device.type for each in tensors_of(layer)} == {"meta"}
         assert torch.equal(layer.to_empty(device="cpu")(x), expected)
 
 
 @pytest.mark.parametrize("name", layers.__all__)
-def test_there_is_no_state_and_no_cubic_table(name):
+def test_there_is_no_state_and_no_table(name):
     layer = getattr(layers, name)(512, 1024, grid="legendre-gauss", norm="schmidt")
     assert not layer.state_dict() and not list(layer.parameters())
-    assert sum(each.nbytes for each in tensors_of(layer)) <= 24 * 512**2
+    assert not any(isinstance(value, torch.Tensor) for value in vars(layer).values())
 
 
 def saved_and_loaded(module):
@@ -194,7 +191,7 @@ def test_a_pickle_holds_only_public_names_and_arguments():
     words = {word for _, word, _ in pickletools.genops(stored) if isinstance(word, str)}
     assert len(stored) < 2000 and {word for word in words if "numbasht" in word} == {"numbasht.torch"}
     state = layers.RealSHT(3, 4).__getstate__().keys() - vars(torch.nn.Module()).keys()
-    assert state == {"nlat", "nlon", "lmax", "mmax", "grid", "norm", "csphase", "on_device"}
+    assert state == {"nlat", "nlon", "lmax", "mmax", "grid", "norm", "csphase"}
 
 
 def test_a_stored_pickle_loads(model, x):

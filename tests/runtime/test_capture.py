@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import numbasht
-import numbasht.healpy as hp
 from numbasht._backends.cuda import captures
 from tests.helpers import references
 from tests.helpers.array_libraries import CuPy, Emulated, Torch
@@ -106,16 +105,15 @@ def test_a_graph_shares_no_workspace_and_gives_its_own_back(library, rng):
 
 
 def test_a_graph_keeps_the_values_of_host_operands(library, rng):
-    healpy, stream = pytest.importorskip("healpy"), library.new_stream()
-    alm, window = noise(rng, 6), np.array([2.0, 3.0, 5.0])
-    expected = healpy.almxfl(alm, window), healpy.almxfl(alm, 2 * window)
-    with capturing(library, stream, library.put(np.zeros(6, complex))) as graph:
-        first = hp.almxfl(graph.array, window)
-        window *= 2
-        second = hp.almxfl(graph.array, window)
-    window[:] = np.nan
+    flm, angles, stream = noise(rng, (3, 5)), np.array([0.2, 0.3, 0.5]), library.new_stream()
+    expected = [numbasht.rotate_flms(flm, 3, each, method="cpu") for each in (angles, 2 * angles)]
+    with capturing(library, stream, library.put(np.zeros_like(flm))) as graph:
+        first = numbasht.rotate_flms(graph.array, 3, angles)
+        angles *= 2
+        second = numbasht.rotate_flms(graph.array, 3, angles)
+    angles[:] = np.nan
     for _ in range(2):
-        assert error(replayed(library, graph, stream, alm, first), expected[0]) < 1e-15
+        assert error(replayed(library, graph, stream, flm, first), expected[0]) < 1e-15
         assert error(library.get(second, stream), expected[1]) < 1e-15
 
 

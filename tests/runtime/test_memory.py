@@ -42,8 +42,8 @@ def watch_memory(monkeypatch, method):
     kind, owners = type(numbasht.Plan(1, method=method)._tables.backend), []
 
     def watched(function):
-        def wrapper(*arguments):
-            memory = function(*arguments)
+        def wrapper(*arguments, **options):
+            memory = function(*arguments, **options)
             owners.append(weakref.ref(memory))
             return memory
 

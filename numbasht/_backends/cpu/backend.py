@@ -199,6 +199,6 @@ class CpuBackend(Backend):
 
     def quarter_turn(self, args: QuarterTurn) -> Launch:
         L, config = args.source.L, self.config
-        kernel = Kernel(rotation.quarter_turn, (config.vector_lanes, config.vector_registers))
-        nanoseconds = args.channels * L * L * (5.0 + 0.12 * L / config.vector_lanes)
+        kernel = self.kernel(rotation.quarter_turn, self._lanes, config.vector_registers, self.single)
+        nanoseconds = args.channels * L * L * (5.0 + 0.12 * L / self._lanes)
         return Tasks(kernel, args, L * args.channels, nanoseconds)

@@ -19,7 +19,7 @@ _HALF_PRODUCTS = {"m16n8k16": (8, 0), "m16n8k8": (0, 0)}
 _ALLOWED: dict[str, range | tuple[int, ...]] = {
     "group_size": (1, 2, 4, 8),
     "slabs": range(1, 1 << 16),
-    "sweep_threads": range(32, 1025, 32),
+    "sweep_threads": (32, 64, 128, 256, 512),
     "fft_cells": range(FEWEST_CELLS, 1 << 16),
     "fft_threads": range(128, 1025, 32),  # see `fft_classes`
     "dense_rings": range(_DENSE_RINGS + 1),
@@ -63,7 +63,7 @@ class CudaConfig:
     synthesis: Blocks
     analysis: Blocks
     slabs: int  # separate sums in analysis, at most; a batch that fills the card needs fewer
-    sweep_threads: int
+    sweep_threads: int  # at most
     fft_cells: int  # complex numbers that a block may hold, within the card's limit
     fft_threads: int  # on a multiprocessor
     dense_rings: int  # grids of up to this many rings are resampled in θ by a matrix product, not by FFTs
@@ -87,19 +87,22 @@ def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
     return -(-3 * limits.multiprocessors * analysis.resident // blocks)
 
 
-def most_sweep_threads(limits: Limits) -> int:
-    """Before compute capability 9, shuffles take registers for a fallback, and 128 a thread are too few."""
-    return 512 if limits.capability >= (9, 0) else 256
-
-
 def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
     """Wide blocks shorten each serial chain; narrow ones do less work, given enough to fill a card."""
-    threads = next(
-        threads
-        for fewest, threads in ((24, 32), (6, 128), (1.5, 256), (0, 512))
-        if blocks_per_multiprocessor >= fewest
-    )
-    return min(threads, max(32, 1 << (L - 1).bit_length()))
+    threads = 128 if blocks_per_multiprocessor >= 6 else 256 if blocks_per_multiprocessor >= 1.5 else 512
+    return threads if threads == 128 else min(threads, max(32, 1 << (L - 1).bit_length()))
+
+
+def _legendre_blocks(sizes: Sizes, tile_product: str, is_batch: bool) -> tuple[Blocks, Blocks]:
+    """Larger tiles add to memory less often, but waste more at the ends of the rings."""
+    if sizes.single and is_batch and sizes.pairs <= 128:
+        warps = -(-sizes.pairs // 32)
+        return Blocks(32, 1, 12) if warps == 1 else Blocks(64, 2, 6), Blocks(32, warps, 12 // warps)
+    if sizes.single:
+        return Blocks(64, 2, 6), Blocks(48, 4, 3)
+    if tile_product == "shuffle":  # the most that fits in the registers
+        return Blocks(16, 4, 2), Blocks(8, 4, 2)
+    return Blocks(32, 2, 6), Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
 
 
 def _group_size(sizes: Sizes) -> int:
@@ -112,16 +115,9 @@ def _group_size(sizes: Sizes) -> int:
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
-    # Larger tiles add to memory less often, but waste more at the ends of the rings.
-    synthesis, analysis = (
-        Blocks(32, 2, 6),
-        Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2),
-    )
-    if sizes.single:
-        synthesis, analysis = Blocks(64, 2, 6), Blocks(48, 4, 3)
-    elif tile_product == "shuffle":  # the most that fits in the registers
-        synthesis, analysis = Blocks(16, 4, 2), Blocks(8, 4, 2)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
+    crowding = column_sets / limits.multiprocessors
+    synthesis, analysis = _legendre_blocks(sizes, tile_product, crowding >= 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     return CudaConfig(
         tile_product=tile_product,
@@ -130,12 +126,10 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         synthesis=synthesis,
         analysis=analysis,
         slabs=slabs,
-        sweep_threads=min(
-            _sweep_threads(sizes.L, column_sets / limits.multiprocessors), most_sweep_threads(limits)
-        ),
+        sweep_threads=_sweep_threads(sizes.L, crowding),
         fft_cells=28000,
-        fft_threads=512,
-        dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 and not sizes.single else 0,
+        fft_threads=512 if sizes.single else 384,
+        dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 or sizes.single else 0,
     )
 
 
@@ -149,9 +143,7 @@ def candidates(limits: Limits) -> dict[str, list[Any]]:
         "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
         "group_size": [8, 4, 2],
         "slabs": [1, 2, 4, 8],
-        "sweep_threads": [
-            threads for threads in (32, 64, 128, 256, 512) if threads <= most_sweep_threads(limits)
-        ],
+        "sweep_threads": [64, 128, 256, 512],
         "fft_threads": [256, 384, 512],
         "fft_cells": [1200, 2400, 4700, 7200, 14000, 28000],
         "dense_rings": [0, _DENSE_RINGS],
@@ -197,10 +189,6 @@ def check_config(config: CudaConfig, limits: Limits) -> None:
                 f"config uses the tile product {product}, which compute capability "
                 f"{limits.capability[0]}.{limits.capability[1]} lacks"
             )
-    if config.sweep_threads > (most := most_sweep_threads(limits)):
-        raise ValueError(
-            f"config needs {config.sweep_threads} threads for the sweeps; this GPU allows {most}"
-        )
     needed = analysis_shared_bytes(config.analysis.warps)
     if needed > limits.shared_bytes:
         raise ValueError(f"config needs {needed} bytes of shared memory; this GPU has {limits.shared_bytes}")

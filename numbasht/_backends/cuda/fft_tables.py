@@ -77,10 +77,7 @@ def _padding(size: int, rows: int, chirped: bool) -> Padding:
         cells, per_group = cells + size // last, reciprocal(last)
     if not chirped and cells // first % 2 == 0 and first < size:
         cells, per_stride = cells + first, reciprocal(size // first)
-    return Padding(cells + (_ROW_OFFSET[0] - cells) % _ROW_OFFSET[1] * (rows > 1), per_group, per_stride)
-
-
-_ROW_OFFSET = [2, 4]
+    return Padding(cells + (2 - cells) % 4 * (rows > 1), per_group, per_stride)
 
 
 def _cells(shape: Shape) -> int:

@@ -81,8 +81,8 @@ def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
     if count := len(table.chirps):
         largest = int(field(table.chirps, "pitch").max())
         threads = min(backend.config.fft_threads, 32 * -(-largest // 512))
-        sizes = 0, count, 1, 1, threads, reciprocal(threads)
-        args = rings.RingFfts(backend.upload(table.chirps), tables, _NO_MODES, _NO_PIXELS, None, *sizes)
+        counts = 0, count, 1, 1, threads, reciprocal(threads)
+        args = rings.RingFfts(backend.upload(table.chirps), tables, _NO_MODES, _NO_PIXELS, None, *counts)
         backend.fill_tables([_bind(backend, rings.fill_chirp, args, count, largest)])
     pieces, sizes = backend.upload(table.pieces), cells_of(table.pieces)
     summed = field(table.pieces, "rows") * field(table.pieces, "bins") * (field(table.pieces, "parts") > 1)
@@ -106,7 +106,7 @@ def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
 
 
 def _bind(
-    backend: CudaBackend, task: Callable[..., None], args: rings.RingFfts, blocks: int, cells: int
+    backend: CudaBackend, task: Callable[..., int], args: rings.RingFfts, blocks: int, cells: int
 ) -> Launch:
     kernel, bounds = backend.kernel(rings.ring_ffts, task), Bounds(backend.config.fft_threads, 1)
     shared = backend.complex_bytes * cells * args.teams

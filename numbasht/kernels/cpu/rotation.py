@@ -20,9 +20,7 @@ from numbasht.kernels.rotation import (
 from numbasht.kernels.simd import load_vector, multiply_add, store_vector, times
 
 
-def quarter_turn(
-    lanes: int, registers: int, rescales: bool = False
-) -> Callable[[QuarterTurn, int, int], None]:
+def quarter_turn(lanes: int, registers: int, rescales: bool) -> Callable[[QuarterTurn, int, int], None]:
     rows = lanes * registers // 8  # five such vectors stay in registers
     state_size, seed = 4 * rows, 1.0 if rescales else SEED
 

@@ -1,8 +1,8 @@
 """A block's columns of degrees, and a thread's way to and from the caller's coefficients.
 
 A block owns the slots of one group for a few channels; or those of two groups, whose orders alternate in a
-caller's row of one degree. It walks along the degrees a tile at a time. Thread `columns * j + c` owns segment j
-of column c: 8 degrees, in the order of travel.
+caller's row of one degree. It walks along the degrees a tile at a time. Thread `columns * j + c` owns
+segment j of column c: 8 degrees, in the order of travel.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,6 @@ class Shape(NamedTuple):
     segments_log2: int
     paired: int  # 1 with two groups
     channel_sets: int
-    by_maps: int
 
 
 class Shared(NamedTuple):
@@ -79,8 +78,6 @@ def block_task(args: Walk) -> tuple[int, int]:
     """The first group and channel. The longest groups come first."""
     shape, groups = args.shape, args.sweeps.groups
     group, channel_set = divide(simt.block(), shape.channel_sets)
-    if shape.by_maps:
-        channel_set, group = divide(simt.block(), (groups.total + shape.paired) >> shape.paired)
     return group << shape.paired, channel_set << (shape.columns_log2 - shape.paired - groups.size_log2)
 
 
@@ -148,7 +145,7 @@ def _own_crossing(args: Walk) -> Complexes:
 
 @inline
 def _others_crossing(args: Walk) -> Complexes:
-    """The packed layout has a column's degrees side by side. So each of 8 lanes moves one degree for all 8."""
+    """The packed layout has a column's degrees side by side. So each of 8 lanes moves one for all 8."""
     return shared_array(args.shared.crossing + PITCH * (simt.thread() & ~7) + (simt.thread() & 7))
 
 

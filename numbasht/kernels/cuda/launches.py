@@ -30,8 +30,6 @@ class _Node(ctypes.Structure):
 class KernelLaunch:
     """A kernel with its arguments bound once. Calling it with a stream enqueues it."""
 
-    beside_previous = False  # whether it may run at once with the launch before it, and any beside that
-
     def __init__(
         self, kernel: Kernel, function: Any, args: Any, blocks: int, threads: int, shared: int
     ) -> None:
@@ -65,14 +63,11 @@ class Chain:
         must(direct("cuGraphCreate")(byref(graph), 0))
         self._handles = [Handle(self._context, graph, direct("cuGraphDestroy"))]
         before: list[c_void_p] = []
-        beside: list[c_void_p] = []
         for launch in self.launches:
-            if not launch.beside_previous:
-                before, beside = beside, []
             launch.arguments.read_parameters()
             node, after = c_void_p(), ((c_void_p * len(before))(*before), c_size_t(len(before)))
             must(direct("cuGraphAddKernelNode")(byref(node), graph, *after, launch.node))
-            beside.append(node)
+            before = [node]
             nodes.append((launch, node))
         must(direct("cuGraphInstantiateWithFlags")(byref(executable), graph, ctypes.c_uint64(0)))
         self._handles.append(Handle(self._context, executable, direct("cuGraphExecDestroy")))

@@ -356,7 +356,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
 
     @inline
     def write_totals(totals: Complexes, pending: Pending, columns: int) -> None:
-        """`columns` counts from the thread's first one to the end of the channels. Those beyond sum to zero."""
+        """`columns` counts from the thread's first to the end of the channels. Those beyond sum to 0."""
         for share in range(shares):
             if (share + 1) * warps <= ANALYSIS_STRETCHES or simt.thread() < 32 * (ANALYSIS_STRETCHES % warps):
                 left, right = (

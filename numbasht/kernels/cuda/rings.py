@@ -26,6 +26,7 @@ from numbasht.kernels.language import (
     inline,
     load,
     local_complexes,
+    one_over,
     store,
 )
 from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, line_at, rows_of
@@ -86,9 +87,9 @@ class Share(NamedTuple):
 
 @inline
 def _share(args: RingFfts, number: int, first_map: int, part: int) -> Share:
-    """It is read anew after the passes, which keeps it out of their registers."""
+    """It is read anew for each phase, which keeps it out of the others' registers."""
     thread, team = simt.opaque(simt.thread()), simt.opaque(args.team)
-    row, member = advance(args.pieces, PIECE_FIELDS * number), quotient(thread, args.per_team)
+    row, member = advance(args.pieces, word(PIECE_FIELDS * number)), quotient(thread, args.per_team)
     own, line = advance(row, LINE_FIELDS), line_at(row)
     sizes = word(own[0]), word(own[1]), word(own[2]), word(own[3]), word(own[4]), word(own[5])
     piece = Piece(*sizes, own[6], own[7], own[8], own[9], own[10], word(own[11]), word(own[12]))
@@ -300,9 +301,12 @@ def _task(enter: Callable[..., None], leave: Callable[..., None], name: str) -> 
     def run(args: RingFfts, number: int, first_map: int, part: int) -> int:
         share, origin = _share(args, number, first_map, part), 0
         if share.map_index < word(args.maps):
-            while origin < share.piece.bins:
+            while True:
                 enter(args, share, _own_rows(share.piece, share.member), origin)
+                share = _share(args, number, first_map, part)
                 origin = word(origin + share.piece.size)
+                if origin >= share.piece.bins:
+                    break
             _pad_with_zeros(share, _own_rows(share.piece, share.member))
         maps = min(word(args.teams), word(args.maps - first_map))
         _transform(args.tables, share.piece, part, word(maps * share.piece.rows))
@@ -336,7 +340,7 @@ def fill_chirp(args: RingFfts, number: int, first_map: int, part: int) -> int:
                 if at == lag:
                     store(chirps, lag, chirp)
             at += piece.size
-        store(work, cell(_padding(piece), index), scaled(total, 1.0 / cycle))
+        store(work, cell(_padding(piece), index), scaled(total, one_over(cycle)))
         index += share.team
     _transform(args.tables, piece, part, 1)
     share = _share(args, number, first_map, part)
@@ -355,18 +359,16 @@ def fill_chirp(args: RingFfts, number: int, first_map: int, part: int) -> int:
 
 def ring_ffts(run: Callable[..., int]) -> Callable[[RingFfts], None]:
     def kernel(args: RingFfts) -> None:
-        task, part = simt.block(), 0
-        group, number = divide(task, args.piece_count)
+        task, part = word(simt.block()), 0
         while True:
-            part = (
-                word(part + 1) if run(args, number, word(group * args.teams), part) != word(part + 1) else 0
-            )
-            if not part:
+            group, number = divide(task, simt.opaque(args.piece_count))
+            if word(group * args.teams) >= word(args.maps):
+                break
+            parts, part = run(args, word(number), word(group * args.teams), part), word(part + 1)
+            if part == parts:
                 if not args.capacity:  # there is a block for each task
                     break
-                group, number = divide(group * args.piece_count + number + simt.blocks(), args.piece_count)
-                if group * args.teams >= args.maps:
-                    break
+                task, part = word(task + simt.blocks()), 0
             simt.barrier()
 
     return kernel

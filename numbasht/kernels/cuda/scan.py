@@ -1,7 +1,8 @@
 """A serial chain of carries, split over the segments of a column by a scan in shared memory.
 
 A segment passes on its own carry plus its *gain* times the one that it receives, and such maps compose.
-Each thread posts its segment's. Then a lane takes a run of 4 segments of one chain, and shuffles join the runs.
+Each thread posts its segment's. Then a lane takes a run of 4 segments of one chain, and shuffles join
+the runs.
 """
 
 from collections.abc import Callable

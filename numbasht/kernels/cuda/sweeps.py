@@ -1,8 +1,8 @@
 """Packing and the sweeps, in one pass between a caller's coefficients and the amplitudes.
 
 A block walks along its `columns.py`: downwards, or upwards for the adjoint. In each sweep, a tile's first
-segment takes the carry from the previous tile, and the others start from none. A `scan.py` then finds their true
-carries, whose effect is linear, and is added. A batch with columns enough has one segment, and needs no scan.
+segment takes the carry from the previous tile, and the others start from none. A `scan.py` then finds their
+true carries, whose effect is linear, and is added. A large batch has one segment, and needs no scan.
 """
 
 from collections.abc import Callable
@@ -150,7 +150,7 @@ _sweep_neighbours, _sweep_alternate = _sweep(1, _rotate), _from_table(_rotate)
 @inline
 def _most_spin_sweeps(args: Walk) -> int:
     most = 0
-    if args.rotates and args.sweeps.groups.spins.largest:
+    if args.rotates:
         for index in range(1 << args.shape.columns_log2):
             simt.keep_rolled()
             most = max(most, abs(column_at(index).spin_sweeps))
@@ -209,7 +209,8 @@ def _clear_padding(args: Walk) -> None:
 _down, _up = between(-1), between(1)
 
 
-def sweeps(adjoint: bool) -> Callable[[Walk], None]:
+def sweeps(adjoint: bool, with_spin: bool) -> Callable[[Walk], None]:
+    """The spin sweeps take so many registers that a transform without them is compiled without them."""
     travel = 1 if adjoint else -1
     change_basis = _from_table(_to_degree if adjoint else _to_amplitude)
 
@@ -234,7 +235,7 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
             row = narrow(row + (simt.threads() >> spots_log2))
         if is_last:
             store(_table(args, last_slot, holder), e, factors)
-            if groups.spins.largest:
+            if with_spin:
                 root = _root_of_ratio(2.0 * float(l) + 1.0, 1.0)
                 store(_table(args, last_slot + 1, holder), e, complex(root, 0.0))
 
@@ -300,7 +301,8 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
             for chain in range(2 << args.sweeps.groups.size_log2):
                 store(shared_array(args.shared.saved), (chain << shape.columns_log2) + simt.thread(), 0j)
         simt.barrier()
-        base, most, values = column_at(0).base, _most_spin_sweeps(args), local_complexes(SEGMENT)
+        base, values = column_at(0).base, local_complexes(SEGMENT)
+        most = _most_spin_sweeps(args) if with_spin else 0
         first_group, travelled = narrow(block_task(args)[0]), 0
         if adjoint:
             clear_entries(args, base)
@@ -317,14 +319,14 @@ def sweeps(adjoint: bool) -> Callable[[Walk], None]:
                 if args.rotates:
                     change_basis(args, values, _last_slot(args), True)
                     sweep_orders(args, values)
-                if most:
+                if with_spin and most:
                     sweep_spin(args, values, l, most, travelled > 0)
                 write_entries(args, values, simt.opaque(l))
             else:
                 start_reading(args, values, l)
                 fill_table(args, first_group, start)
                 finish_reading(args, values, l)
-                if most:
+                if with_spin and most:
                     sweep_spin(args, values, l, most, travelled > 0)
                 if args.rotates:
                     sweep_orders(args, values)

@@ -173,7 +173,7 @@ def unrolled(function: Function) -> Function:
 
 
 def word(value: int) -> int:
-    """A value of 32 bits with a sign. Unlike `narrow`, the optimiser cannot widen it again. For any helper."""
+    """A value of 32 bits with a sign. Unlike `narrow`, the optimiser cannot widen it. For any helper."""
     if not -(2**31) <= value < 2**31:
         raise OverflowError(f"word({value})")
     return value
