@@ -82,8 +82,8 @@ def forward(
     >>> print(flmn.shape, (flmn[1, 0, 3].real / np.pi**2).round(12))
     (3, 4, 7) 8.0
     """
-    sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    kinds: dict[str, Any] = {"dtype": dtype, "precision": precision}
+    sizes: dict[str, Any] = {"L": L, "N": N, "nside": nside, "sampling": sampling, "L_lower": L_lower}
+    kinds = {"reality": reality, "dtype": dtype, "precision": precision}
     return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, **sizes | kinds), f)
 
 
@@ -120,8 +120,8 @@ def inverse(
     >>> print(f.shape, f[0, 0].round(12))
     (3, 48) 1.0
     """
-    sizes = {"L": L, "N": N, "nside": nside, "sampling": sampling, "reality": reality, "L_lower": L_lower}
-    kinds: dict[str, Any] = {"dtype": dtype, "precision": precision}
+    sizes: dict[str, Any] = {"L": L, "N": N, "nside": nside, "sampling": sampling, "L_lower": L_lower}
+    kinds = {"reality": reality, "dtype": dtype, "precision": precision}
     return dispatch(cached_call("wigner", method, direction=INVERSE, **sizes | kinds), flmn)
 
 
