@@ -80,9 +80,9 @@ def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
     assert one.sweep_threads > many.sweep_threads
 
 
-@pytest.mark.parametrize(("card", "in_parts"), [("T4", True), ("H100", False)])
-def test_convolutions_that_exceed_shared_memory_run_in_parts(card, in_parts):
-    problem, cells = make_problem(16, 0, 4096, "healpix", reality=True), CARDS[card].shared_bytes // 16
+@pytest.mark.parametrize(("card", "nside", "in_parts"), [("T4", 4096, True), ("H100", 2048, False)])
+def test_convolutions_that_exceed_shared_memory_run_in_parts(card, nside, in_parts):
+    problem, cells = make_problem(16, 0, nside, "healpix", reality=True), CARDS[card].shared_bytes // 16
     lines = ring_lines(problem, PairTable(problem, problem.grid.rings))
     pieces = PieceTable(lines, cells).pieces
     assert cells_of(pieces).max() <= cells

@@ -316,7 +316,7 @@ def _task(enter: Callable[..., None], leave: Callable[..., None], name: str) -> 
             origin = word(origin + share.piece.size)
         return share.piece.parts
 
-    run.__name__ = name
+    run.__name__ = run.__qualname__ = name  # by which it is cached, and pickled for a worker
     return inline(run)
 
 
