@@ -107,19 +107,6 @@ class Backend(ABC):
     def keep_for_graph(self, program: object) -> None:  # noqa: B027
         """If this turn is being captured, for as long as its graph lives."""
 
-    def pack(self, args: Sweeps, layout: packing.Layout, adjoint: bool, swept: bool) -> list[Launch]:
-        """Between the caller's layout and the groups' coefficients, and if `swept`, their amplitudes."""
-        box = (
-            args.groups.total * self.group_size,
-            -(-args.L // packing.RUN),
-            args.channels // args.groups.spins.signs,
-        )
-        copy = self.each(
-            packing.unpack if adjoint else packing.pack, packing.Packing(args, layout), box, slow=True
-        )
-        launches = [copy, self.sweeps(args, adjoint)] if swept else [copy]
-        return launches[::-1] if adjoint else launches
-
     @abstractmethod
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
         """Sole use of the workspace, for work on `stream`, after all the work of earlier holders."""
@@ -175,6 +162,10 @@ class Backend(ABC):
     @abstractmethod
     def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
         """About what `sweeps` and `line_ffts` add to the workspace."""
+
+    @abstractmethod
+    def pack(self, args: Sweeps, layout: packing.Layout, adjoint: bool, swept: bool) -> list[Launch]:
+        """Between the caller's layout and the groups' coefficients, and if `swept`, their amplitudes."""
 
     @abstractmethod
     def sweeps(self, args: Sweeps, adjoint: bool) -> Launch: ...

@@ -86,6 +86,7 @@ def everything(**own: Any) -> None:
     dispatch(Call(Harmonic(problem, FORWARD, banded=True), method), np.ones(problem.maps.shape))
     for sampling in "mw", "mwss":
         _both_ways(_L, sampling=sampling, **own)
+    _both_ways(_L, sampling="gl", mmax=1, **own)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **own)
     plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))

@@ -63,6 +63,7 @@ def bind_all(device, precision):
         for problem, changes in [
             (problem_of(16, 2, 8, "healpix", nest=True), {}),
             (problem_of(7, sampling="mw"), {}),
+            (problem_of(4, sampling="gl", mmax=1), {}),
             (problem_of(8, sampling="mwss"), {}),
             (problem_of(8, sampling="mwss"), {"dense_rings": 0}),
             (problem_of(4, grid=rings), {}),

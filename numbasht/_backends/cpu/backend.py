@@ -23,6 +23,7 @@ from numbasht._geometry.rings import Integers
 from numbasht._tables.pairs import Tiling
 from numbasht._tables.passes import fft_size
 from numbasht._tables.working_rings import Costs
+from numbasht.kernels import packing
 from numbasht.kernels.binding import Kernel, Memory, Parameter
 from numbasht.kernels.cpu import elements, legendre, pages, ring_change, rings, rotation, sweeps
 from numbasht.kernels.elements import Box, tiles_across
@@ -132,6 +133,18 @@ class CpuBackend(Backend):
     def scratch_bytes(self, groups: int, channels: int, spin: int, longest_line: int) -> int:
         size = fft_size(longest_line // 4 if longest_line % 4 == 0 else longest_line)
         return 8 * self.complex_bytes * size * _most_threads()
+
+    def pack(self, args: Sweeps, layout: packing.Layout, adjoint: bool, swept: bool) -> list[Launch]:
+        box = (
+            args.groups.total * self.group_size,
+            -(-args.L // packing.RUN),
+            args.channels // args.groups.spins.signs,
+        )
+        copy = self.each(
+            packing.unpack if adjoint else packing.pack, packing.Packing(args, layout), box, slow=True
+        )
+        launches = [copy, self.sweeps(args, adjoint)] if swept else [copy]
+        return launches[::-1] if adjoint else launches
 
     def sweeps(self, args: Sweeps, adjoint: bool) -> Launch:
         if args.L not in self._roots:

@@ -93,15 +93,20 @@ def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
     return threads if threads == 128 else min(threads, max(32, 1 << (L - 1).bit_length()))
 
 
-def _legendre_blocks(sizes: Sizes, tile_product: str, is_batch: bool) -> tuple[Blocks, Blocks]:
+def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_batch: bool) -> tuple[Blocks, Blocks]:
     """Larger tiles add to memory less often, but waste more at the ends of the rings."""
-    if sizes.single and is_batch and sizes.pairs <= 128:
-        warps = -(-sizes.pairs // 32)
-        return Blocks(32, 1, 12) if warps == 1 else Blocks(64, 2, 6), Blocks(32, warps, 12 // warps)
+    tile_product = tile_products(capability)[0]
     if sizes.single:
-        return Blocks(64, 2, 6), Blocks(48, 4, 3)
+        is_hopper = capability == (9, 0)  # the assemblers for other cards need more registers
+        resident_warps = 12 if is_hopper else 8
+        synthesis = Blocks(64, 2, resident_warps // 2)
+        if is_batch and sizes.pairs <= 128:
+            warps = -(-sizes.pairs // 32)
+            analysis = Blocks(32, warps, resident_warps // warps)
+            return analysis if warps == 1 else synthesis, analysis
+        return synthesis, Blocks(48 if is_hopper else 32, 4, resident_warps // 4)
     if tile_product == "shuffle":  # the most that fits in the registers
-        return Blocks(16, 4, 2), Blocks(8, 4, 2)
+        return Blocks(16, 4, 2), Blocks(4, 4, 2)
     return Blocks(32, 2, 6), Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
 
 
@@ -117,7 +122,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     crowding = column_sets / limits.multiprocessors
-    synthesis, analysis = _legendre_blocks(sizes, tile_product, crowding >= 8)
+    synthesis, analysis = _legendre_blocks(sizes, limits.capability, crowding >= 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     return CudaConfig(
         tile_product=tile_product,

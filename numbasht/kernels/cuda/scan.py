@@ -47,15 +47,20 @@ def shuffled(value: complex, lane: int) -> complex:
 
 def exchange(chains: int) -> Callable[..., None]:
     @inline
-    def scan(links: Complexes, runs_log2: int, saved: Complexes) -> None:
+    def read_run(links: Complexes, carries: Complexes, gains: Reals) -> int:
         quarter, plane = simt.threads() >> 2, _plane(simt.threads())
         index = simt.opaque(simt.thread()) & (chains * quarter - 1)  # spare lanes repeat the work of others
         own = advance(links, _padded(index))
         own_gains = advance(links, _padded(2 * quarter + (index & (quarter - 1))))
-        carries, gains = local_complexes(RUN), local_reals(RUN)
         for i in range(RUN):
             both = load(own_gains, narrow(i * plane))
             carries[i], gains[i] = load(own, narrow(i * plane)), both.imag if index >= quarter else both.real
+        return index
+
+    @inline
+    def scan(links: Complexes, runs_log2: int, saved: Complexes) -> None:
+        carries, gains = local_complexes(RUN), local_reals(RUN)
+        index = read_run(links, carries, gains)
         carry, gain = carries[0], gains[0]
         for i in range(1, RUN):
             carry, gain = carries[i] + scaled(carry, gains[i]), gain * gains[i]
@@ -72,8 +77,12 @@ def exchange(chains: int) -> Callable[..., None]:
             store(saved, narrow(index) >> runs_log2, carry)
         carry = shuffled(carry, (simt.thread() - 1) & 31)
         carry = carry if run else 0j
+        if chains == 1:  # a spin sweep leaves too few registers to hold the run through the shuffles
+            if simt.thread() != index:
+                return
+            read_run(links, carries, gains)
         for i in range(RUN):
-            store(own, narrow(i * plane), carry)
+            store(advance(links, _padded(index)), narrow(i * _plane(simt.threads())), carry)
             carry = carries[i] + scaled(carry, gains[i])
 
     @inline

@@ -250,11 +250,13 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[Walk], None]:
             done = narrow(done + 1)
 
     @inline
-    def lower_root(n: float, mu: float, sign: float) -> float:
+    def lower_root(degree: int, mu: float, sign: float) -> float:
+        n = float(narrow(degree))
         return sign * _root_of_ratio(n * (n - mu), 1.0) if n > mu else 0.0
 
     @inline
-    def upper_root(n: float, mu: float) -> float:
+    def upper_root(degree: int, mu: float) -> float:
+        n = float(narrow(degree))
         return _root_of_ratio(1.0, (n + 1.0) * (n + 1.0 + mu))
 
     @inline
@@ -265,11 +267,11 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[Walk], None]:
         """
         shape, column = args.shape, column_at(own_column(args.shape))
         count, sign = narrow(abs(column.spin_sweeps)), -1.0 if column.spin_sweeps < 0 else 1.0
-        l, mu, k = float(first), float(column.scalar_order), 0 if adjoint else narrow(most - 1)
+        mu, k = float(column.scalar_order), 0 if adjoint else narrow(most - 1)
         lower, upper, turns = local_reals(SEGMENT), local_reals(SEGMENT), local_complexes(SEGMENT)
         for e in range(1, SEGMENT):  # as the sweep before the first would have left them
-            lower[e - 1] = lower_root(l + travel * e - float(k), mu, sign)
-            upper[e] = upper_root(l + travel * (e - 1) + float(k), mu)
+            lower[e - 1] = lower_root(first + travel * e - k, mu, sign)
+            upper[e] = upper_root(first + travel * (e - 1) + k, mu)
         saved = advance(
             args.sweeps.carries, (simt.block() * args.sweeps.groups.spins.largest) << shape.columns_log2
         )
@@ -283,8 +285,8 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[Walk], None]:
             k = narrow(most - 1 - left if adjoint else left)
             for e in range(1, SEGMENT):
                 lower[SEGMENT - e], upper[e - 1] = lower[SEGMENT - 1 - e], upper[e]
-            lower[0] = lower_root(l - float(k), mu, sign)
-            upper[SEGMENT - 1] = upper_root(l + travel * (SEGMENT - 1) + float(k), mu)
+            lower[0] = lower_root(first - k, mu, sign)
+            upper[SEGMENT - 1] = upper_root(first + travel * (SEGMENT - 1) + k, mu)
             width, roots = (
                 _root_of_ratio(mu + 2.0 * float(k) + 1.0, 1.0),
                 _own_table(args, _last_slot(args) + 1),
