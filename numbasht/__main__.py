@@ -84,7 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--device", type=int)
     tune.set_defaults(run=_tune)
     for each in ahead, tune:
-        each.add_argument("--precision", choices=PRECISIONS, default="double", help="default: double")
+        each.add_argument(
+            "--precision", choices=PRECISIONS.values(), default="double", help="default: double"
+        )
     return parser
 
 

@@ -61,8 +61,8 @@ def in_precision(array: Array, single: bool) -> Array:
     """Double precision is the best that JAX is configured for. A complex array stays complex."""
     xp = namespace(array)
     if _belongs_to("torch", array):
-        kinds = (xp.float32, xp.complex64) if single else (xp.float64, xp.complex128)
-        return array.to(kinds[array.is_complex()])
+        real, complex_ = (xp.float32, xp.complex64) if single else (xp.float64, xp.complex128)
+        return array.to(complex_ if array.is_complex() else real)
     kinds = (np.float32, np.complex64) if single else (float, complex)
     with device_of(array):
         return array.astype(kinds[array.dtype.kind == "c"], copy=False)

@@ -16,7 +16,8 @@ from numbasht._geometry.points import Scattered
 from numbasht._geometry.ring_weights import EXACT_DEGREES
 from numbasht._geometry.samplings import SAMPLINGS, arguments_of, described, grid_shape, make_grid
 
-_LAYOUTS, PRECISIONS = ("2d", "packed"), ("double", "single")
+_LAYOUTS = "2d", "packed"
+PRECISIONS = {False: "double", True: "single"}  # older `torch.compile`s cannot index a tuple with a bool
 _LATLON_ADVICE = ". For a latitude-longitude array, pass sampling=numbasht.grids.latlon(lat, lon)"
 _DTYPES = tuple(map(np.dtype, "dfDF"))
 
@@ -148,7 +149,7 @@ class Problem:
 
 
 def in_single(precision: Any) -> bool:
-    return choice("precision", precision, PRECISIONS) == "single"
+    return choice("precision", precision, tuple(PRECISIONS.values())) == "single"
 
 
 def make_problem(

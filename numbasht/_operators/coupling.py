@@ -80,11 +80,11 @@ class Coupling(Operator):
 
     @property
     def source(self) -> Space:
-        return self._spaces[self.backwards]
+        return self._spaces[int(self.backwards)]
 
     @property
     def target(self) -> Space:
-        return self._spaces[not self.backwards]
+        return self._spaces[1 - self.backwards]
 
     @property
     def transposed(self) -> Coupling:

@@ -129,7 +129,7 @@ def scalar_and_spin(
             return join([first, zeros((*first.shape[:-2], 2, first.shape[-1]), first)])
         return join([first, step(setting, direction, others, spin, windows[1])])
     size, kinds = (setting.triangle.size, "DF") if direction.analyses else (12 * setting.nside**2, "df")
-    result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kinds[setting.single]), absent)
+    result = new_fields(scalar, (*scalar.shape[:-2], 3, size), np.dtype(kinds[int(setting.single)]), absent)
     first, rest = result[..., :1, :], result[..., 1:, :]
     # In analysis the shorter transform comes last, since no copy is left to hide it.
     if direction.analyses and not absent:

@@ -17,7 +17,6 @@ from numbasht.torch._named_grids import RULES, named_grid
 
 _ARGUMENTS = "nlat", "nlon", "lmax", "mmax", "grid", "norm", "csphase"
 _DERIVED = "_rings", "_direction", "_orders", "_square", "_source"
-_DTYPES = (torch.complex64, torch.complex128), (torch.float32, torch.float64)  # [analyses][is double]
 # Unlike FORWARD it takes UNSEEN for a number, so its gradient needs no input.
 _WEIGHTED_SUM = FORWARD_ADJOINT.transposed
 
@@ -95,7 +94,8 @@ class Layer(torch.nn.Module):
         if self._analyses and x.is_complex():
             raise TypeError(f"x must hold real maps; got dtype {x.dtype}")
         is_double = x.dtype in (torch.float64, torch.complex128)
-        dtype = _DTYPES[self._analyses][is_double]
+        real, complex_ = (torch.float64, torch.complex128) if is_double else (torch.float32, torch.complex64)
+        dtype = real if self._analyses else complex_
         return _transform(
             x if x.dtype == dtype else x.to(dtype), "auto", self._rings, False,
             direction=self._direction, L=self.lmax, spin=self._spin, layout="packed", mmax=self._orders - 1,

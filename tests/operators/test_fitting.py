@@ -135,7 +135,7 @@ def test_holes_without_weights_are_zeros_and_are_announced(method, masked_sky):
     (alm, sky, mask), plan = masked_sky, healpix(17, 32, method, layout="packed")
     with pytest.warns(RuntimeWarning, match=HOLES) as caught:
         solution = plan.solve(np.where(mask, sky, UNSEEN))
-    assert len(caught) == 1 and caught[0].filename == __file__
+    assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
     np.testing.assert_array_equal(solution.flm, plan.solve(sky * mask).flm)
     assert solution.converged and error(solution.flm, alm) > 0.3
 

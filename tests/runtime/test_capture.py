@@ -40,7 +40,7 @@ def capturing(library, stream, array):
                 yield graph
             graph.launch = lambda: own.launch(handle)
         elif isinstance(library, CuPy):
-            stream.begin_capture(library.xp.cuda.runtime.streamCaptureModeGlobal)
+            stream.begin_capture()  # relaxed, or CuPy itself could not allocate
             try:
                 yield graph
             finally:

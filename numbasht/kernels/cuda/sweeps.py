@@ -251,12 +251,12 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[Walk], None]:
 
     @inline
     def lower_root(degree: int, mu: float, sign: float) -> float:
-        n = float(narrow(degree))
+        n = float(narrow(max(degree, 0)))
         return sign * _root_of_ratio(n * (n - mu), 1.0) if n > mu else 0.0
 
     @inline
     def upper_root(degree: int, mu: float) -> float:
-        n = float(narrow(degree))
+        n = float(narrow(max(degree, 0)))
         return _root_of_ratio(1.0, (n + 1.0) * (n + 1.0 + mu))
 
     @inline
