@@ -4,12 +4,14 @@
     python benchmarks/compare.py cpu
 
 Times are medians of warm public calls, in ms, inverse / forward. A stage's ceiling is the time that its
-useful work would take at this machine's rate of matrix products (the Legendre product) or copies (the rest).
+useful work would take at this machine's best rate of matrix products (the Legendre product) or copies (the
+rest). Shares are given in double precision.
 """
 
 from __future__ import annotations
 
 import argparse
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -21,56 +23,66 @@ from suite.cases import CPU_CASES, GPU_CASES, Case, array_module, median_seconds
 
 import numbasht
 from numbasht import _threads
-from numbasht._backends.cuda import pool
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.timing import launch_times
 
-STAGES = {"pack": "packing", "sweeps": "sweeps", "legendre": "Legendre", "ring_ffts": "ring FFTs"}
+STAGES = {
+    "pack": "packing and sweeps",
+    "sweeps": "packing and sweeps",
+    "clear_orders": "packing and sweeps",
+    "legendre": "Legendre",
+    "change_rings": "change of rings",
+    "ring_ffts": "ring FFTs",
+}
 
 
-def ceilings(backend: str) -> tuple[float, float]:
-    """Floating-point operations, and bytes read plus written, in a second."""
-    xp, size = array_module(backend), 8192 if backend == "cuda" else 2048
-    matrix = xp.random.default_rng(0).standard_normal((size, size))
-    source, target = xp.ones((64, 1 << 19)), xp.ones((64, 1 << 19))
-
-    def copy() -> None:
-        if backend == "cuda":
-            xp.copyto(target, source)
-        else:
-            pool.share(
-                lambda rows: [np.copyto(target[i], source[i]) for i in rows],
-                range(64),
-                _threads.num_threads(),
-            )
-
-    product = median_seconds(synchronised(lambda: matrix @ matrix, backend), 0)
-    return 2 * size**3 / product, 2 * source.nbytes / median_seconds(synchronised(copy, backend), 0.1)
+def best_seconds(call: Callable[[], Any], backend: str) -> float:
+    return min(timeit.repeat(synchronised(call, backend), number=1, repeat=7))
 
 
-def stage_lines(case: Case, backend: str, flops: float, bandwidth: float) -> list[str]:
+def flop_rate(backend: str) -> float:
+    size = 8192 if backend == "cuda" else 3072
+    matrix = array_module(backend).random.default_rng(0).standard_normal((size, size))
+    return 2 * size**3 / best_seconds(lambda: matrix @ matrix, backend)
+
+
+def copy_seconds(nbytes: float, backend: str) -> float:
+    """To move that many, read plus written. A CPU thread copies its share alone, from any cache that holds it."""
+    xp, share = array_module(backend), 1 << 30 if backend == "cuda" else nbytes / _threads.num_threads()
+    source, target = xp.ones((2, int(share) // 16))
+    seconds = best_seconds(lambda: xp.copyto(target, source), backend)
+    return seconds * nbytes / share if backend == "cuda" else seconds
+
+
+def stage_lines(case: Case, backend: str, flops: float) -> list[str]:
     plan = numbasht.Plan(**case.arguments, method=backend, batch=case.batch)
     sphere, lines = plan._tables, []
     problem, channels = sphere.problem, case.batch * sphere.problem.signs
-    count, sines = case.L * (case.L + 1) / 2 * channels, problem.grid.rings.sin.sum()
-    modes = 16 * sines * case.L * channels  # only m < L sin θ counts, here and in the product
+    count = case.L * (case.L + 1) / 2 * channels
     for name, direction in ("inverse", INVERSE), ("forward", FORWARD):
-        written = 16 * problem.coefficients.size * case.batch if name == "forward" else 16 * count
-        floors = {
-            "packing": (16 * count + written) / bandwidth,
-            "sweeps": 32 * count / bandwidth,
-            "Legendre": 2 * sines * count / flops,
-            "ring FFTs": (modes + 8 * problem.maps.parts * case.batch) / bandwidth,
+        (route,) = sphere.routes(name == "forward", False)
+        # Only m < L sin θ counts.
+        own, working = (rings.table.sin.sum() for rings in (route.pixels, route.legendre))
+        written = problem.coefficients.size * case.batch if name == "forward" else count
+        moved = {
+            "packing and sweeps": 16 * (count + written),
+            "change of rings": 16 * (own + working) * case.L * channels,
+            "ring FFTs": 16 * own * case.L * channels + 8 * problem.maps.parts * case.batch,
         }
+        floors = {stage: copy_seconds(nbytes, backend) for stage, nbytes in moved.items()}
+        floors["Legendre"] = 2 * working * count / flops
         seconds: Counter[str] = Counter()
         resampling = False
         for step, time in launch_times(Harmonic(problem, direction), sphere, case.batch):
             stage = next((label for word, label in STAGES.items() if word in step), None)
             resampling = stage is None or (resampling and stage == "ring FFTs")
             seconds["resampling in θ" if resampling else stage] += time
-        shares = {stage: f" ({floor / seconds[stage]:.0%})" for stage, floor in floors.items()}
-        parts = (f"{stage} {1e3 * time:.3f}{shares.get(stage, '')}" for stage, time in seconds.items())
+        parts = (
+            f"{stage} {1e3 * time:.3f}"
+            + (f" ({floors[stage] / time:.0%})" if stage in floors and not case.single else "")
+            for stage, time in seconds.items()
+        )
         lines.append(f"    {name}: {', '.join(parts)}")
     return [*lines, f"    the plan holds {plan.nbytes / 1e9:.2f} GB"]
 
@@ -98,9 +110,11 @@ def main() -> None:
         array_module(options.backend)
     except NotImplementedError as error:
         parser.exit(1, f"{error}\n")
-    flops, bandwidth = ceilings(options.backend)
+    flops, bandwidth = flop_rate(options.backend), (1 << 30) / copy_seconds(1 << 30, options.backend)
     print(f"Hardware: {hardware.description()}")
-    print(f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a matrix product, {bandwidth / 1e9:.0f} GB/s in a copy")
+    print(
+        f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a matrix product, {bandwidth / 1e9:.0f} GB/s in a large copy"
+    )
     for number, case in enumerate(GPU_CASES if options.backend == "cuda" else CPU_CASES, 1):
         if options.cases and number not in options.cases:
             continue
@@ -109,7 +123,7 @@ def main() -> None:
         results = timings(libraries, case, options.rounds)
         del libraries
         numbasht.clear_cache()
-        stages = [] if case.iter or case.on_host else stage_lines(case, options.backend, flops, bandwidth)
+        stages = [] if case.iter or case.on_host else stage_lines(case, options.backend, flops)
         print(f"{number}. {case}: {'; '.join(results)}", *stages, sep="\n", flush=True)
 
 

@@ -1,6 +1,6 @@
-"""Plot the time of a HEALPix round trip against nside, and the CPU's speed against its threads.
+"""Plot a round trip's time over L³ for each sampling, and the CPU's time against its threads.
 
-python benchmarks/scaling.py docs/scaling.png
+python benchmarks/scaling.py cuda docs/scaling.png
 """
 
 from __future__ import annotations
@@ -11,58 +11,71 @@ from pathlib import Path
 from typing import Any
 
 import hardware
-from matplotlib.figure import Figure
 from suite import peers
 from suite.cases import Case, median_seconds
 
 import numbasht
 from numbasht._threads import num_threads
 
-THREADED = Case(2048, 1024)
-STYLES = {"numbasht, GPU": "C0o-", "numbasht, CPU": "C1s-", "ducc0": "C7^--"}
+SAMPLINGS = "healpix", "gl", "dh", "mw", "mwss"
+THREADED = Case(2048, 1024, packed=True)
+Curves = dict[str, list[tuple[int, float]]]
 
 
-def milliseconds(calls: dict[str, Callable[[], Any]]) -> float:
-    return 1e3 * sum(median_seconds(call, 0.05, fewest=3) for call in calls.values())
+def seconds(calls: dict[str, Callable[[], Any]]) -> float:
+    return sum(median_seconds(call, 0.02, fewest=3) for call in calls.values())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("picture", type=Path)
-    picture = parser.parse_args().picture
-    libraries = {"numbasht, CPU": lambda case: case.calls("cpu")}
+def by_size(backend: str) -> Curves:
+    """In half octaves, so that most lengths of ring are awkward ones."""
+    curves: Curves = {sampling: [] for sampling in SAMPLINGS}
+    for sampling, curve in curves.items():
+        for step in range(15 if backend == "cuda" else 11):
+            L = 2 * round(32 * 2 ** (step / 2))
+            case = Case(L, L // 2 if sampling == "healpix" else None, sampling, packed=True)
+            curve.append((L, seconds(case.calls(backend))))
+    return curves
+
+
+def by_threads() -> Curves:
+    libraries = {"numbasht": lambda case: case.calls("cpu")}
     if "ducc0" in peers.installed():
         libraries["ducc0"] = peers.ducc0
-    figure, most = Figure(figsize=(10, 4), layout="constrained"), num_threads()
-    by_size, by_threads = figure.subplots(1, 2)
-    figure.suptitle(hardware.description(), fontsize="medium")
-    on_gpu = {"numbasht, GPU": lambda case: case.calls("cuda")} if hardware.gpu_name() else {}
-    for name, calls in (on_gpu | libraries).items():
-        nsides = [2**power for power in range(5, 14 if name in on_gpu else 12)]
-        times = [milliseconds(calls(Case(2 * nside, nside))) for nside in nsides]
-        numbasht.clear_cache()
-        by_size.loglog(nsides, times, STYLES[name], label=name)
-        print(name, "by nside:", *(f"{nside}: {time:.4g}" for nside, time in zip(nsides, times, strict=True)))
-    counts = [2**power for power in range(most.bit_length())]
-    for name, calls in libraries.items():
-        times = []
-        for count in counts:
-            numbasht.set_num_threads(count)
-            times.append(milliseconds(calls(THREADED)))
-        by_threads.loglog(counts, times, STYLES[name], label=name)
-        print(
-            name, "by threads:", *(f"{count}: {time:.4g}" for count, time in zip(counts, times, strict=True))
-        )
-    for axes, label, ticks in (
-        (by_size, "nside (L = 2 nside)", by_size.lines[0].get_xdata()),
-        (by_threads, f"threads ({THREADED})", counts),
-    ):
-        axes.set(xlabel=label, ylabel="inverse + forward, ms")
+    curves: Curves = {name: [] for name in libraries}
+    for power in range(num_threads().bit_length()):
+        numbasht.set_num_threads(2**power)
+        for name, calls in libraries.items():
+            curves[name].append((2**power, seconds(calls(THREADED))))
+    return curves
+
+
+def draw(sizes: Curves, threads: Curves, backend: str, title: str, picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title, fontsize="medium")
+    left, right = figure.subplots(1, 2)
+    for name, curve in sizes.items():
+        left.loglog(*zip(*((L, 1e12 * time / L**3) for L, time in curve), strict=True), ".-", label=name)
+    for name, curve in threads.items():
+        right.loglog(*zip(*((count, 1e3 * time) for count, time in curve), strict=True), "o-", label=name)
+    place = "GPU" if backend == "cuda" else "CPU"
+    left.set(xlabel=f"L, on the {place} (nside = L / 2)", ylabel="inverse + forward, ps / L³")
+    right.set(xlabel=f"threads of the CPU ({THREADED})", ylabel="inverse + forward, ms")
+    for axes, ticks in (left, left.lines[0].get_xdata()[::2]), (right, right.lines[0].get_xdata()):
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(picture, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("backend", choices=["cuda", "cpu"])
+    parser.add_argument("picture", type=Path)
+    options = parser.parse_args()
+    draw(by_size(options.backend), by_threads(), options.backend, hardware.description(), options.picture)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def median_seconds(call: Callable[[], Any], budget: float = 0.25, fewest: int = 
 
 @dataclass(frozen=True)
 class Case:
-    """Maps are real unless they have spin. A `packed` case uses a Plan, and the others the functions."""
+    """Maps are real unless they have spin. A `packed` case uses a Plan, with `out=` unless it is `on_host`."""
 
     L: int
     nside: int | None = None
@@ -76,11 +76,12 @@ class Case:
         grid = f"nside {self.nside}" if self.nside else self.sampling.upper()
         notes = {
             f"{self.batch} maps": self.batch > 1,
-            "float32": self.single,
-            "{} × {}".format(*self.shape) if self.shape else grid: True,
+            "single precision": self.single,
+            "{} {} × {}".format(grid, *self.shape) if self.shape else grid: True,
             f"L {self.L}": True,
             f"spin {self.spin}": self.spin,
             f"iter {self.iter}": self.iter,
+            "packed": self.packed,
             "NumPy in and out": self.on_host,
         }
         return ", ".join(note for note, wanted in notes.items() if wanted)
@@ -89,7 +90,9 @@ class Case:
     def arguments(self) -> dict[str, Any]:
         common = {"L": self.L, "spin": self.spin, "nside": self.nside, "sampling": self.sampling}
         layout = {"layout": "packed", "shape": self.shape} if self.packed else {}
-        return common | {"reality": self.spin == 0} | layout
+        return (
+            common | {"reality": self.spin == 0, "precision": "single" if self.single else "double"} | layout
+        )
 
     def coefficients(self, xp: Any = np) -> Any:
         """Unit Gaussians in every entry, the ignored ones too."""
@@ -112,22 +115,38 @@ class Case:
             inverse, forward = partial(numbasht.inverse, **options), partial(numbasht.forward, **options)
         flm = self.coefficients(np if self.on_host else xp)
         calls = {"inverse": partial(inverse, flm), "forward": partial(forward, inverse(flm), iter=self.iter)}
+        if self.packed and not self.on_host:
+            calls = {name: partial(call, out=call()) for name, call in calls.items()}
         return {name: synchronised(call, backend) for name, call in calls.items()}
+
+
+def gauss(L: int, **options: Any) -> Case:
+    return Case(L, sampling="gl", shape=(L, 2 * L), packed=True, **options)
 
 
 GPU_CASES = [
     Case(4096, 2048),
-    Case(4096, 2048, spin=2),
-    Case(4096, 2048, iter=3),
-    Case(6144, 2048),
-    Case(8192, 4096),
-    Case(1024, 512),
-    Case(128, 64),
-    Case(128, 64, iter=3),
-    Case(512, 256, batch=64),
-    Case(2048, sampling="mw"),
-    Case(256, sampling="mw"),
-    Case(720, sampling="cc", shape=(721, 1440), batch=64, packed=True, single=True),
-    Case(4096, 2048, packed=True, on_host=True),
+    Case(4096, 2048, packed=True),
+    Case(4096, 2048, spin=2, packed=True),
+    Case(4096, 2048, spin=100, packed=True),
+    Case(4096, 2048, iter=3, packed=True),
+    Case(6144, 2048, packed=True),
+    Case(8192, 4096, packed=True),
+    Case(1024, 512, packed=True),
+    Case(128, 64, packed=True),
+    Case(128, 64, iter=3, packed=True),
+    Case(512, 256, batch=64, packed=True),
+    *(gauss(L) for L in (8192, 4096, 2048, 1024, 256)),
+    gauss(720, batch=64),
+    *(Case(L, sampling="mw", packed=True) for L in (4096, 2048, 256)),
+    Case(720, sampling="cc", shape=(721, 1440), batch=64, packed=True),
+    Case(4096, 2048, packed=True, single=True),
+    gauss(4096, single=True),
+    gauss(720, batch=64, single=True),
 ]
-CPU_CASES = [Case(2 * nside, nside, spin=spin) for nside in (512, 1024) for spin in (0, 2)] + [Case(128, 64)]
+CPU_CASES = [
+    *(Case(2 * nside, nside, spin=spin, packed=True) for nside in (512, 1024) for spin in (0, 2)),
+    Case(128, 64, packed=True),
+    Case(1024, 512, packed=True, single=True),
+    *(gauss(L, spin=spin) for L, spin in ((400, 30), (512, 200), (512, 500))),
+]

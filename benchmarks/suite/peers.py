@@ -18,7 +18,7 @@ Calls = dict[str, Callable[[], Any]]
 
 
 def _packed(case: Case) -> Any:
-    return np.atleast_2d(replace(case, packed=True, batch=1, single=False).coefficients())
+    return np.atleast_2d(replace(case, packed=True, batch=1).coefficients())
 
 
 def _for_each_map(case: Case, calls: Calls) -> Calls:
@@ -50,7 +50,7 @@ def healpy(case: Case) -> Calls | None:
 
     if not case.nside or (case.spin and case.iter):
         return None
-    alm, lmax = _packed(case), case.L - 1
+    alm, lmax = _packed(case).astype(complex), case.L - 1
     maps = np.random.default_rng(0).standard_normal((len(alm), 12 * case.nside**2))
     if case.spin:
         inverse = partial(healpy.alm2map_spin, list(alm), case.nside, case.spin, lmax)
@@ -63,14 +63,17 @@ def healpy(case: Case) -> Calls | None:
 
 def s2fft(case: Case) -> Calls | None:
     """On JAX's default device. It compiles for each size, a minute at nside 256, so those are left out."""
-    if case.packed or case.batch > 1 or (case.nside or 0) > 64 or case.L > 256:
+    if case.shape or case.single or case.batch > 1 or (case.nside or 0) > 64 or case.L > 256:
         return None
     import jax
 
     jax.config.update("jax_enable_x64", True)
     import s2fft
 
-    options = case.arguments | {"method": "jax"}
+    case = replace(case, packed=False)
+    options = {name: value for name, value in case.arguments.items() if name != "precision"} | {
+        "method": "jax"
+    }
     flm = jax.numpy.asarray(case.coefficients())
     f = s2fft.inverse(flm, **options)
     return {
