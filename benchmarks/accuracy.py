@@ -122,6 +122,26 @@ def polar_rings(rng: np.random.Generator, nside: int, spin: int) -> Row:
     return [nside, L - 1, spin, *(float(error(cap[0] + 1j * cap[1] if spin else cap, exact)) for cap in caps)]
 
 
+def single_precision(rng: np.random.Generator, L: int, sampling: str, spin: int) -> Row:
+    options = {"nside": L // 2 if sampling == "healpix" else None, "sampling": sampling, "layout": "packed"}
+    alm = random_alm(rng, L, spin).astype(np.complex64)
+    double = numbasht.Plan(L, spin, **options, dtype=np.float64)
+    maps = double.inverse(alm)
+    rounded, starts = maps.astype(np.float32), double._problem.grid.starts
+    analysed = double.forward(rounded)
+
+    def by_ring(values: Any) -> Any:
+        return np.add.reduceat((values.reshape(2 if spin else 1, -1) ** 2).sum(0), starts)
+
+    errors = []
+    for method in BACKENDS:
+        plan = numbasht.Plan(L, spin, **options, method=method, precision="single")
+        found = plan.inverse(alm)
+        worst = np.sqrt(by_ring(found - maps) / by_ring(maps)).max()
+        errors.append((error(found, maps), worst, error(plan.forward(rounded), analysed)))
+    return [L, sampling, spin, *(" / ".join(f"{e:.1e}" for e in each) for each in zip(*errors, strict=True))]
+
+
 def convergence(rng: np.random.Generator, nside: int, plot: Path) -> Iterator[Row]:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -154,7 +174,8 @@ PAGE = """\
 `{command}` writes this page and its plot, so edit that script to change them.
 Hardware: {hardware}. References: healpy {healpy} and ducc0 {ducc0}.
 
-Each figure is a relative error in the L2 norm, in float64, with unit Gaussians in every coefficient or pixel.
+Each figure is a relative error in the L2 norm, with unit Gaussians in every coefficient or pixel.
+All but the last section are in double precision.
 
 ## HEALPix against healpy
 
@@ -199,6 +220,12 @@ Synthesis on the 8 northernmost HEALPix rings, where the Legendre recurrence los
 `numpy.longdouble` ({bits} bits of mantissa).
 
 {polar_rings}
+
+## Single precision
+
+[`precision="single"`](precision.md) against double precision, on the same float32 input. Each cell is {backends}.
+
+{single_precision}
 """
 
 
@@ -211,6 +238,7 @@ def main() -> None:
     rng, quick, nside = np.random.default_rng(0), options.quick, 64
     cases = SMALL_CASES if quick else SMALL_CASES + LARGE_CASES
     sizes = itertools.product((64, 256) if quick else (64, 256, 1024, 2048), (0, 2, 20))
+    single_cases = itertools.product((256,) if quick else (256, 1024, 4096), ("healpix", "gl"), (0, 2))
     page = PAGE.format(
         command="python benchmarks/accuracy.py" + " --quick" * quick,
         hardware=hardware.description(),
@@ -218,6 +246,7 @@ def main() -> None:
         ducc0=ducc0.__version__,
         nside=nside,
         libraries=" / ".join([*(f"numbasht on the {name}" for name in BACKENDS.values()), "ducc0"]),
+        backends=" / ".join(f"the {name}" for name in BACKENDS.values()),
         bits=np.finfo(np.longdouble).nmant + 1,
         against_healpy=table(
             ["nside", "lmax", "Spin", "Backend", "Synthesis", *(f"Analysis, iter {k}" for k in ITERATIONS)],
@@ -234,6 +263,10 @@ def main() -> None:
         polar_rings=table(
             ["nside", "lmax", "Spin", *BACKENDS.values(), "ducc0"],
             (polar_rings(rng, 512 if quick else 2048, spin) for spin in (0, 2)),
+        ),
+        single_precision=table(
+            ["L", "Sampling", "Spin", "Synthesis", "Its worst ring", "Analysis"],
+            (single_precision(rng, *case) for case in single_cases),
         ),
     )
     (options.output / "accuracy.md").write_text(page, encoding="utf-8")

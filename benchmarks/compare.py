@@ -48,7 +48,7 @@ def flop_rate(backend: str) -> float:
 
 
 def copy_seconds(nbytes: float, backend: str) -> float:
-    """To move that many, read plus written. A CPU thread copies its share alone, from any cache that holds it."""
+    """To move that many, read plus written. A CPU thread copies its share alone, through its caches."""
     xp, share = array_module(backend), 1 << 30 if backend == "cuda" else nbytes / _threads.num_threads()
     source, target = xp.ones((2, int(share) // 16))
     seconds = best_seconds(lambda: xp.copyto(target, source), backend)
@@ -112,9 +112,7 @@ def main() -> None:
         parser.exit(1, f"{error}\n")
     flops, bandwidth = flop_rate(options.backend), (1 << 30) / copy_seconds(1 << 30, options.backend)
     print(f"Hardware: {hardware.description()}")
-    print(
-        f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a matrix product, {bandwidth / 1e9:.0f} GB/s in a large copy"
-    )
+    print(f"Ceilings: {flops / 1e12:.3g} TFLOP/s in a matrix product, {bandwidth / 1e9:.0f} GB/s in a copy")
     for number, case in enumerate(GPU_CASES if options.backend == "cuda" else CPU_CASES, 1):
         if options.cases and number not in options.cases:
             continue

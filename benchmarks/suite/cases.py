@@ -59,7 +59,7 @@ def median_seconds(call: Callable[[], Any], budget: float = 0.25, fewest: int = 
 
 @dataclass(frozen=True)
 class Case:
-    """Maps are real unless they have spin. A `packed` case uses a Plan, with `out=` unless it is `on_host`."""
+    """Maps are real unless they have spin. A `packed` case uses a Plan, with `out=` unless `on_host`."""
 
     L: int
     nside: int | None = None
