@@ -19,6 +19,7 @@ CONTENTS = {
         "conventions",
         "grids",
         "recipes",
+        "precision",
         "s2fft",
         "healpy",
         "ducc0",
