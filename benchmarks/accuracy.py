@@ -127,13 +127,11 @@ def single_precision(rng: np.random.Generator, L: int, sampling: str, spin: int)
     alm = random_alm(rng, L, spin).astype(np.complex64)
     double = numbasht.Plan(L, spin, **options, dtype=np.float64)
     maps = double.inverse(alm)
-    rounded, lengths = maps.astype(np.float32), double._problem.grid.lengths
+    rounded, starts = maps.astype(np.float32), double._problem.grid.offsets
     analysed = double.forward(rounded)
 
     def by_ring(values: Any) -> Any:
-        return np.add.reduceat(
-            (values.reshape(2 if spin else 1, -1) ** 2).sum(0), np.cumsum(lengths) - lengths
-        )
+        return np.add.reduceat((values.reshape(2 if spin else 1, -1) ** 2).sum(0), starts)
 
     errors = []
     for method in BACKENDS:

@@ -62,8 +62,8 @@ def stage_lines(case: Case, backend: str, flops: float) -> list[str]:
     count = case.L * (case.L + 1) / 2 * channels
     for name, direction in ("inverse", INVERSE), ("forward", FORWARD):
         (route,) = sphere.routes(name == "forward", False)
-        # Only m < L sin θ counts.
-        own, working = (rings.table.sin.sum() for rings in (route.pixels, route.legendre))
+        # Only m < L sin θ counts, on both rings of each pair.
+        own, working = (2 * rings.table.sin.sum() for rings in (route.pixels, route.legendre))
         written = problem.coefficients.size * case.batch if name == "forward" else count
         moved = {
             "packing and sweeps": 16 * (count + written),

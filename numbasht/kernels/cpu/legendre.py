@@ -19,6 +19,7 @@ _ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even one
 PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 _WORTH_RESTARTING = 32  # steps of a stretch; fewer gather too little error
+State = tuple[Any, Any, Any]  # vectors of u, p[k-1] or d[k], and p[k]
 
 
 @inline
@@ -45,35 +46,56 @@ def _wake(starts: Starts, state: Reals, entry: int, step: int, length: int) -> i
 
 
 def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callable[[Legendre, int, int], None]:
-    # Recurrences at once. Each step waits for the last, so run as many as the registers hold.
-    side_by_side = max(count for count in (8, 16, 24, PAIRS) if 4 * count <= lanes * registers)
+    # Each step waits for the last, so three vectors of recurrences run at once, as wide as the registers
+    # allow. They are not one vector, as LLVM scalarises a loop's vector whose length is no power of two.
+    width = min(lanes * registers // 16, PAIRS // 3)
     # A block is p[step, pair]. Synthesis sums over its steps, and analysis over its pairs.
     accumulate = tile_product(lanes, registers, *((PAIRS, 1) if adjoint else (1, PAIRS)), backwards=adjoint)
 
     @inline
-    def plain_step(groups: Groups, step: int, u: Any, previous: Any, current: Any) -> tuple[Any, Any]:
-        ab = load(groups.recurrence, step)
-        return current, multiply_add(multiply_add(ab.real, u, ab.imag), current, previous)
+    def load_state(state: Reals, r: int) -> State:
+        u = load_vector(state, r, width)
+        return u, load_vector(state, PAIRS + r, width), load_vector(state, 2 * PAIRS + r, width)
 
     @inline
-    def difference_step(groups: Groups, step: int, u: Any, difference: Any, current: Any) -> tuple[Any, Any]:
+    def store_state(state: Reals, r: int, own: State) -> None:
+        store_vector(state, PAIRS + r, own[1])
+        store_vector(state, 2 * PAIRS + r, own[2])
+
+    @inline
+    def plain_step(groups: Groups, step: int, own: State) -> State:
+        ab, (u, previous, current) = load(groups.recurrence, step), own
+        return u, current, multiply_add(multiply_add(ab.real, u, ab.imag), current, previous)
+
+    @inline
+    def difference_step(groups: Groups, step: int, own: State) -> State:
         factors, ratio = load(groups.differences, 2 * step), load(groups.differences, 2 * step + 1).real
+        u, difference, current = own
         difference = multiply_add(times(factors.real, u), current, times(factors.imag, difference))
-        return difference, multiply_add(ratio, current, difference)
+        return u, difference, multiply_add(ratio, current, difference)
 
     take_step = difference_step if single else plain_step
 
     @inline
-    def run_recurrence(args: Legendre, state: Reals, block: Reals, first: int, steps: int) -> None:
-        for r in range(0, PAIRS, side_by_side):
-            u = load_vector(state, r, side_by_side)
-            other = load_vector(state, PAIRS + r, side_by_side)
-            current = load_vector(state, 2 * PAIRS + r, side_by_side)
+    def record_and_step(groups: Groups, step: int, own: State, row: Reals, at: int) -> State:
+        following = take_step(groups, step, own)
+        store_vector(row, at, own[2])
+        return following
+
+    @inline
+    def run_recurrence(
+        args: Legendre, state: Reals, block: Reals, first: int, steps: int, pairs: int
+    ) -> None:
+        for r in range(0, pairs, 3 * width):
+            a, b, c = load_state(state, r), load_state(state, r + width), load_state(state, r + 2 * width)
             for k in range(steps):
-                store_vector(block, PAIRS * k + r, current)
-                other, current = take_step(args.groups, first + k, u, other, current)
-            store_vector(state, PAIRS + r, other)
-            store_vector(state, 2 * PAIRS + r, current)
+                row = advance(block, PAIRS * k + r)
+                a = record_and_step(args.groups, first + k, a, row, 0)
+                b = record_and_step(args.groups, first + k, b, row, width)
+                c = record_and_step(args.groups, first + k, c, row, 2 * width)
+            store_state(state, r, a)
+            store_state(state, r + width, b)
+            store_state(state, r + 2 * width, c)
 
     @inline
     def move_row(args: Legendre, parts: Reals, channel: int, pair: int, m: int) -> None:
@@ -93,9 +115,11 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                 store_quad(second, slot, rows[1])
 
     @inline
-    def move_tile(args: Legendre, parts: Reals, orders: Longs, channel: int, first_pair: int) -> None:
+    def move_tile(
+        args: Legendre, parts: Reals, orders: Longs, channel: int, first_pair: int, pairs: int
+    ) -> None:
         """Between the modes and the tile's even and odd parts."""
-        for pair in range(first_pair, first_pair + args.starts.tile_pairs):
+        for pair in range(first_pair, first_pair + pairs):
             own = advance(parts, COLUMNS * (pair - first_pair))
             # Usually the slots hold m, m + 2, …, all within the pair's limit, and move as vectors.
             if orders[0] + 2 * (GROUP_SIZE - 1) == orders[GROUP_SIZE - 1] <= args.pairs.limits[pair]:
@@ -142,9 +166,10 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                 continue
             pair, next_wake = PAIRS * tile, 0
             form = groups.steps if pair >= starts.polar_from else 0
+            pairs = min(PAIRS, args.pairs.total - pair)
             _begin_tile(args, state, pair)
             if adjoint:
-                move_tile(args, parts, orders, channel, pair)
+                move_tile(args, parts, orders, channel, pair, pairs)
             else:
                 for index in range(COLUMNS * starts.tile_pairs):
                     parts[index] = 0.0
@@ -161,7 +186,12 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                         next_wake = _wake(starts, state, entry, at, length)
                     run = min(end, next_wake) - at
                     run_recurrence(
-                        args, state, advance(block, PAIRS * (at - step)), form + offset + first + at, run
+                        args,
+                        state,
+                        advance(block, PAIRS * (at - step)),
+                        form + offset + first + at,
+                        run,
+                        pairs,
                     )
                     at += run
                 if adjoint:
@@ -169,15 +199,15 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                         for _ in range(min(3, last - ahead)):
                             fetch_ahead(args, channel, ahead, orders[0])
                             ahead += 1
-                        accumulate(advance(own, COLUMNS * k), advance(block, PAIRS * k), parts, PAIRS)
+                        accumulate(advance(own, COLUMNS * k), advance(block, PAIRS * k), parts, pairs)
                 else:
-                    for r in range(0, PAIRS, ROWS):
+                    for r in range(0, pairs, ROWS):
                         for _ in range(min(2, last - ahead)):
                             fetch_ahead(args, channel, ahead, orders[0])
                             ahead += 1
                         accumulate(advance(parts, COLUMNS * r), advance(block, r), own, steps)
             if not adjoint:
-                move_tile(args, parts, orders, channel, pair)
+                move_tile(args, parts, orders, channel, pair, pairs)
         if single:
             swap_mode(mode)
 

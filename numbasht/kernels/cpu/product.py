@@ -14,6 +14,7 @@ def tile_product(
     """The strides are those of the left factor. Going `backwards`, it adds the first terms last."""
     # Columns at once: with 6 rows, the sums fill up to three quarters of the registers.
     panel = min(lanes * registers // 8, COLUMNS)
+    travel = -1 if backwards else 1
 
     @inline
     def accumulate(sums: Reals, left: Reals, right: Reals, count: int) -> None:
@@ -23,14 +24,16 @@ def tile_product(
             s0, s1 = load_vector(at, 0, panel), load_vector(at, COLUMNS, panel)
             s2, s3 = load_vector(at, 2 * COLUMNS, panel), load_vector(at, 3 * COLUMNS, panel)
             s4, s5 = load_vector(at, 4 * COLUMNS, panel), load_vector(at, 5 * COLUMNS, panel)
-            for done in range(count):
-                j = count - 1 - done if backwards else done
-                row, own = load_vector(right, COLUMNS * j + column, panel), advance(left, inner_stride * j)
+            first = count - 1 if backwards else 0
+            own, terms = advance(left, inner_stride * first), advance(right, COLUMNS * first + column)
+            for _ in range(count):
+                row = load_vector(terms, 0, panel)
                 s0, s1 = multiply_add(own[0], row, s0), multiply_add(own[row_stride], row, s1)
                 s2 = multiply_add(own[2 * row_stride], row, s2)
                 s3 = multiply_add(own[3 * row_stride], row, s3)
                 s4 = multiply_add(own[4 * row_stride], row, s4)
                 s5 = multiply_add(own[5 * row_stride], row, s5)
+                own, terms = advance(own, travel * inner_stride), advance(terms, travel * COLUMNS)
             store_vector(at, 0, s0)
             store_vector(at, COLUMNS, s1)
             store_vector(at, 2 * COLUMNS, s2)

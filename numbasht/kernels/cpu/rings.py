@@ -146,18 +146,21 @@ def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> No
     for wrap in range(-((line.limit + line.length - 1) // line.length), line.limit // line.length + 1):
         origin, sign = wrap * line.length, alternating(wrap & line.shifted)
         row = rows.minus if wrap < 0 else rows.plus
-        for m in range(max(origin, -line.limit), min(origin + line.length, line.limit + 1)):
-            column = column_of(abs(m), rows.half_width)
-            if unfold:
-                store(row, column, scaled(conj(load(bins, m - origin)), sign))
-            else:
-                store(bins, m - origin, load(bins, m - origin) + scaled(load(row, column), sign))
+        low, high = max(origin, -line.limit), min(origin + line.length, line.limit + 1)
+        for first in range(low, min(low + 2, high)):  # orders of one parity lie side by side
+            own, step = advance(row, column_of(abs(first), rows.half_width)), -1 if wrap < 0 else 1
+            folded = advance(bins, first - origin)
+            for k in range((high - first + 1) >> 1):
+                if unfold:
+                    store(own, step * k, scaled(conj(load(folded, 2 * k)), sign))
+                else:
+                    store(folded, 2 * k, load(folded, 2 * k) + scaled(load(own, step * k), sign))
     if unfold:  # order 0 is in both rows
         store(rows.minus, 0, conj(load(bins, 0)))
 
 
 @inline
-def _exchange_pixels(
+def _move_pixels(
     pixels: Pixels, parts: Parts, line: Line, values: Complexes, stride: int, read: bool
 ) -> None:
     for pixel in range(line.length):
@@ -165,6 +168,16 @@ def _exchange_pixels(
             store(values, stride * pixel, conj(cleaned(pixels, line, read_pixel(parts, pixel))))
         else:
             write_pixel(parts, pixel, load(values, stride * pixel))
+
+
+@inline
+def _exchange_pixels(
+    pixels: Pixels, parts: Parts, line: Line, values: Complexes, stride: int, read: bool
+) -> None:
+    if stride == 1 and parts.stride == 1:  # with constant strides, the loop vectorises
+        _move_pixels(pixels, Parts(parts.real, parts.imaginary, 1, parts.both), line, values, 1, read)
+    else:
+        _move_pixels(pixels, parts, line, values, stride, read)
 
 
 @inline

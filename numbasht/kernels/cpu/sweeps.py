@@ -31,13 +31,12 @@ _ROW, _MASKS = 2 * GROUP_SIZE, 4 * GROUP_SIZE
 class Roots(NamedTuple):
     """√n, 1 / √n and √(top - n), which is zero past `top`.
 
-    The first three hold each twice, for both parts of a number, and as [n % 2, n // 2], so that a group's
-    slots lie side by side.
+    The first three are [n % 2, n // 2], so that a group's slots lie side by side.
     """
 
-    rising: Complexes
-    inverse: Complexes
-    falling: Complexes
+    rising: Reals
+    inverse: Reals
+    falling: Reals
     one_rising: Reals
     one_inverse: Reals
     top: int
@@ -49,16 +48,16 @@ def root_tables(L: int) -> tuple[list[NDArray[Any]], int, int]:
     top, half = L + 1, L + 4 * GROUP_SIZE
     n = np.arange(2 * half, dtype=np.longdouble)  # so that each is rounded once
     roots = np.sqrt([n, 1 / n.clip(1), (top - n).clip(0)]).astype(float)
-    return [*(roots.reshape(3, half, 2).swapaxes(1, 2) * (1 + 1j)), *roots[:2]], top, half
+    return [*(roots.reshape(3, half, 2).swapaxes(1, 2).copy()), *roots[:2]], top, half
 
 
 @inline
-def _at(table: Complexes, roots: Roots, n: int) -> Complexes:
+def _at(table: Reals, roots: Roots, n: int) -> Reals:
     return advance(table, (n & 1) * roots.half + (n >> 1))
 
 
 @inline
-def _walk(table: Complexes, roots: Roots, n: int, step: int) -> tuple[Complexes, Complexes]:
+def _walk(table: Reals, roots: Roots, n: int, step: int) -> tuple[Reals, Reals]:
     return _at(table, roots, n), _at(table, roots, n + step)
 
 
@@ -72,6 +71,26 @@ def _cos_sin(squares: tuple[float, float, float]) -> tuple[float, float]:
     """C and S, with one division for both."""
     unit = 1.0 / max(squares[2], 1.0)
     return math.sqrt(abs(squares[0]) * unit) if squares[1] > 0 else 1.0, math.sqrt(abs(squares[1]) * unit)
+
+
+@inline
+def _regroup(values: Complexes, rows: int, apart: bool) -> None:
+    """Part each row's real and imaginary parts, so that they share one vector of C and S; or join them."""
+    held = local_reals(_ROW)
+    for row in range(rows):
+        own = advance(values, GROUP_SIZE * row)
+        store_vector(held, 0, load_vector(own, 0, _ROW))
+        for slot in range(GROUP_SIZE):
+            first = 4 * slot % _ROW + 4 * slot // _ROW if apart else slot
+            store(own, slot, complex(held[first], held[first + (2 if apart else GROUP_SIZE)]))
+
+
+@inline
+def _rotate(values: Complexes, at: int, carry: Any, cos: Any, sin: Any) -> Any:
+    """`rotated`, for one part of each slot. It gives the next carry."""
+    value = load_vector(values, at, GROUP_SIZE)
+    store_vector(values, at, multiply_add(cos, carry, times(-1.0, times(sin, value))))
+    return multiply_add(sin, carry, times(cos, value))
 
 
 def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
@@ -91,31 +110,34 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
         s, sign, most = abs(spin_of(args.groups.spins, channel)), spin_sine_sign(args, channel), 0
         for slot in range(GROUP_SIZE):
             most = max(most, _sweep_count(orders[slot], s))
-        flags = local_reals(_ROW)
+        if most == 0:
+            return
+        flags = local_reals(GROUP_SIZE)
+        _regroup(values, rows, True)
         for done in range(most):
             k = done if adjoint else most - 1 - done
-            for index in range(_ROW):
-                flags[index] = 1.0 if k < _sweep_count(orders[index >> 1], s) else 0.0
-            active = load_vector(flags, 0, _ROW)
-            idle, carry = multiply_add(1.0, active, -1.0), multiply_add(0.0, active, 0.0)
-            width = times(active, load_vector(_at(roots.rising, roots, base + 2 * k + 1), 0, _ROW))
+            for slot in range(GROUP_SIZE):
+                flags[slot] = 1.0 if k < _sweep_count(orders[slot], s) else 0.0
+            active = load_vector(flags, 0, GROUP_SIZE)
+            idle, real, imaginary = multiply_add(1.0, active, -1.0), times(0.0, active), times(0.0, active)
+            width = times(active, load_vector(_at(roots.rising, roots, base + 2 * k + 1), 0, GROUP_SIZE))
             first = k if adjoint else rows - 1
             units = _walk(roots.inverse, roots, 2 * base + first + k + 1, travel)
             lowered = _walk(roots.falling, roots, roots.top - first + k, -travel)
             for row in range(first, first + travel * (rows - k), travel):
-                l, value = base + row, load_vector(values, GROUP_SIZE * row, _ROW)
-                unit, own_units = roots.one_inverse[l + k + 1], load_vector(units[0], 0, _ROW)
+                l = base + row
+                unit, own_units = roots.one_inverse[l + k + 1], load_vector(units[0], 0, GROUP_SIZE)
                 cos = times(unit * roots.one_rising[2 * l + 1], times(width, own_units))
                 shared = times(sign * unit * roots.one_rising[l - k], active)
-                sin = multiply_add(shared, times(load_vector(lowered[0], 0, _ROW), own_units), idle)
-                store_vector(
-                    values, GROUP_SIZE * row, multiply_add(cos, carry, times(-1.0, times(sin, value)))
-                )
-                carry = multiply_add(sin, carry, times(cos, value))
+                lowering = times(load_vector(lowered[0], 0, GROUP_SIZE), own_units)
+                sin = multiply_add(shared, lowering, idle)
+                real = _rotate(values, GROUP_SIZE * row, real, cos, sin)
+                imaginary = _rotate(values, GROUP_SIZE * row + GROUP_SIZE // 2, imaginary, cos, sin)
                 units, lowered = (
                     (units[1], advance(units[0], travel)),
                     (lowered[1], advance(lowered[0], -travel)),
                 )
+        _regroup(values, rows, False)
 
     @inline
     def sweep_orders(values: Complexes, l: int, rows: int, base: int) -> None:
@@ -130,7 +152,7 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
             idle = multiply_add(-1.0, active, 1.0)
             carry = waiting = load_vector(masks, 0, _ROW)  # zeros; even and odd degrees take turns
             for start in range(0, rows, CHUNK):
-                for n in range(CHUNK):
+                for n in range(min(CHUNK, (rows - start + 15) & -16)):
                     cos[n], sin[n] = _cos_sin(order_rotation(l + travel * (start + n), base + 2 * sweep))
                 for n in range(min(CHUNK, rows - start)):
                     at = stride * (start + n)
