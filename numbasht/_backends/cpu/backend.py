@@ -181,7 +181,7 @@ class CpuBackend(Backend):
         def launches(mode_rows: ModeRows, pixels: Pixels, maps: int, adjoint: bool) -> list[Launch]:
             threads = min(count * maps, _most_threads())
             scratch = self.workspace("fft", 8 * self.complex_bytes * capacity * threads)
-            args = rings.RingFfts._make([*tables, mode_rows, pixels, scratch, scratch, capacity, maps])
+            args = rings.RingFfts._make([*tables, mode_rows, pixels, *3 * [scratch], capacity, maps])
             return [
                 Tasks(
                     self.kernel(rings.ring_ffts, adjoint), args, count * maps, 12.0 * points * maps, threads

@@ -15,11 +15,13 @@ from numbasht.kernels.language import (
     Complexes,
     Ints,
     Longs,
+    Reals,
     advance,
     divide,
     inline,
     load,
     local_complexes,
+    narrow,
     store,
 )
 from numbasht.kernels.modes import LINE_FIELDS, Line, ModeRows, Rows, column_of, line_at, rows_of
@@ -50,6 +52,7 @@ class RingFfts(NamedTuple):
     pixels: Pixels
     scratch: Complexes  # [thread, 2, capacity, 4]
     scratch_quads: Quads  # the same address
+    scratch_parts: Reals  # likewise
     capacity: int
     maps: int
 
@@ -138,7 +141,7 @@ def _chirped(args: RingFfts, bundle: Bundle, value: Quad, index: int) -> Quad:
 
 
 @inline
-def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> None:
+def _fold(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> None:
     """Add each order to its bin, or give each order its bin's value.
 
     Order m falls in bin m - wrap * length. On a shifted line each wrap adds half a turn, hence the sign.
@@ -160,20 +163,18 @@ def _exchange_modes(rows: Rows, line: Line, bins: Complexes, unfold: bool) -> No
 
 
 @inline
-def _move_pixels(
-    pixels: Pixels, parts: Parts, line: Line, values: Complexes, stride: int, read: bool
-) -> None:
-    for pixel in range(line.length):
+def _move_pixels(pixels: Pixels, parts: Parts, line: Line, values: Reals, stride: int, read: bool) -> None:
+    for pixel in range(narrow(line.length)):
+        own = advance(values, 2 * stride * pixel)
         if read:
-            store(values, stride * pixel, conj(cleaned(pixels, line, read_pixel(parts, pixel))))
+            value = cleaned(pixels, line, read_pixel(parts, pixel))
+            own[0], own[1] = value.real, -value.imag
         else:
-            write_pixel(parts, pixel, load(values, stride * pixel))
+            write_pixel(parts, pixel, complex(own[0], own[1]))
 
 
 @inline
-def _exchange_pixels(
-    pixels: Pixels, parts: Parts, line: Line, values: Complexes, stride: int, read: bool
-) -> None:
+def _move_line(pixels: Pixels, parts: Parts, line: Line, values: Reals, stride: int, read: bool) -> None:
     if stride == 1 and parts.stride == 1:  # with constant strides, the loop vectorises
         _move_pixels(pixels, Parts(parts.real, parts.imaginary, 1, parts.both), line, values, 1, read)
     else:
@@ -181,36 +182,28 @@ def _exchange_pixels(
 
 
 @inline
-def _exchange(
-    args: RingFfts, bundle: Bundle, map_index: int, values: Complexes, pixels: bool, adjoint: bool
-) -> None:
-    """Move a bundle's pixels or modes. A whole line's pixels lie in one lane, and a split one's fill all."""
-    numbers = args.pixels.numbers
+def _line(args: RingFfts, bundle: Bundle, number: int) -> Line:
+    return line_at(advance(args.lines, LINE_FIELDS * (bundle.first_line + number)))
+
+
+@inline
+def _exchange_pixels(args: RingFfts, bundle: Bundle, map_index: int, values: Reals, read: bool) -> None:
+    """A whole line's pixels lie in one lane, and a split one's fill all."""
+    pixels, numbers = args.pixels, args.pixels.numbers
     for number in range(bundle.lines):
-        line = line_at(advance(args.lines, LINE_FIELDS * (bundle.first_line + number)))
-        own, stride = advance(values, number), 4 if line.length == bundle.bins else 1
-        if not pixels:
-            _exchange_modes(
-                rows_of(args.mode_rows, line, map_index), line, advance(values, number * line.length), adjoint
-            )
-        elif numbers.single:
-            _exchange_pixels(
-                args.pixels,
-                parts_of(numbers.singles, args.pixels, line, map_index),
-                line,
-                own,
-                stride,
-                adjoint,
-            )
+        line = _line(args, bundle, number)
+        own, stride = advance(values, 2 * number), 4 if line.length == bundle.bins else 1
+        if numbers.single:
+            _move_line(pixels, parts_of(numbers.singles, pixels, line, map_index), line, own, stride, read)
         else:
-            _exchange_pixels(
-                args.pixels,
-                parts_of(numbers.reals, args.pixels, line, map_index),
-                line,
-                own,
-                stride,
-                adjoint,
-            )
+            _move_line(pixels, parts_of(numbers.reals, pixels, line, map_index), line, own, stride, read)
+
+
+@inline
+def _exchange_modes(args: RingFfts, bundle: Bundle, map_index: int, bins: Complexes, unfold: bool) -> None:
+    for number in range(bundle.lines):
+        line = _line(args, bundle, number)
+        _fold(rows_of(args.mode_rows, line, map_index), line, advance(bins, number * line.length), unfold)
 
 
 @inline
@@ -225,6 +218,7 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         row = advance(args.bundles, BUNDLE_FIELDS * bundle_number)
         bundle = Bundle(row[0], row[1], row[2], row[3], row[4], row[5], row[6])
         values = advance(args.scratch, 8 * args.capacity * thread)
+        parts = advance(args.scratch_parts, 16 * args.capacity * thread)
         work, bins = advance(args.scratch_quads, args.capacity * (2 * thread + 1)), bundle.bins
         matrix = advance(args.constants, bundle.phases)
         phases = advance(args.constants, bundle.phases + _BIN_PHASES)
@@ -232,7 +226,10 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         # Synthesis adds into its bins. Analysis overwrites them, but for the lanes that have no line.
         if not adjoint or (bundle.lines < 4 and args.lines[LINE_FIELDS * bundle.first_line] == bins):
             _clear(values, 0, 4 * bins)
-        _exchange(args, bundle, map_index, values, adjoint, adjoint)
+        if adjoint:
+            _exchange_pixels(args, bundle, map_index, parts, True)
+        else:
+            _exchange_modes(args, bundle, map_index, values, False)
         for k in range(bins):
             if adjoint:
                 work[k] = _chirped(args, bundle, load_quad(values, 4 * k), k)
@@ -248,6 +245,9 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
                     store(values, k + q * bins, load(lanes, q))
             else:
                 store_quad(values, 4 * k, _chirped(args, bundle, _result(args, bundle, work, k), k))
-        _exchange(args, bundle, map_index, values, not adjoint, adjoint)
+        if adjoint:
+            _exchange_modes(args, bundle, map_index, values, True)
+        else:
+            _exchange_pixels(args, bundle, map_index, parts, False)
 
     return task
