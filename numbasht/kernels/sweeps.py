@@ -17,9 +17,11 @@ from numbasht.kernels.records import Sweeps, spin_of
 
 
 @inline
-def order_rotation(l: int, order: int) -> tuple[float, float, float]:
+def order_rotation(l: float, order: int) -> tuple[float, float, float]:
     """At degree l of the sweep from scalar order `order` + 2 to `order`."""
-    n, twice = float(max(l - order - 2, -1)), float(2 * order)
+    twice = float(2 * order)
+    n = float(l) - 0.5 * twice - 2.0
+    n = n if n > -1.0 else -1.0
     return (twice + 2) * (2 * n + twice + 5), (n + 1) * (n + 2), (n + twice + 3) * (n + twice + 4)
 
 

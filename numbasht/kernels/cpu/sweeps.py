@@ -143,6 +143,9 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
     def sweep_orders(values: Complexes, l: int, rows: int, base: int) -> None:
         """A row is one vector. Slots that need no more sweeps get C = 0 and S = -1, which changes nothing."""
         cos, sin, masks = local_reals(CHUNK), local_reals(CHUNK), local_reals(_MASKS)
+        steps = local_reals(CHUNK)  # as floats, since AVX2 cannot convert a vector of long integers
+        for n in range(CHUNK):
+            steps[n] = travel * n
         for index in range(_MASKS):
             masks[index] = 0.0 if index < _ROW else 1.0
         for done in range(GROUP_SIZE - 1):
@@ -152,8 +155,9 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, Roots], int, int], None]:
             idle = multiply_add(-1.0, active, 1.0)
             carry = waiting = load_vector(masks, 0, _ROW)  # zeros; even and odd degrees take turns
             for start in range(0, rows, CHUNK):
+                first = float(l + travel * start)
                 for n in range(min(CHUNK, (rows - start + 15) & -16)):
-                    cos[n], sin[n] = _cos_sin(order_rotation(l + travel * (start + n), base + 2 * sweep))
+                    cos[n], sin[n] = _cos_sin(order_rotation(first + steps[n], base + 2 * sweep))
                 for n in range(min(CHUNK, rows - start)):
                     at = stride * (start + n)
                     value = load_vector(values, at, _ROW)
