@@ -15,7 +15,7 @@ from numbasht._geometry.rings import Colatitudes, Floats
 from numbasht._stages.coefficients import Coefficients
 from numbasht._stages.points import Interpolator
 from numbasht._stages.resampling import Resampler
-from numbasht._stages.ring_change import Changer
+from numbasht._stages.ring_change import Changer, RoundTrip
 from numbasht._stages.rings import Rings
 from numbasht._tables.quadrature import quadrature_matrices, working_circle
 from numbasht._tables.taps import sharpening
@@ -49,9 +49,17 @@ class Route:
         return self.summed.ones if self._weights is None else self.summed.scales(self._weights)
 
     @cached_property
-    def round_trip_scales(self) -> Memory:
+    def _round_trip_weights(self) -> Floats:
         assert self._weights is not None
-        return self.summed.scales(self._weights * self.summed.problem.grid.lengths)
+        return self._weights * self.summed.problem.grid.lengths
+
+    @cached_property
+    def _round_trip_scales(self) -> Memory:
+        return self.summed.scales(self._round_trip_weights)
+
+    @cached_property
+    def on_working_rings(self) -> RoundTrip | None:
+        return RoundTrip(self.changer, self._round_trip_weights) if self.changer else None
 
     @property
     def mode_bytes(self) -> dict[str, int]:
@@ -62,6 +70,8 @@ class Route:
 
     def missing_table_bytes(self, directions: tuple[bool, ...]) -> int:
         total = self.pixels.fft_table_bytes() + self.legendre.legendre_table_bytes(directions)
+        if len(directions) == 2 and self.on_working_rings:
+            total += self.on_working_rings.missing_table_bytes()
         return total + (self.changer.missing_table_bytes(directions) if self.changer else 0)
 
     def product(
@@ -74,6 +84,30 @@ class Route:
         product = self.legendre.legendre(amplitudes, working, self.legendre.ones, maps, adjoint)
         change = self.changer.launch(working, buffers["modes"], scales, maps, adjoint)
         return [change, *product] if adjoint else [*product, change]
+
+    def round_trip(
+        self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int
+    ) -> list[Launch]:
+        """Synthesis and analysis, between amplitudes. The ring FFTs cancel but for their aliasing."""
+        rings, ring_modes = self.legendre, buffers["modes"]
+        if self.on_working_rings is None:
+            before = after = ring_modes
+            middle, scales = rings.alias(ring_modes, maps), self._round_trip_scales
+        else:
+            before, size = buffers["working modes"], rings.map_bytes * maps
+            after = Memory(ring_modes.address + self.spare_bytes(maps), size, ring_modes)
+            middle, scales = self.on_working_rings.launches(before, after, ring_modes, maps), rings.ones
+        return [
+            *rings.legendre(source, before, rings.ones, maps, adjoint=False),
+            *middle,
+            *rings.legendre(target, after, scales, maps, adjoint=True),
+        ]
+
+    def spare_bytes(self, maps: int) -> int:
+        """The start of the buffer of modes, which a round trip on the working rings takes for other uses."""
+        assert self.on_working_rings is not None
+        amplitudes = self.legendre.coefficients.map_bytes * self.legendre.slabs(maps)
+        return max(amplitudes, self.on_working_rings.aliased_bytes) * maps
 
 
 class SphereTables:
@@ -104,7 +138,7 @@ class SphereTables:
         if chosen not in self._working:
             self._working[chosen] = Rings(self.coefficients, chosen.colatitudes())
         working = self._working[chosen]
-        matrix = partial(chosen.interpolation, colatitudes, rings.table, working.table)
+        matrix = partial(chosen.interpolation, colatitudes)
         return Changer(working, rings, matrix, chosen.taps)
 
     @cached_property
@@ -136,7 +170,7 @@ class SphereTables:
         )
         if grid.rings.mirrored and len(grid.rings) <= dense_rings:
             working = Rings(self.coefficients, (circle := working_circle(self.problem.L)).colatitudes())
-            matrix = cache(partial(quadrature_matrices, quadrature, circle, coarse.table, working.table))
+            matrix = cache(partial(quadrature_matrices, quadrature, circle))
             return Route(coarse, changer=Changer(working, coarse, matrix, len(working.table)))
         fine = Rings(self.coefficients, quadrature.rings)
         resampler = Resampler(coarse, fine, quadrature.resampling)

@@ -9,7 +9,7 @@ Scattered points are interpolated from a map on oversampled rings.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -160,6 +160,8 @@ class Harmonic(Operator):
         sizes |= {name: max(each.mode_bytes[name] for each in routes) * maps for name in route.mode_bytes}
         if route.changer:  # the working modes come between these two, so they are never needed at once
             sizes["modes"] = max(sizes["modes"], sizes.pop("amplitudes"))
+            if self.iterations:
+                sizes["modes"] = max(sizes["modes"], route.spare_bytes(maps) + sizes["working modes"])
         if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
         if route.legendre.is_band:
@@ -197,39 +199,38 @@ class Harmonic(Operator):
 
     def _summed(
         self,
-        route: Route,
-        is_first: bool,
+        tables: SphereTables,
         total: Memory,
         buffers: dict[str, Memory],
-        scales: Memory,
         maps: int,
+        share: Callable[[Route, Memory], list[Launch]],
     ) -> list[Launch]:
-        """The adjoint Legendre product of one route's modes, added to those of the routes before it."""
-        rings, own = route.legendre, total if is_first else buffers["one band"]
-        product = route.product(own, buffers, scales, maps, adjoint=True)
-        return product if is_first else [*product, rings.coefficients.add(total, own, maps)]
+        """Each route's `share` of the amplitudes, added to those of the routes before it."""
+        first, *others = self._routes(tables)
+        launches = share(first, total)
+        for route in others:
+            launches += [
+                *share(route, buffers["one band"]),
+                tables.coefficients.add(total, buffers["one band"], maps),
+            ]
+        return launches
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        """a += first - forward(inverse(a)), in which the ring FFTs cancel but for their aliasing.
+        """a += first - forward(inverse(a)).
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
-        coefficients, routes = tables.coefficients, self._routes(tables)
-        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
+        coefficients, amplitudes = tables.coefficients, buffers["amplitudes"]
         first, estimate, total = (
             buffers["first estimate"],
             buffers["estimate"],
             buffers.get("all bands", amplitudes),
         )
-        round_trip: list[Launch] = []
-        for route in routes:
-            rings = route.legendre
-            round_trip += route.product(amplitudes, buffers, route.summed.ones, maps, adjoint=False)
-            round_trip += route.summed.alias(ring_modes, maps)
-            round_trip += self._summed(
-                route, route is routes[0], total, buffers, route.round_trip_scales, maps
-            )
-        round_trip.append(coefficients.sweep(amplitudes, total, maps, rings.slabs(maps), adjoint=True))
+        round_trip = self._summed(
+            tables, total, buffers, maps, lambda route, own: route.round_trip(amplitudes, own, buffers, maps)
+        )
+        slabs = self._routes(tables)[0].legendre.slabs(maps)
+        round_trip.append(coefficients.sweep(amplitudes, total, maps, slabs, adjoint=True))
 
         def improve(current: Memory) -> list[Launch]:
             sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
@@ -241,23 +242,22 @@ class Harmonic(Operator):
         self, tables: SphereTables, buffers: dict[str, Memory], pixels: Numbers, maps: int
     ) -> list[Launch]:
         """Between the amplitudes and the pixels."""
-        adjoint, routes, launches = self.direction.analyses, self._routes(tables), []
-        amplitudes, ring_modes = buffers["amplitudes"], buffers["modes"]
+        adjoint, amplitudes, ring_modes = self.direction.analyses, buffers["amplitudes"], buffers["modes"]
         pixel_modes = buffers.get("coarse modes", ring_modes)
-        for route in routes:
+
+        def through(route: Route, own: Memory) -> list[Launch]:
             resampling = (
                 route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint)
                 if route.resampler
                 else []
             )
             ffts = route.pixels.fft(pixel_modes, pixels, maps, adjoint, self.skips_unseen, self.cut)
-            if adjoint:
-                launches += ffts + resampling
-                launches += self._summed(route, route is routes[0], amplitudes, buffers, route.scales, maps)
-            else:
-                launches += route.product(amplitudes, buffers, route.scales, maps, adjoint)
-                launches += resampling + ffts
-        return launches
+            product = route.product(own, buffers, route.scales, maps, adjoint)
+            return ffts + resampling + product if adjoint else product + resampling + ffts
+
+        if adjoint:
+            return self._summed(tables, amplitudes, buffers, maps, through)
+        return [launch for route in self._routes(tables) for launch in through(route, amplitudes)]
 
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
         source, target, maps, operands = ends

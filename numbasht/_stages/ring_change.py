@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
 
 from numbasht._backends.base import Launch
+from numbasht._geometry.rings import Floats
 from numbasht._stages.rings import Rings
-from numbasht._tables.ring_change import Couplings, in_tiles
+from numbasht._tables.pairs import PairTable
+from numbasht._tables.ring_change import Couplings, in_tiles, round_trip
 from numbasht.kernels.binding import Memory
 from numbasht.kernels.ring_change import Matrix, RingChange
 
 
 class Changer:
-    """`couplings` gives the matrix from `working` to `own`, which has `terms` for each ring of `own`."""
+    """`couplings(own, working)` is the matrix from the second table to the first, with `terms` in a row."""
 
-    def __init__(self, working: Rings, own: Rings, couplings: Callable[[], Couplings], terms: int) -> None:
-        self.working, self._own, self._couplings, self._terms = working, own, couplings, terms
+    def __init__(
+        self, working: Rings, own: Rings, couplings: Callable[[PairTable, PairTable], Couplings], terms: int
+    ) -> None:
+        self.working, self.own, self.couplings, self.terms = working, own, couplings, terms
         self._matrices: dict[bool, Matrix] = {}
 
     def missing_table_bytes(self, directions: tuple[bool, ...]) -> int:
         backend, missing = self.working.backend, set(directions) - self._matrices.keys()
-        terms = self._terms + backend.change_costs.tile_pairs
-        return len(missing) * 2 * backend.complex_bytes * len(self._own.table) * terms
+        terms = self.terms + backend.change_costs.tile_pairs
+        return len(missing) * 2 * backend.complex_bytes * len(self.own.table) * terms
 
     def _matrix(self, source: Rings, target: Rings, adjoint: bool) -> Matrix:
         if adjoint not in self._matrices:
-            backend, couplings = source.backend, self._couplings()
+            backend, couplings = source.backend, self.couplings(self.own.table, self.working.table)
             couplings = couplings.transposed if adjoint else couplings
             tiles, words, values = in_tiles(
                 couplings, target.table, source.table, backend.change_costs.tile_pairs
@@ -35,13 +42,63 @@ class Changer:
         return self._matrices[adjoint]
 
     def launch(
-        self, working_modes: Memory, own_modes: Memory, scales: Memory, maps: int, adjoint: bool
+        self,
+        working_modes: Memory,
+        own_modes: Memory,
+        scales: Memory,
+        maps: int,
+        adjoint: bool,
+        adds: bool = False,
     ) -> Launch:
         """`scales` multiply the modes of `own`."""
-        ends = [(self.working, working_modes, self.working.ones), (self._own, own_modes, scales)]
+        ends = [(self.working, working_modes, self.working.ones), (self.own, own_modes, scales)]
         (source, source_modes, before), (target, target_modes, after) = ends[::-1] if adjoint else ends
         both, problem = (source.holding(source_modes), target.holding(target_modes)), source.problem
         tables = self._matrix(source, target, adjoint), source.coefficients.spins
         return source.backend.change_rings(
-            RingChange(*both, before, after, *tables, maps * problem.signs, problem.mmax)
+            RingChange(*both, before, after, *tables, maps * problem.signs, problem.mmax, adds)
         )
+
+
+class RoundTrip:
+    """From the working rings to a grid's own, through their FFTs and the adjoints, and back.
+
+    Where no order aliases, that is one banded matrix. Only the other rings are visited.
+    """
+
+    def __init__(self, changer: Changer, weights: Floats) -> None:
+        working, table, grid = changer.working, changer.own.table, changer.own.problem.grid
+        ring = table.rings[:, 0]
+        aliases = grid.lengths[ring] <= 2 * table.limits
+        plain = np.where(aliases, 0.0, weights[ring])
+
+        def product(*_: PairTable) -> Couplings:
+            return round_trip(changer.couplings(table, working.table), plain, len(working.table))
+
+        self._plain = Changer(working, working, product, 2 * changer.terms)
+        self._aliased, self._weights, self.aliased_bytes = None, weights, 0
+        if aliases.any():
+            rings = Rings(working.coefficients, grid.rings, band=np.flatnonzero(aliases[ring >= 0]))
+            self._aliased = Changer(working, rings, changer.couplings, changer.terms)
+            self.aliased_bytes = rings.map_bytes
+
+    def missing_table_bytes(self) -> int:
+        aliased = self._aliased.missing_table_bytes((False, True)) if self._aliased else 0
+        return aliased + self._plain.missing_table_bytes((False,))
+
+    @cached_property
+    def _scales(self) -> Memory:
+        assert self._aliased is not None
+        return self._aliased.own.scales(self._weights)
+
+    def launches(self, source: Memory, target: Memory, spare: Memory, maps: int) -> list[Launch]:
+        """`spare` has `aliased_bytes` for each map."""
+        plain = self._plain.launch(source, target, self._plain.own.ones, maps, adjoint=False)
+        if (changer := self._aliased) is None:
+            return [plain]
+        return [
+            plain,
+            changer.launch(source, spare, changer.own.ones, maps, adjoint=False),
+            *changer.own.alias(spare, maps),
+            changer.launch(target, spare, self._scales, maps, adjoint=True, adds=True),
+        ]

@@ -32,7 +32,7 @@ class Rings:
         coefficients: Coefficients,
         colatitudes: Colatitudes,
         resampled: bool = False,
-        band: slice | None = None,
+        band: slice | Integers | None = None,
     ) -> None:
         self.coefficients, self.problem, self.backend = (
             coefficients,

@@ -37,7 +37,7 @@ class PairTable:
         colatitudes: Colatitudes,
         resampled: bool = False,
         runs: tuple[int, ...] = (),
-        band: slice | None = None,
+        band: slice | Integers | None = None,
     ) -> None:
         count = len(colatitudes)
         if resampled:
@@ -46,7 +46,7 @@ class PairTable:
         else:
             by_sine, partners = np.argsort(-colatitudes.sin, kind="stable"), colatitudes.partners
             first = by_sine[((partners < 0) | (colatitudes.cos > 0))[by_sine]]
-            first = first[band or slice(None)]
+            first = first if band is None else first[band]
             second = partners[first]
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]

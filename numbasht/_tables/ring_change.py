@@ -10,6 +10,8 @@ from numbasht._geometry.rings import Floats, Integers
 from numbasht._tables.pairs import PairTable
 from numbasht.kernels.ring_change import ROUND, source_word
 
+_NEGLIGIBLE = 1e-18
+
 
 class Couplings(NamedTuple):
     """The terms of a matrix, in arrays that broadcast. Terms with the same place add up."""
@@ -24,6 +26,22 @@ class Couplings(NamedTuple):
     @property
     def transposed(self) -> Couplings:
         return self._replace(target=self.source, source=self.target, side=self.side ^ self.swapped)
+
+
+def round_trip(couplings: Couplings, weights: Floats, pairs: int) -> Couplings:
+    """Jᵀ W J on so many source `pairs`, for a J that is not folded, and the `weights` of its target pairs."""
+    from scipy import sparse
+
+    target, source, side, swapped = np.broadcast_arrays(*couplings[:4])
+    rows, columns = (2 * target + side).ravel(), (2 * source + (side ^ swapped)).ravel()
+    shape, roots = (2 * len(weights), 2 * pairs), np.sqrt(weights)[target]
+    factors = (sparse.csr_array(((own * roots).ravel(), (rows, columns)), shape) for own in couplings.values)
+    even, odd = (factor.T @ factor for factor in factors)
+    terms = (even + 1j * odd).tocoo()
+    # The product of two windows is narrower than their two widths, but for terms that rounding would lose.
+    kept = abs(terms.data) > _NEGLIGIBLE * abs(terms.data).max(initial=0)
+    row, column, values = terms.row[kept].astype(np.int64), terms.col[kept].astype(np.int64), terms.data[kept]
+    return Couplings(row >> 1, column >> 1, row & 1, (row ^ column) & 1, np.array([values.real, values.imag]))
 
 
 def in_tiles(

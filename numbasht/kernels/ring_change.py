@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from numbasht.kernels.arithmetic import scaled
-from numbasht.kernels.language import Complexes, Longs, Reals, advance, divide, inline, load, narrow
+from numbasht.kernels.language import Complexes, Longs, Reals, advance, divide, inline, load, narrow, store
 from numbasht.kernels.meridians import RingModes
 from numbasht.kernels.modes import mode_index, rings_from_rows, rows_from_rings
 from numbasht.kernels.records import Spins, spin_of
@@ -54,6 +54,7 @@ class RingChange(NamedTuple):
     spins: Spins
     channels: int
     highest_order: int
+    adds: int  # to what the target holds
 
 
 def source_word(pair: Any, limit: Any, mirrored: Any, swapped: Any) -> Any:
@@ -70,6 +71,12 @@ def source_of(word: int) -> Source:
 def tile_at(matrix: Matrix, tile: int) -> Tile:
     row = advance(matrix.tiles, TILE_FIELDS * tile)
     return Tile(row[0], row[1], row[2], row[3])
+
+
+@inline
+def last_order(args: RingChange, tile: Tile) -> int:
+    """That a tile writes."""
+    return min(tile.target_limit, tile.source_limit) if args.adds else tile.target_limit
 
 
 @inline
@@ -102,6 +109,15 @@ def sides_from_rows(
     if args.matrix.folded:
         return north + south, north - south
     return (south, north) if source.swapped else (north, south)
+
+
+@inline
+def store_rows(args: RingChange, modes: Complexes, first: complex, second: complex) -> None:
+    other = 2 * args.target.pairs.half_width
+    if args.adds:
+        first, second = first + load(modes, 0), second + load(modes, other)
+    store(modes, 0, first)
+    store(modes, other, second)
 
 
 @inline

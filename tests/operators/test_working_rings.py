@@ -72,6 +72,42 @@ def test_the_emulated_kernel_matches_ducc0(always, rng, card, sampling, spin):
     assert error(found, references.ducc_adjoint(g, L, spin, sampling, 2)) < 1e-13
 
 
+def refined(plan, f, count):
+    """Through the pixels."""
+    flm = plan.forward(f)
+    for _ in range(count):
+        flm = flm + plan.forward(f - plan.inverse(flm))
+    return flm
+
+
+def turned_rings(length):
+    theta = np.linspace(0.02, 3.1, 131)
+    weights = 2 * np.pi * np.sin(theta) * (theta[1] - theta[0]) / length
+    return {"sampling": grids.rings(theta, length, phi0=theta, weights=weights)}
+
+
+@pytest.mark.filterwarnings("ignore:iter diverges")
+@pytest.mark.parametrize(("spin", "real"), [(0, True), (-2, False)])
+@pytest.mark.parametrize(
+    "grid",
+    [{"sampling": "healpix", "nside": 32}, turned_rings(140), turned_rings(100), turned_rings(5)],
+    ids=["the poles and the equator alias", "no ring does", "the middle does", "all do"],
+)
+def test_refinement_stays_on_them(always, method, rng, grid, spin, real):
+    plan = numbasht.Plan(65, spin, method=method, reality=real, **grid)
+    f = noise(rng, (2, *plan.grid.shape), real)
+    assert changes(plan, weighted=True) and error(plan.forward(f, iter=2), refined(plan, f, 2)) < 1e-13
+
+
+def test_the_emulated_kernel_adds_the_aliased_rings(always, rng):
+    options, f = {"layout": "packed", "mmax": 2}, noise(rng, 12 * 33**2, real=True)
+    with emulated():
+        plan = numbasht.Plan(32, 0, 33, "healpix", "cuda", **options)
+        found = plan.forward(f, iter=1)
+    expected = refined(numbasht.Plan(32, 0, 33, "healpix", "cpu", **options), f, 1)
+    assert changes(plan, weighted=True) and error(found, expected) < 1e-14
+
+
 @direct_sums.needs_extended_precision
 def test_they_cost_no_digits(always, method, rng):
     L, orders, theta = 4096, np.arange(6), np.r_[np.arange(8) * np.pi / 8192, 0.7, 1.5707, 2.9]

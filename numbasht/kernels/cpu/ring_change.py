@@ -4,18 +4,20 @@ from collections.abc import Callable
 
 from numbasht.kernels.cpu.product import COLUMNS, ROWS, tile_product
 from numbasht.kernels.cpu.quads import load_quad, store_quad
-from numbasht.kernels.language import Complexes, Reals, advance, divide, inline, local_reals, store
+from numbasht.kernels.language import Complexes, Reals, advance, divide, inline, local_reals
 from numbasht.kernels.modes import mode_index
 from numbasht.kernels.ring_change import (
     RingChange,
     Source,
     Tile,
     first_entry,
+    last_order,
     order_tiles,
     rows_from_sides,
     sides_from_rows,
     source_of,
     source_rows,
+    store_rows,
     tile_at,
 )
 from numbasht.kernels.simd import prefetch
@@ -49,7 +51,7 @@ def _stage(args: RingChange, staged: Reals, source: Source, channel: int, first_
 def _store_sums(args: RingChange, sums: Reals, channel: int, pair: int, first_order: int) -> None:
     pairs, scale = args.target.pairs, args.target_scales[pair]
     modes = advance(args.target.modes, mode_index(pairs, channel, pair, first_order))
-    if first_order + 2 * (_AT_ONCE - 1) <= pairs.limits[pair]:
+    if first_order + 2 * (_AT_ONCE - 1) <= pairs.limits[pair] and not args.adds:
         for slot in range(0, _AT_ONCE, 4):
             quads = rows_from_sides(
                 args, scale, load_quad(sums, 2 * slot), load_quad(sums, _SUMS_SIDE + 2 * slot)
@@ -57,13 +59,12 @@ def _store_sums(args: RingChange, sums: Reals, channel: int, pair: int, first_or
             store_quad(modes, slot, quads[0])
             store_quad(modes, 2 * pairs.half_width + slot, quads[1])
         return
-    for slot in range((pairs.limits[pair] - first_order) // 2 + 1):
+    for slot in range(min((pairs.limits[pair] - first_order) // 2 + 1, _AT_ONCE)):
         at = advance(sums, 2 * slot)
         rows = rows_from_sides(
             args, scale, complex(at[0], at[1]), complex(at[_SUMS_SIDE], at[_SUMS_SIDE + 1])
         )
-        store(modes, slot, rows[0])
-        store(modes, 2 * pairs.half_width + slot, rows[1])
+        store_rows(args, advance(modes, slot), rows[0], rows[1])
 
 
 @inline
@@ -110,7 +111,9 @@ def change_rings(lanes: int, registers: int) -> Callable[[RingChange, int, int],
         channel, first_order = rest >> 1, 2 * ORDERS * order_tile + (rest & 1)
         for index in range(args.matrix.tile_count):
             tile = tile_at(args.matrix, index)
-            for m in range(first_order, min(first_order + 2 * ORDERS, tile.target_limit + 1), 2 * _AT_ONCE):
+            for m in range(
+                first_order, min(first_order + 2 * ORDERS, last_order(args, tile) + 1), 2 * _AT_ONCE
+            ):
                 change_tile(args, tile, PAIRS * index, channel, m)
 
     return task

@@ -25,11 +25,13 @@ from numbasht.kernels.ring_change import (
     ROUND,
     RingChange,
     first_entry,
+    last_order,
     order_tiles,
     rows_from_sides,
     sides_from_rows,
     source_of,
     source_rows,
+    store_rows,
     tile_at,
 )
 
@@ -131,8 +133,7 @@ def _store_sums(args: RingChange, sums: Reals, channel: int, first_pair: int, fi
             sides = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
             first, second = rows_from_sides(args, scale, sides[0], sides[1])
             if first_order + 8 * column <= limit:
-                store(modes, 4 * column, first)
-                store(modes, 4 * column + 2 * pairs.half_width, second)
+                store_rows(args, advance(modes, 4 * column), first, second)
 
 
 def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
@@ -150,7 +151,7 @@ def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
         rest, order_tile = divide(rest, order_tiles(args.highest_order, ORDERS))
         channel, first_order = rest >> 1, 2 * ORDERS * order_tile + (rest & 1)
         tile = tile_at(args.matrix, number)
-        if first_order > tile.target_limit:
+        if first_order > last_order(args, tile):
             return
         quarter, strip = divide(simt.thread() >> 5, _STRIPS)
         k, order = divide(simt.thread(), ORDERS)
