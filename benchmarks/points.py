@@ -22,10 +22,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backend", choices=["cuda", "cpu"])
     parser.add_argument("--nside", type=int, default=2048, help="L is twice this")
+    parser.add_argument("--spreads", nargs="+", choices=SPREADS, default=SPREADS)
     options = parser.parse_args()
     L = 2 * options.nside
     print(f"Hardware: {hardware.description()}")
-    for spread in SPREADS:
+    for spread in options.spreads:
         theta, phi = positions(spread, options.nside)
         for spin, epsilon in ACCURACIES.items():
             alm = np.atleast_2d(Case(L, spin=spin, packed=True).coefficients())

@@ -104,11 +104,11 @@ class Case:
         flm = xp.random.default_rng(0).standard_normal((*shape[:-1], 2 * shape[-1])).view(complex)
         return flm.astype(np.complex64) if self.single else flm
 
-    def calls(self, backend: str) -> dict[str, Callable[[], Any]]:
+    def calls(self, backend: str, config: Any = None) -> dict[str, Callable[[], Any]]:
         """The inverse and the forward transform. Each returns once its result is complete."""
         xp = array_module(backend)
         if self.packed:
-            plan = numbasht.Plan(**self.arguments, method=backend, batch=self.batch)
+            plan = numbasht.Plan(**self.arguments, method=backend, batch=self.batch, config=config)
             inverse, forward = plan.inverse, plan.forward
         else:
             options = self.arguments | {"method": backend}
