@@ -38,21 +38,23 @@ class _Stagers:
     def in_slices(self, nbytes: int, move: Callable[[int, Event, int, int], None]) -> None:
         """`move(buffer, event, offset, size)`, where the event follows the buffer's last use."""
         device = self._device
+        # Each slice costs turns with the GIL, so a copy that has enough for every thread takes longer ones.
+        size = _SLICE_BYTES * (2 if nbytes >= 2 * _SLICE_BYTES * _MOST_THREADS else 1)
 
         def work(offsets: Iterator[int]) -> None:
             with device:
                 try:
                     stager = pinned, done = self._idle.pop()
                 except IndexError:
-                    stager = pinned, done = device.allocate_pinned(_SLICE_BYTES), device.new_event()
+                    stager = pinned, done = device.allocate_pinned(2 * _SLICE_BYTES), device.new_event()
                 try:
                     for offset in offsets:
-                        move(pinned.address, done, offset, min(_SLICE_BYTES, nbytes - offset))
+                        move(pinned.address, done, offset, min(size, nbytes - offset))
                 finally:
                     self._idle.append(stager)
 
         with self._lock:
-            share(work, range(0, nbytes, _SLICE_BYTES), min(_MOST_THREADS, _threads.num_threads()))
+            share(work, range(0, nbytes, size), min(_MOST_THREADS, _threads.num_threads()))
 
 
 _stagers = cache(_Stagers)
