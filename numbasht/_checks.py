@@ -87,3 +87,8 @@ def angle(name: str, value: Any) -> float:
     if not math.isfinite(radians):
         raise ValueError(f"{name} must be finite; got {radians}")
     return radians
+
+
+def check_nest(nest: bool, nside: int) -> None:
+    if nest and nside & (nside - 1):
+        raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")

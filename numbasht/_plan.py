@@ -354,8 +354,7 @@ class Plan:
         return self._apply(FORWARD_ADJOINT, flm, iter, out, stream)
 
     def _objective(self, maps: Any, masked: Any, weights: Any, prior: Any) -> Objective:
-        problem, backend, library = self._problem, self._tables.backend, memory.device_library(maps)
-        shape = tuple(maps.shape if hasattr(maps, "shape") or not library else library.view(maps).shape)
+        problem, backend, shape = self._problem, self._tables.backend, memory.shape_of(maps)
         batch = problem.maps.batch_of(shape)
         if weights is not None:
             check_weights(weights := on_host("weights", weights, backend), shape)

@@ -298,6 +298,12 @@ def check_memory(tensor: Any) -> None:
         )
 
 
+def shape_of(array: Any) -> tuple[int, ...]:
+    """A device array may have nothing but its interface."""
+    library = None if hasattr(array, "shape") else device_library(array)
+    return tuple((library.view(array) if library else array).shape)
+
+
 def device_library(array: Any) -> Library | None:
     """None for an array in host memory."""
     if isinstance(array, np.ndarray):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._checks import MAX_L, MAX_NSIDE, choice, flag, integer
+from numbasht._checks import MAX_L, MAX_NSIDE, check_nest, choice, flag, integer
 from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.ring_weights import EXACT_DEGREES
@@ -189,10 +189,10 @@ def make_problem(
             raise ValueError(f"shape must be None or the grid's own, {grid.shape}; got {shape}")
     nside = None if grid.nside is None else integer("nside", grid.nside, 1)
     nest = flag("nest", nest)
-    if nest and (nside is None or nside & (nside - 1)):
-        raise ValueError(
-            f"nest=True needs HEALPix with nside a power of 2; got {grid.sampling} with nside={nside}"
-        )
+    if nside is not None:
+        check_nest(nest, nside)
+    elif nest:
+        raise ValueError(f"nest=True needs HEALPix; got {grid.sampling}")
     if ring_weights and nside not in EXACT_DEGREES:
         raise ValueError(f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}")
     mmax = L - 1 if mmax is None else integer("mmax", mmax, 0, L - 1)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from numbasht._backends.base import Launch
-from numbasht._checks import MAX_NSIDE, flag, integer
+from numbasht._checks import MAX_NSIDE, check_nest, flag, integer
 from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
 from numbasht.kernels import pixel_weights
@@ -25,8 +25,7 @@ class PixelWeights(Light):
     @classmethod
     def checked(cls, nside: Any, nest: Any, precision: Any = "double") -> PixelWeights:
         nside, nest = integer("nside", nside, 1, MAX_NSIDE), flag("nest", nest)
-        if nest and nside & (nside - 1):
-            raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
+        check_nest(nest, nside)
         return cls(nside, nest, single=in_single(precision))
 
     @cached_property

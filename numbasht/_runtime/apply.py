@@ -48,8 +48,7 @@ def _run(call: Call, arrays: Sequence[Any], out: Any, stream: Any, tables: Table
     if tables is not None:
         return apply(operator, arrays, call.single, out, stream, tables)
     library = memory.device_library(array)
-    shape = library.view(array).shape if library and not hasattr(array, "shape") else tuple(array.shape)
-    count = math.prod(operator.source.batch_of(shape))
+    count = math.prod(operator.source.batch_of(memory.shape_of(array)))
     if library is not None:
         if ordinal is None and placement != "cpu":
             devices.require_gpu()

@@ -12,7 +12,7 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, device_of, join, narrowed_if, zeros
 from numbasht._backends.recycling import new_result
-from numbasht._checks import Unsupported, choice, has_complex_dtype, warn
+from numbasht._checks import Unsupported, check_nest, choice, has_complex_dtype, warn
 from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.problem import PRECISIONS, in_single
 from numbasht._geometry.ring_weights import EXACT_DEGREES
@@ -51,8 +51,7 @@ def make_setting(
 ) -> Setting:
     nside, iterations = checked_nside("nside", nside), whole("iter", iterations, 0)
     nest, use_weights = truth("nest", nest), truth("use_weights", use_weights)
-    if nest and nside & (nside - 1):
-        raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
+    check_nest(nest, nside)
     if use_weights and nside not in EXACT_DEGREES:
         raise Unsupported(
             f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}"

@@ -89,8 +89,13 @@ def read_pixel(parts: Parts, pixel: int) -> complex:
 
 
 @inline
+def is_unseen(value: float) -> bool:
+    return abs(value - UNSEEN) <= UNSEEN_TOLERANCE
+
+
+@inline
 def seen_part(value: float) -> float:
-    return 0.0 if abs(value - UNSEEN) <= UNSEEN_TOLERANCE else value
+    return 0.0 if is_unseen(value) else value
 
 
 @inline
@@ -124,7 +129,7 @@ def clear_cut(pixels: Pixels, index: int, part: int, map_index: int) -> None:
 @inline
 def mark_unseen(args: Marking, index: int, _row: int, map_index: int) -> None:
     at, original = map_index * args.size + index, args.original
-    if abs(read_real(original.numbers, map_index * original.stride + index) - UNSEEN) <= UNSEEN_TOLERANCE:
+    if is_unseen(read_real(original.numbers, map_index * original.stride + index)):
         write_real(args.target, at, args.mark)
     elif args.copies:
         write_real(args.target, at, read_real(args.source, at))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht.kernels.language import Complexes, Reals, inline, load, store
-from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE, read_real, seen_part, write_real
+from numbasht.kernels.pixels import is_unseen, read_real, seen_part, write_real
 from numbasht.kernels.records import Numbers
 
 
@@ -114,7 +114,7 @@ def weigh(args: Weighing, index: int, _row: int, map_index: int) -> None:
 def leave_out_unseen(args: Holes, pixel: int, _row: int, map_index: int) -> None:
     at = map_index * args.pixels + pixel
     for part in range(1 + args.is_complex):
-        if abs(read_real(args.maps, (at << args.is_complex) + part) - UNSEEN) <= UNSEEN_TOLERANCE:
+        if is_unseen(read_real(args.maps, (at << args.is_complex) + part)):
             args.factors[at] = 0.0
 
 

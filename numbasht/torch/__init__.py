@@ -12,8 +12,8 @@ __all__ = ["InverseRealSHT", "InverseRealVectorSHT", "RealSHT", "RealVectorSHT"]
 class RealSHT(_layer.Layer):
     """Analyses real maps ``(..., nlat, nlon)`` into complex coefficients ``[..., l, m]``, with m ≥ 0.
 
-    Results are in double precision for float64 and complex128 input, and in single for all else. Arithmetic
-    inside the transform is always float64. Each argument is an attribute too.
+    Arithmetic and results are in double precision for float64 and complex128 input, and in single for all
+    else. Each argument is an attribute too.
 
     Parameters
     ----------

@@ -135,8 +135,14 @@ def test_errors_at_large_sizes(rng, method, L, overall, on_a_ring, spin, samplin
 @pytest.mark.parametrize("name", ["nest and spin", "mw"])
 def test_each_map_has_its_own_scale_and_its_own_nan(method, rng, name):
     single, double = both(method, **OPTIONS[name])
-    scales = np.array([1e-30, 1.0, np.nan, 1e30, 0.0, np.inf, 1.0])
-    for direction, given in zip(("inverse", "inverse_adjoint"), inputs(rng, single), strict=True):
+    scales = np.array([1e-34, 1.0, np.nan, 1e34, 0.0, np.inf, 1.0])
+    flm, f = inputs(rng, single)
+    for direction, given in (
+        ("inverse", flm),
+        ("inverse_adjoint", f),
+        ("forward", f),
+        ("forward_adjoint", flm),
+    ):
         with np.errstate(invalid="ignore"):
             found = getattr(single, direction)(narrowed(np.multiply.outer(scales, given)))
         for scale, own in zip(scales, found, strict=True):
@@ -146,6 +152,13 @@ def test_each_map_has_its_own_scale_and_its_own_nan(method, rng, name):
                 assert error(widened(own) / scale, getattr(double, direction)(given)) < BOUND
             else:
                 assert not own.any()
+
+
+def test_a_sum_that_overflows_shows(method):
+    plan = Plan(**HEALPIX, method=method, **SINGLE)
+    fitting, too_large = plan.forward(np.outer([1e36, 1e38], np.ones(1728)).astype(np.float32))
+    np.testing.assert_allclose(fitting[0], 1e36 * np.sqrt(4 * np.pi), rtol=BOUND)
+    assert not np.isfinite(too_large[0])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

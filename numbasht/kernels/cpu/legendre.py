@@ -11,7 +11,7 @@ from numbasht.kernels.cpu.quads import load_quad, store_quad
 from numbasht.kernels.cpu.team import FLUSHING_MODE, swap_mode
 from numbasht.kernels.language import Longs, Reals, advance, divide, inline, load, local_reals
 from numbasht.kernels.modes import load_rows, mode_index, parts_from_rows, rows_from_parts, store_parts
-from numbasht.kernels.records import NEVER, Groups, Legendre, Starts, orders_of
+from numbasht.kernels.records import NEVER, PADDING_STEPS, Groups, Legendre, Starts, orders_of
 from numbasht.kernels.simd import load_vector, multiply_add, prefetch, store_vector, times
 
 GROUP_SIZE = COLUMNS // 4
@@ -19,6 +19,7 @@ _ODD = COLUMNS // 2  # where a row's odd degrees start, after 8 complex even one
 PAIRS, STEPS = 48, 48  # a block and one operand stay in L1; fewer steps were 5% slower on an EPYC
 _BLOCK, _TILE, _STATE = PAIRS * STEPS, PAIRS * COLUMNS, 3 * PAIRS
 _WORTH_RESTARTING = 32  # steps of a stretch; fewer gather too little error
+_SIZEABLE = 2.0**-70
 State = tuple[Any, Any, Any]  # vectors of u, p[k-1] or d[k], and p[k]
 
 
@@ -43,6 +44,15 @@ def _wake(starts: Starts, state: Reals, entry: int, step: int, length: int) -> i
             value = load(starts.values, (entry + r) * starts.stretches + stretch)
             state[PAIRS + r], state[2 * PAIRS + r] = value.real, value.imag
     return soonest
+
+
+@inline
+def _is_sizeable(values: Reals, count: int) -> bool:
+    """Whether subnormal numbers are negligible beside these."""
+    index = 0
+    while index < count and abs(values[index]) < _SIZEABLE:
+        index += 1
+    return index < count
 
 
 def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callable[[Legendre, int, int], None]:
@@ -145,8 +155,6 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                 prefetch(advance(first, 2 * args.pairs.half_width + slot))
 
     def task(args: Legendre, number: int, _thread: int) -> None:
-        # In single precision the first terms of a sum underflow, and a subnormal result is very slow.
-        mode = swap_mode(FLUSHING_MODE) if single else 0
         groups, starts = args.groups, args.starts
         group, channel = divide(number, args.channels)
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
@@ -173,6 +181,13 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
             else:
                 for index in range(COLUMNS * starts.tile_pairs):
                     parts[index] = 0.0
+            # In single precision the first terms of a sum underflow, and a subnormal result is very slow.
+            flushes = single and (
+                _is_sizeable(parts, COLUMNS * pairs)
+                if adjoint
+                else _is_sizeable(amplitudes, COLUMNS * (groups.offsets[group + 1] - offset - PADDING_STEPS))
+            )
+            mode = swap_mode(FLUSHING_MODE) if flushes else 0
             # Prefetch, a few between products, the pairs that move next: this tile's, or in analysis the
             # next one's.
             ahead, last = pair - PAIRS * adjoint, pair + PAIRS * (1 - adjoint)
@@ -206,9 +221,9 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
                             fetch_ahead(args, channel, ahead, orders[0])
                             ahead += 1
                         accumulate(advance(parts, COLUMNS * r), advance(block, r), own, steps)
+            if flushes:
+                swap_mode(mode)
             if not adjoint:
                 move_tile(args, parts, orders, channel, pair, pairs)
-        if single:
-            swap_mode(mode)
 
     return task
