@@ -16,7 +16,7 @@ _FINEST, _COARSEST = 1e-13, 1e-3  # the range of numbasht's own epsilon
 
 
 def _pixels(loc: Any, epsilon: Any, spin: int) -> Pixels:
-    loc = real_array("loc", loc)
+    loc = real_array("loc", loc, order="F")
     if loc.ndim != 2 or loc.shape[1] != 2:
         raise ValueError(f"loc must have shape (points, 2), for θ and φ; got {loc.shape}")
     if not isinstance(epsilon, numbers.Real):
@@ -26,7 +26,7 @@ def _pixels(loc: Any, epsilon: Any, spin: int) -> Pixels:
     if epsilon < _FINEST:
         raise NotImplementedError(f"epsilon must be at least {_FINEST}; got {epsilon}")
     grid = samplings.points(loc.shape[:1], 1, min(float(epsilon), _COARSEST))
-    theta, phi, signs = folded(*loc.T.copy())
+    theta, phi, signs = folded(*loc.T)
     return Pixels(grid, Layout(grid.shape), signs if spin % 2 else None, (theta, phi))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,8 +27,8 @@ def in_units(name: str, value: Any, unit: str) -> Any:
     return real_array(name, value.data if is_column else value.value) * value.unit.to(unit)
 
 
-def real_array(name: str, value: Any, unit: str = "rad") -> Floats:
-    """Finite float64 numbers in C order. It may share `value`'s memory."""
+def real_array(name: str, value: Any, unit: str = "rad", order: Literal["C", "F"] = "C") -> Floats:
+    """Finite, contiguous float64 numbers. It may share `value`'s memory."""
     if (is_tensor(value) and value.requires_grad) or is_instance(value, "jax.core", "Tracer"):
         raise TypeError(f"{name} must be concrete, as a grid has no gradient; use numbasht.evaluate")
     value = value.cpu() if is_tensor(value) else value.get() if is_cupy(value) else value
@@ -37,7 +37,7 @@ def real_array(name: str, value: Any, unit: str = "rad") -> Floats:
         raise ValueError(f"{name} must have no masked entries")
     if (values := filled(values)).dtype.kind in "bc":
         raise TypeError(f"{name} must hold real numbers; got dtype {values.dtype}")
-    check_finite(name, values := np.asarray(values, float, order="C"))
+    check_finite(name, values := np.asarray(values, float, order=order))
     return values
 
 
