@@ -121,12 +121,10 @@ def _transform(args: RingFfts, bundle: Bundle, work: Quads) -> None:
 
 
 @inline
-def _mixed(matrix: Complexes, values: Complexes, stride: int) -> Quad:
-    """Σ matrix[q, lane] values[q * stride]: the radix-4 step of a split line, and otherwise a gather."""
-    first = load_quad(matrix, 0) * load(values, 0) + load_quad(matrix, 4) * load(values, stride)
-    return first + (
-        load_quad(matrix, 8) * load(values, 2 * stride) + load_quad(matrix, 12) * load(values, 3 * stride)
-    )
+def _mixed(matrix: tuple[Quad, Quad, Quad, Quad], values: Complexes, stride: int) -> Quad:
+    """Σ matrix[q][lane] values[q * stride]: the radix-4 step of a split line, and otherwise a gather."""
+    first = matrix[0] * load(values, 0) + matrix[1] * load(values, stride)
+    return first + (matrix[2] * load(values, 2 * stride) + matrix[3] * load(values, 3 * stride))
 
 
 @inline
@@ -220,7 +218,8 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         values = advance(args.scratch, 8 * args.capacity * thread)
         parts = advance(args.scratch_parts, 16 * args.capacity * thread)
         work, bins = advance(args.scratch_quads, args.capacity * (2 * thread + 1)), bundle.bins
-        matrix = advance(args.constants, bundle.phases)
+        rows = advance(args.constants, bundle.phases + _TRANSPOSE * adjoint)
+        matrix = load_quad(rows, 0), load_quad(rows, 4), load_quad(rows, 8), load_quad(rows, 12)
         phases = advance(args.constants, bundle.phases + _BIN_PHASES)
         _clear(values, 4 * (args.capacity + bins), 4 * (args.capacity + bundle.size))  # the padding of `work`
         # Synthesis adds into its bins. Analysis overwrites them, but for the lanes that have no line.
@@ -240,7 +239,7 @@ def ring_ffts(adjoint: bool) -> Callable[[RingFfts, int, int], None]:
         for k in range(bins):
             if adjoint:
                 store_quad(lanes, 0, _result(args, bundle, work, k) * load_quad(phases, 4 * k))
-                store_quad(lanes, 0, _mixed(advance(matrix, _TRANSPOSE), lanes, 1))
+                store_quad(lanes, 0, _mixed(matrix, lanes, 1))
                 for q in range(4):
                     store(values, k + q * bins, load(lanes, q))
             else:
