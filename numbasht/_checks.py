@@ -91,4 +91,4 @@ def angle(name: str, value: Any) -> float:
 
 def check_nest(nest: bool, nside: int) -> None:
     if nest and nside & (nside - 1):
-        raise ValueError(f"nest=True needs nside to be a power of 2; got nside={nside}")
+        raise ValueError(f"nest=True needs HEALPix with nside a power of 2; got nside={nside}")

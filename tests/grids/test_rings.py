@@ -171,7 +171,7 @@ def test_the_octahedral_grid_is_exact_at_cubic_truncation(method, rng, spin):
         (lambda rings: grids.healpix(2, rings=rings), (range(8),), ValueError, r"some of range\(0, 7\)"),
         (lambda rings: grids.healpix(2, rings=rings), ([1],), TypeError, "rings must be a range"),
         (lambda: grids.healpix(2, nest=True, rings=range(2)), (), ValueError, "rings needs RING order"),
-        (lambda: grids.healpix(3, nest=True), (), ValueError, "nside to be a power of 2"),
+        (lambda: grids.healpix(3, nest=True), (), ValueError, "nside a power of 2"),
     ],
 )
 def test_bad_arguments_are_named(make, arguments, error, message):
