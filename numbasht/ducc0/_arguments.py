@@ -61,6 +61,7 @@ def check_output(name: str, out: Any, dtype: np.dtype[Any]) -> None:
         raise ValueError(f"{name} must be writable; got a read-only array")
 
 
-def can_take_result(target: Values, source: Values) -> bool:
-    """Whether kernels that read `source` may write straight into it."""
-    return target.flags.c_contiguous and target.flags.aligned and not np.may_share_memory(target, source)
+def can_take_result(target: Values, *sources: Values) -> bool:
+    """Whether kernels that read `sources` may write straight into it."""
+    overlaps = any(np.may_share_memory(target, source) for source in sources)
+    return target.flags.c_contiguous and target.flags.aligned and not overlaps

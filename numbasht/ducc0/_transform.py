@@ -108,7 +108,7 @@ def transform(
         values = np.multiply(values, source.factors, dtype=values.dtype)
     # At spin 0 the kernels take the axis of one component for a batch's.
     into = None if out is None else target.layout.view(np.asarray(out))
-    into = into if into is not None and can_take_result(into, values) else None
+    into = into if into is not None and can_take_result(into, values, *pixels.positions) else None
     with threads(nthreads):
         result = dispatch(call, values, *pixels.positions, out=into)
     if target.factors is not None:

@@ -254,3 +254,12 @@ assert [name for name in sys.modules if name.startswith("numbasht.ducc0.")] == [
 assert numbasht.ducc0.sht.experimental.get_gridweights("GL", 2).shape == (2,)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=f"{numbasht.__path__[0]}/..")
+
+
+def test_a_map_may_overwrite_its_positions(monkeypatch, rng):
+    monkeypatch.setattr("numbasht._stages.points.CHUNK", 4)
+    monkeypatch.setattr("numbasht._runtime.inputs._SMALL_BYTES", 0)  # small operands are copied anyway
+    memory, options = rng.random(24), {"alm": rng.random((1, 6)), "spin": 0, "lmax": 2, "epsilon": 1e-8}
+    loc = memory.reshape(2, 12).T
+    expected = sht.synthesis_general(loc=loc, **options)
+    np.testing.assert_array_equal(sht.synthesis_general(loc=loc, map=memory[None, 6:18], **options), expected)
