@@ -160,8 +160,11 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
         offset, orders = groups.offsets[group], orders_of(groups, group, channel)
         amplitudes = advance(args.amplitude_parts, COLUMNS * (channel * groups.steps + offset))
         state, block, parts = local_reals(_STATE), local_reals(_BLOCK), local_reals(_TILE)
+        size = COLUMNS * (groups.offsets[group + 1] - offset)
+        # In single precision the first terms of a sum underflow, and a subnormal result is very slow.
+        flushes = single and not adjoint and _is_sizeable(amplitudes, size - COLUMNS * PADDING_STEPS)
         if adjoint:
-            for index in range(COLUMNS * (groups.offsets[group + 1] - offset)):
+            for index in range(size):
                 amplitudes[index] = 0.0
         for count in range(starts.tiles):
             # Analysis adds the equator's terms last: they are the largest, and would cost the others digits.
@@ -178,15 +181,10 @@ def legendre(adjoint: bool, lanes: int, registers: int, single: bool) -> Callabl
             _begin_tile(args, state, pair)
             if adjoint:
                 move_tile(args, parts, orders, channel, pair, pairs)
+                flushes = single and _is_sizeable(parts, COLUMNS * pairs)
             else:
                 for index in range(COLUMNS * starts.tile_pairs):
                     parts[index] = 0.0
-            # In single precision the first terms of a sum underflow, and a subnormal result is very slow.
-            flushes = single and (
-                _is_sizeable(parts, COLUMNS * pairs)
-                if adjoint
-                else _is_sizeable(amplitudes, COLUMNS * (groups.offsets[group + 1] - offset - PADDING_STEPS))
-            )
             mode = swap_mode(FLUSHING_MODE) if flushes else 0
             # Prefetch, a few between products, the pairs that move next: this tile's, or in analysis the
             # next one's.
