@@ -121,7 +121,7 @@ def main() -> None:
         results = timings(libraries, case, options.rounds)
         del libraries
         numbasht.clear_cache()
-        stages = [] if case.iter or case.on_host else stage_lines(case, options.backend, flops)
+        stages = [] if case.iter else stage_lines(case, options.backend, flops)
         print(f"{number}. {case}: {'; '.join(results)}", *stages, sep="\n", flush=True)
 
 

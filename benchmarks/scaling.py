@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import hardware
+from matplotlib.figure import Figure
 from suite import peers
 from suite.cases import Case, median_seconds
 
@@ -50,8 +51,6 @@ def by_threads() -> Curves:
 
 
 def draw(sizes: Curves, threads: Curves, backend: str, title: str, picture: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title, fontsize="medium")
     left, right = figure.subplots(1, 2)

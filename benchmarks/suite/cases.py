@@ -59,7 +59,7 @@ def median_seconds(call: Callable[[], Any], budget: float = 0.25, fewest: int = 
 
 @dataclass(frozen=True)
 class Case:
-    """Maps are real unless they have spin. A `packed` case uses a Plan, with `out=` unless `on_host`."""
+    """Maps are real unless they have spin. A `packed` case uses a Plan with `out=`, and others functions."""
 
     L: int
     nside: int | None = None
@@ -115,7 +115,7 @@ class Case:
             inverse, forward = partial(numbasht.inverse, **options), partial(numbasht.forward, **options)
         flm = self.coefficients(np if self.on_host else xp)
         calls = {"inverse": partial(inverse, flm), "forward": partial(forward, inverse(flm), iter=self.iter)}
-        if self.packed and not self.on_host:
+        if self.packed:
             calls = {name: partial(call, out=call()) for name, call in calls.items()}
         return {name: synchronised(call, backend) for name, call in calls.items()}
 
