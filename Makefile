@@ -11,7 +11,7 @@ DEV := .venv-dev
 ASV := $(CURDIR)/$(DEV)/bin/asv
 
 # Prints cu12 or cu13 where there is an NVIDIA driver, and otherwise nothing.
-EXTRA_FOR_DRIVER := -c 'from numbasht._backends.cuda import devices; print(devices.extra_for_driver() or "")'
+EXTRA_FOR_DRIVER := -c 'from numbasht._devices.cuda import devices; print(devices.extra_for_driver() or "")'
 # The tests compile the CUDA kernels even where there is no GPU, and then use cu13.
 TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),[$(or $(shell $(DEV)/bin/python $(EXTRA_FOR_DRIVER)),cu13)])
 
@@ -27,7 +27,7 @@ test: $(DEV)/.installed-for-tests
 test-quick: $(DEV)/.installed-for-tests
 	$(DEV)/bin/python -m pytest -q -n 2 --doctest-modules numbasht tests/test_architecture.py tests/stored/test_pickles.py \
 		tests/arrays tests/geometry tests/grids tests/healpy tests/operators tests/runtime tests/sampling \
-		tests/utils tests/backends/test_planner.py tests/frameworks/test_so3_gradients.py \
+		tests/utils tests/test_planner.py tests/frameworks/test_so3_gradients.py \
 		-k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients' $(ARGS)
 
 # The pages link to files all over the repository, so its root is the source folder. Every page is read

@@ -13,9 +13,10 @@ import dataclasses
 import hardware
 from suite.cases import GPU_CASES, Case, median_seconds
 
-from numbasht._backends.cuda import devices
-from numbasht._backends.cuda.config import Limits, configure
+from numbasht._devices.cuda import devices
+from numbasht._devices.cuda.backend import Limits
 from numbasht._geometry.problem import make_problem
+from numbasht._planner import configure
 from numbasht._runtime import selection, tuning
 
 CARDS = {"T4": ((7, 5), 64, 32), "A100": ((8, 0), 163, 1), "RTX 4090": ((8, 9), 99, 32)}  # with KiB shared

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from numbasht import _threads
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 
 
 def gpu_name() -> str | None:

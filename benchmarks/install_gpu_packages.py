@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import metadata
 
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 
 if extra := devices.extra_for_driver():
     wanted = [line.split(";")[0] for line in metadata.requires("numbasht") if extra in line.partition(";")[2]]

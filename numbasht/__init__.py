@@ -1,7 +1,9 @@
 """Fast spherical harmonic transforms on NVIDIA GPUs and on CPUs."""
 
 from numbasht import ducc0, grids, healpy, sampling, utils, wigner  # noqa: F401
+from numbasht._cli import rehearsal as _rehearsal
 from numbasht._cli.info import show_config
+from numbasht._compiler import supply as _supply
 from numbasht._patching import patch
 from numbasht._plan import Plan, Solution
 from numbasht._runtime.plans import clear_cache
@@ -23,6 +25,8 @@ from numbasht._version import __version__
 from numbasht.grids._evaluate import evaluate
 from numbasht.utils._coupling import coupling_matrix
 from numbasht.utils.rotation import rotate_flms
+
+_supply.on_cold_cache(_rehearsal.first_builds, _rehearsal.shows_a_cold_cache)
 
 # Not `ducc0` or s2fft's other modules, which `import *` would put in the place of other packages' own.
 __all__ = [

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from numbasht._backends.cuda import devices
 from numbasht._checks import integer
 from numbasht._cli import ahead_of_time, map_files, skies
 from numbasht._cli.check import run as run_check
 from numbasht._cli.info import show_config
+from numbasht._devices.cuda import devices
 from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
 from numbasht._runtime import selection, tuning
 from numbasht._version import __version__

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 from numbasht._runtime import apply, shortcuts
 from tests.helpers.emulator import emulated
 

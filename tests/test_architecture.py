@@ -5,11 +5,14 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import numbasht
+from numbasht._compiler.disk_cache import KERNEL_SOURCES
 
 PACKAGE = Path(numbasht.__file__).parent
 
@@ -26,23 +29,26 @@ LAYERS = [
 ]
 LAYER_OF = {name: number for number, layer in enumerate(LAYERS) for name in layer.split()}
 
-# Named from inside the package: "kernels.cpu.rings", "utils" for its __init__, and "__init__" for the top.
+# Named from inside the package: "kernels.ring_fft.cpu", "utils" for its __init__, and "__init__" for the top.
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
 }
 
 
-def imported_names(node):
-    """Imports inside functions count too, but not those that only the type checker sees."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        assert node.level == 0, "imports must be absolute"
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imported_names(child)
+IMPORTERS = "import_module", "resolve_name", "__import__"
+
+
+def imported_names(tree):
+    """Imports count wherever they are: in functions, for the type checker alone, or by a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports must be absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            yield from re.findall(r"numbasht(?:\.\w+)*", ast.unparse(node.args[0]))
 
 
 def dependencies(module):
@@ -82,6 +88,42 @@ def test_no_module_imports_from_a_later_layer(graph):
 def test_there_are_no_cycles(graph):
     order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError with the cycle
     assert order.index("_geometry.grids") < order.index("_plan") < order.index("__init__")
+
+
+def test_a_device_knows_no_stage(graph):
+    below = {
+        other.split(".")[0] for module in graph if module.startswith("_devices") for other in graph[module]
+    }
+    assert not below & {"kernels", "_planner", "_geometry"}
+
+
+def test_numbas_private_names_are_all_in_the_compiler():
+    users = {
+        module.split(".")[0]
+        for module, path in MODULES.items()
+        for name in imported_names(ast.parse(path.read_text(encoding="utf-8")))
+        if name.startswith(("numba.", "llvmlite")) and name != "numba.cuda"
+    }
+    assert users == {"_compiler"}
+
+
+def test_the_disk_cache_hashes_all_that_a_kernel_can_include(graph):
+    """A kernel that took a function or a constant from any other file would go stale unnoticed."""
+    hashed = {path for pattern in KERNEL_SOURCES for path in PACKAGE.glob(pattern)}
+    assert {MODULES[module] for module in graph if "_compiler.language" in graph[module]} <= hashed
+    for module in (module for module in graph if MODULES[module] in hashed):
+        for name in imported_names(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+            owner, _, attribute = name.rpartition(".")
+            if (path := MODULES.get(owner.removeprefix("numbasht."))) and path not in hashed:
+                assert not isinstance(getattr(import_module(owner), attribute), int | float | tuple), name
+
+
+def test_every_module_says_what_it_is_for_and_no_two_classes_share_a_name():
+    trees = {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in MODULES.items()}
+    assert [module for module, tree in trees.items() if not ast.get_docstring(tree)] == []
+    nodes = (node for tree in trees.values() for node in ast.walk(tree))
+    classes = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in classes.items() if count > 1] == []
 
 
 def test_neither_the_import_nor_the_cpu_path_loads_an_optional_library():

@@ -35,7 +35,7 @@ class Library:
     """Any array with the CUDA array interface. Its results are Numba's device arrays."""
 
     def ordinal(self, array: Any) -> int:
-        from numbasht.kernels.cuda import driver
+        from numbasht._devices.cuda import driver
 
         address = array.__cuda_array_interface__["data"][0]
         return driver.ordinal_of(address) if address else driver.current_ordinal()

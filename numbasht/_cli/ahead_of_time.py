@@ -1,4 +1,4 @@
-"""`numbasht compile`: fill the disk cache, also for GPUs that this machine does not have."""
+"""The command `numbasht compile`, which fills the disk cache, also for GPUs that this machine lacks."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import re
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from numbasht import _threads
-from numbasht._backends.building import workers
-from numbasht._backends.building.batch import Batch, Capability, store, stored
-from numbasht._backends.building.turns import Turn
-from numbasht._backends.cuda import devices
+from numbasht._cli import rehearsal
+from numbasht._compiler import cuda as compiler
+from numbasht._compiler import disk_cache, workers
+from numbasht._compiler.batch import BuildBatch, Capability, store, stored
+from numbasht._compiler.binding import Build
+from numbasht._compiler.claims import Claim
+from numbasht._devices.cuda import devices
 from numbasht._runtime import selection
-from numbasht.kernels import disk_cache
-from numbasht.kernels.binding import Build
-from numbasht.kernels.cuda import compiler
 
 
 def _capability(target: str) -> Capability:
@@ -33,14 +34,14 @@ def _capability(target: str) -> Capability:
 def _present() -> list[Capability]:
     if selection.placement_of("auto") == "cpu" or devices.why_not():
         return [None]
-    from numbasht.kernels.cuda import driver
+    from numbasht._devices.cuda import driver
 
     usable = (ordinal for ordinal in range(driver.device_count()) if not devices.why_not(ordinal))
     return [*map(driver.capability_of, usable), None]
 
 
 def _ensure(build: Build) -> None:
-    """Here, unlike in a batch, a failure shows."""
+    """Compile a build unless it is stored. A failure shows here, where a batch would hide it."""
     if stored(build) is None:
         try:
             store(build, build.run())
@@ -53,10 +54,10 @@ def _ensure(build: Build) -> None:
 def _fill(capability: Capability, single: bool) -> int:
     if capability:
         _ensure(compiler.trial_build(capability))
-    turn = Turn("cuda" if capability else "cpu", ("everything", capability))
-    batch = Batch(capability, ("everything", single), turn)
+    claim = Claim("cuda" if capability else "cpu", ("everything", capability))
+    batch = BuildBatch(capability, partial(rehearsal.all_builds, single=single), claim)
     try:
-        turn.take()
+        claim.take()
         batch.start(workers.affordable())
         batch.finish(None)
     finally:

@@ -12,9 +12,9 @@ from scipy.linalg import norm
 
 from numbasht import _threads
 from numbasht._arrays.namespace import narrowed_if
-from numbasht._backends.cuda import devices
 from numbasht._cli.info import SLOW_FLOAT64
 from numbasht._cli.skies import Sky
+from numbasht._devices.cuda import devices
 from numbasht._plan import Plan
 
 _ITERATIONS = 3
@@ -45,7 +45,7 @@ def _duration(work: Callable[..., Any], *arguments: Any, repeats: int = 1, **opt
 def _device(plan: Plan) -> str:
     if plan.backend == "cpu":
         return f"CPU, threads: {_threads.num_threads()} (`numbasht info` says why no GPU is in use)"
-    from numbasht.kernels.cuda import driver
+    from numbasht._devices.cuda import driver
 
     ordinal = devices.open_device(None).ordinal
     return f"GPU {ordinal}, {driver.name_of(ordinal)} (times include copies from and to the host)"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._geometry.rings import Floats
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 
 _INDEX = re.compile("(I|HP|HPX|HEAL)?_?PIX(ELS?)?(_?(INDEX|ID|NUM))?", re.IGNORECASE)
 # Words of the columns that come with a map, such as N_OBS, Q_RMS, II_COV and TMASK.

@@ -7,11 +7,11 @@ import platform
 from importlib import metadata
 
 from numbasht import _threads
-from numbasht._backends.cpu import backend as cpu
-from numbasht._backends.cuda import devices
+from numbasht._compiler import disk_cache
+from numbasht._devices.cpu import backend as cpu
+from numbasht._devices.cuda import devices
 from numbasht._runtime import plans, selection
 from numbasht._version import __version__
-from numbasht.kernels import disk_cache
 
 SLOW_FLOAT64 = 'This GPU is slow at float64. If 5 digits are enough, pass precision="single".'
 
@@ -37,7 +37,7 @@ def _gpu_lines() -> list[tuple[str, str]]:
         return [("GPU", "not in use: NUMBASHT_METHOD asks for the CPU")]
     if reason := devices.why_not():
         return [("GPU", f"not in use: {reason}")]
-    from numbasht.kernels.cuda import driver
+    from numbasht._devices.cuda import driver
 
     lines = [("CUDA driver", "{}.{}".format(*driver.driver_version()))]
     for ordinal in range(driver.device_count()):

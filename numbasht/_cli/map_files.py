@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from numbasht._backends.cpu.memory import free_host_bytes
 from numbasht._cli import columns
 from numbasht._cli.skies import Sky
 from numbasht._geometry.rings import Floats
+from numbasht._host_memory import free_host_bytes
 from numbasht._plan import Plan
 
 _BYTES_A_VALUE = 80  # at the peak of a check: the maps, their coefficients, and healpy's copies of both

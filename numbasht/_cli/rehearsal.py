@@ -1,25 +1,26 @@
-"""Which kernels some calls need, found by making them with devices that only note what is bound.
+"""Find out which kernels some calls need, by making those calls on devices that only note what is bound.
 
-It replaces parts of the package while it runs, so it is for a process of its own.
+Listing them replaces the devices for good, so it is done in a worker process.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from numbasht import grids, healpy, wigner
 from numbasht._arrays.memory import View
 from numbasht._arrays.namespace import narrowed_if
-from numbasht._backends.building.batch import Capability, Workload
-from numbasht._backends.cpu import teams
-from numbasht._backends.cuda import devices
+from numbasht._compiler import cpu, cuda
+from numbasht._compiler.batch import Capability
+from numbasht._compiler.binding import Build, Kernel, Memory
+from numbasht._devices.cpu import teams
+from numbasht._devices.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
 from numbasht._operators import routes
@@ -30,14 +31,17 @@ from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
 from numbasht._runtime.call import Call
-from numbasht._tables.working_rings import cheapest
 from numbasht.healpy import _placement
-from numbasht.kernels.binding import Build, Kernel, Memory
-from numbasht.kernels.cpu import compiler as cpu
-from numbasht.kernels.cuda import compiler as cuda
-from numbasht.kernels.points import RUN
+from numbasht.kernels.points.common import RUN
+from numbasht.kernels.ring_change.working_rings import cheapest
 
-_NSIDE, _L = 8, 8  # the smallest nside that has a ring whose FFT is a convolution
+_NSIDE = 8  # the smallest that has a ring whose FFT is a convolution
+_L = 8
+_SLOWEST_TO_COMPILE = "ring_ffts", "sweeps", "legendre"
+# Every transform starts with kernels of these modules.
+_FIRST_MODULES = "numbasht.kernels.sweeps.", "numbasht.kernels.legendre.recurrence"
+# Kernels of these usually come just before one. But beside a GPU, the CPU runs them without its transforms.
+_EARLIER_MODULES = "numbasht.kernels.philox", "numbasht.kernels.products"
 
 
 def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
@@ -48,54 +52,55 @@ def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
     return plan
 
 
-def _with_working_rings(**own: Any) -> None:
-    """Only large transforms would choose them."""
-    with mock.patch.object(
-        routes, "cheapest", lambda problem, pairs, costs, _: cheapest(problem, pairs, costs, np.inf)
-    ):
-        _both_ways(32, 0, 33, "healpix", **own)
+def _with_working_rings(**options: Any) -> None:
+    """Only large transforms would choose working rings, so this lifts the limit on their cost."""
+    vars(routes)["cheapest"] = lambda problem, pairs, costs, _: cheapest(problem, pairs, costs, np.inf)
+    try:
+        _both_ways(32, 0, 33, "healpix", **options)
+    finally:
+        vars(routes)["cheapest"] = cheapest
 
 
-def notebook(**own: Any) -> None:
+def notebook(**options: Any) -> None:
     """What nearly every user calls first. Its kernels are compiled together, as soon as one is needed."""
-    maps = narrowed_if(in_single(own["precision"]), np.ones((3, 12 * _NSIDE**2)))
-    healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, **own)
-    healpy.smoothing(maps, 0.1, **own)
-    healpy.anafast(maps, **own)
-    if own["method"] == "cpu":
-        Plan(2, 0, 16, "healpix", **own).inverse(np.ones((400, 2, 3)))  # a large result has a kernel more
+    maps = narrowed_if(in_single(options["precision"]), np.ones((3, 12 * _NSIDE**2)))
+    healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, **options)
+    healpy.smoothing(maps, 0.1, **options)
+    healpy.anafast(maps, **options)
+    if options["method"] == "cpu":
+        Plan(2, 0, 16, "healpix", **options).inverse(np.ones((400, 2, 3)))  # a large result has a kernel more
     else:
-        large = Plan(4096, 0, 2048, "healpix", **own).config
-        _both_ways(_L, 0, _NSIDE, "healpix", config=large, **own)
-        _with_working_rings(config=large, **own)
+        large = Plan(4096, 0, 2048, "healpix", **options).config
+        _both_ways(_L, 0, _NSIDE, "healpix", config=large, **options)
+        _with_working_rings(config=large, **options)
 
 
-def everything(**own: Any) -> None:
+def everything(**options: Any) -> None:
     """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
-    notebook(**own)
-    _with_working_rings(**own)
-    method, single = own["method"], in_single(own["precision"])
-    skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, **own)
-    healpy.map2alm(skies, gal_cut=10, **own)
+    notebook(**options)
+    _with_working_rings(**options)
+    method, single = options["method"], in_single(options["precision"])
+    skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, **options)
+    healpy.map2alm(skies, gal_cut=10, **options)
     # Not through `use_pixel_weights`, which would store weights that no kernel has computed.
     weighing = PixelWeights(_NSIDE, False, single=single)
     dispatch(Call(weighing, method), skies, np.zeros(weighing.operands[0].shape))
-    problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed", precision=own["precision"])
+    problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed", precision=options["precision"])
     gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
     dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))
     dispatch(Call(Harmonic(problem, FORWARD, banded=True), method), np.ones(problem.maps.shape))
     for sampling in "mw", "mwss":
-        _both_ways(_L, sampling=sampling, **own)
-    _both_ways(_L, sampling="gl", mmax=1, **own)
-    plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **own)
+        _both_ways(_L, sampling=sampling, **options)
+    _both_ways(_L, sampling="gl", mmax=1, **options)
+    plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **options)
     plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
     flm = np.ones((_L, 2 * _L - 1))
-    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **own)
-    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **own)
+    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **options)
+    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **options)
     points.inverse_adjoint(points.inverse(flm))
-    healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **own)
-    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, **own)
-    wigner.forward(np.ones(f.shape), _L, 2, **own)
+    healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **options)
+    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, **options)
+    wigner.forward(np.ones(f.shape), _L, 2, **options)
     for coupling in () if single else (Coupling(_L, _L, 2, 2), Coupling(_L, _L, 2, 2).transposed):
         dispatch(Call(coupling, "cpu"), np.ones(coupling.source.shape))
     backend = plan._tables.backend
@@ -104,57 +109,85 @@ def everything(**own: Any) -> None:
         view = View(spare.address, (5,), np.dtype(dtype), None)
         strided.gatherer(backend, plan._problem.maps, view)(spare, 0, 1, 0)
     if method == "cuda":
-        _both_ways(_L, sampling="mwss", config=dataclasses.replace(plan.config, dense_rings=0), **own)
+        _both_ways(_L, sampling="mwss", config=dataclasses.replace(plan.config, dense_rings=0), **options)
 
 
-def _absent_gpu(capability: tuple[int, int], builds: list[Build]) -> Any:
-    """Of a card's limits, only its capability decides which kernels it has."""
+def _do_nothing(*arguments: Any) -> None:
+    pass
 
-    def allocate(nbytes: int) -> Memory:
+
+class _AbsentGpu(nullcontext[None]):
+    """A card that runs nothing, and notes each kernel that is bound. It is its own events, too."""
+
+    ordinal = table_stream = host_stream = upload_stream = download_stream = 0
+    # Only the capability decides which kernels a card has, so the other limits are arbitrary.
+    multiprocessors = 100
+    shared_bytes = 64 << 10
+    float64_slowdown = 1
+    memory_bytes = 1 << 34
+
+    def __init__(self, capability: tuple[int, int], builds: list[Build]) -> None:
+        super().__init__()
+        self.capability = capability
+        self._builds = builds
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """Copies, waits and events do nothing, and no stream is ever being captured."""
+        return _do_nothing
+
+    def allocate(self, nbytes: int) -> Memory:
         block = np.zeros(max(nbytes, 16), np.uint8)
         return Memory(block.ctypes.data, nbytes, block)
 
-    def bind(kernel: Kernel, args: Any, bounds: cuda.Bounds, *shape: int) -> Any:
-        builds.append(cuda.build(kernel, args, bounds, capability))
-        return device.launch
+    allocate_pinned = allocate
 
-    limits = {
-        "multiprocessors": 100,
-        "shared_bytes": 64 << 10,
-        "float64_slowdown": 1,
-        "memory_bytes": 1 << 34,
-    }
-    methods: dict[str, Any] = {
-        "allocate": allocate,
-        "allocate_pinned": allocate,
-        "bind": bind,
-        "free_bytes": lambda: 1 << 34,
-    }
-    methods |= {"chained": list, "is_capturing": lambda stream: False}
-    device = mock.MagicMock(ordinal=0, capability=capability, **limits, **methods)
-    device.__exit__.return_value = False
-    return device
+    def bind(self, kernel: Kernel, args: Any, bounds: cuda.Bounds, *launch_shape: int) -> Callable[..., None]:
+        self._builds.append(cuda.build(kernel, args, bounds, self.capability))
+        return _do_nothing
+
+    def chained(self, launches: list[Any]) -> list[Any]:
+        return launches
+
+    def free_bytes(self) -> int:
+        return self.memory_bytes
+
+    def is_current(self) -> bool:
+        return True
+
+    def new_event(self, timing: bool = False) -> _AbsentGpu:
+        return self
 
 
-@contextmanager
-def _noting(capability: Capability) -> Iterator[list[Build]]:
+def _builds_of(calls: Callable[..., None], capability: Capability, single: bool) -> list[Build]:
+    """List the kernels that `calls` bind. Calls on a GPU may need kernels of the CPU too."""
     builds: list[Build] = []
-    gpu = capability and _absent_gpu(capability, builds)
-    with ExitStack() as patches:
-        for owner, name, stand_in in (
-            (teams, "compiled", lambda kernel, args: builds.append(cpu.build(kernel, args))),
-            (teams._Team, "run", lambda *arguments: None),
-            (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
-            (devices, "open_device", lambda ordinal: gpu),
-            (_placement, "_WORTH_STAYING", 0),  # or the products of these small maps would stay on the CPU
-        ):
-            patches.enter_context(mock.patch.object(owner, name, stand_in))
-        yield builds
+    gpu = capability and _AbsentGpu(capability, builds)
+    for owner, name, stand_in in (
+        (teams, "compiled", lambda kernel, args: builds.append(cpu.build(kernel, args))),
+        (teams._Team, "run", _do_nothing),
+        (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
+        (devices, "open_device", lambda ordinal: gpu),
+        (_placement, "_WORTH_STAYING", 0),  # or the products of these small maps would stay on the CPU
+    ):
+        setattr(owner, name, stand_in)
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        calls(method="cuda" if capability else "cpu", precision=PRECISIONS[single])
+    distinct = {repr(build.key): build for build in builds}.values()
+    # A stage's kernels stay together, as a process translates the helpers that they share only once.
+    return sorted(
+        distinct, key=lambda build: [not build.kernel.name.startswith(name) for name in _SLOWEST_TO_COMPILE]
+    )
 
 
-def builds_of(capability: Capability, workload: Workload) -> list[Build]:
-    """For `notebook` or `everything`. Calls on a GPU may need kernels of the CPU too."""
-    with _noting(capability) as builds, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        calls = {"notebook": notebook, "everything": everything}[workload[0]]
-        calls(method="cuda" if capability else "cpu", precision=PRECISIONS[workload[1]])
-    return list({repr(build.key): build for build in builds}.values())
+def first_builds(capability: Capability, single: bool) -> list[Build]:
+    return _builds_of(notebook, capability, single)
+
+
+def all_builds(capability: Capability, single: bool) -> list[Build]:
+    return _builds_of(everything, capability, single)
+
+
+def shows_a_cold_cache(kernel: Kernel, beside_a_gpu: bool) -> bool:
+    """Return whether a cache that lacks this kernel is likely to lack all those of `notebook`."""
+    telling = _FIRST_MODULES if beside_a_gpu else _FIRST_MODULES + _EARLIER_MODULES
+    return any(str(module).startswith(telling) for module in kernel.identity[1:])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from numbasht._arrays.door import admitted, host_array
 from numbasht._arrays.memory import Library, device_library, is_instance
-from numbasht._backends.base import Backend
+from numbasht._devices.base import Backend
 from numbasht._frameworks.dispatch import is_concrete
 from numbasht._geometry.problem import Space
 from numbasht._runtime.inputs import check_address, check_gpu

@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array
-from numbasht._backends.cuda import devices
 from numbasht._checks import has_complex_dtype
+from numbasht._devices.cuda import devices
 from numbasht._frameworks import jax_sharding, rules
 from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Tables

@@ -16,7 +16,7 @@ from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
 from numbasht._runtime.call import Call
-from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
+from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
 
 def is_single(array: Array) -> bool:

@@ -13,7 +13,9 @@ import numpy as np
 
 from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.rings import Circle, Colatitudes, Floats, Integers
-from numbasht.kernels.points import HALO, TAPS
+
+TAPS = 16  # cells that a point reaches in each direction; those beyond the kernel's width weigh nothing
+HALO = TAPS // 2  # rows of cells beyond each pole
 
 # The Kaiser–Bessel kernel's width in cells, by oversampling, for epsilon = 1e-3, 1e-4, ….
 _WIDTHS = {

@@ -9,15 +9,15 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numbasht._arrays.namespace import Array
-from numbasht._backends.base import Backend, Launch
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.problem import PRECISIONS, Problem, Space, make_problem
-from numbasht.kernels.records import Numbers, Operand
+from numbasht.kernels.arrays import Numbers, Operand
 
 
 class Direction(NamedTuple):
     analyses: bool  # from maps to coefficients
     weighted: bool  # with the grid's quadrature
-    plain: bool = False  # the plain transpose that gradients need: see `kernels/packing.py`
+    plain: bool = False  # the plain transpose that gradients need: see `kernels/sweeps/packing.py`
 
     @property
     def transposed(self) -> Direction:

@@ -1,4 +1,4 @@
-"""A mask's mode-coupling matrices, which are linear in its spectrum. See `kernels/cpu/coupling.py`."""
+"""A mask's mode-coupling matrices, which are linear in its spectrum. See `kernels/coupling.py`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Launch
-from numbasht._backends.cpu.teams import Tasks
 from numbasht._checks import MAX_L, flag, integer
+from numbasht._compiler.binding import Kernel, Memory
+from numbasht._devices.base import Backend, Launch
+from numbasht._devices.cpu.teams import Tasks
 from numbasht._geometry.problem import Space, make_problem
 from numbasht._operators.base import Ends, Operator
-from numbasht.kernels.binding import Kernel, Memory
-from numbasht.kernels.cpu import coupling
+from numbasht.kernels import coupling
 
 
 class CouplingTables:
@@ -120,7 +120,7 @@ class Coupling(Operator):
         backend, maps, sizes = tables.backend, ends.maps, self._buffers(ends.maps)
         spectra, matrices = (ends.target, ends.source) if self.backwards else (ends.source, ends.target)
         memory = [*(backend.workspace(name, nbytes) for name, nbytes in sizes.items()), *tables.factors]
-        args = coupling.Coupling._make(
+        args = coupling.CouplingArguments._make(
             [spectra, matrices, *memory, tables.rotations, self.L, self.degrees, self._parts]
         )
         panels, entries = maps * self._side // coupling.WIDTH, sizes["panels"] // 8

@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._backends.base import Backend, Launch
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import Problem, Space
 from numbasht._geometry.rings import Floats
@@ -22,8 +23,7 @@ from numbasht._operators.objective import Objective, preconditioner
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht.kernels import vectors
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers, numbers
+from numbasht.kernels.arrays import Numbers, numbers
 
 _TERMS, _MOST_SUMS = 64, 1 << 16
 # In double and in single: a relative residual that is lost in rounding. Going on makes the iterates diverge.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from numbasht._backends.base import Launch
 from numbasht._checks import integer
+from numbasht._compiler.binding import Parameter
+from numbasht._devices.base import Launch
 from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
-from numbasht.kernels import pixels
-from numbasht.kernels.binding import Parameter
+from numbasht.kernels.arrays import UNSEEN, Marking, mark_unseen
 
 
 @dataclass(frozen=True)
@@ -44,5 +44,5 @@ class Marks(Light):
     def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
         source, target, maps, (original,) = ends
         staged = not isinstance(target.reals, Parameter)
-        args = pixels.Marking(source, original, target, self.size, pixels.UNSEEN, staged)
-        return [tables.backend.each(pixels.mark_unseen, args, (self.size, 1, maps))]
+        args = Marking(source, original, target, self.size, UNSEEN, staged)
+        return [tables.backend.each(mark_unseen, args, (self.size, 1, maps))]

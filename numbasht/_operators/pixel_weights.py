@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from numbasht._backends.base import Launch
 from numbasht._checks import MAX_NSIDE, check_nest, flag, integer
+from numbasht._devices.base import Launch
 from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
-from numbasht.kernels import pixel_weights
+from numbasht.kernels.healpix import pixel_weights
 
 
 @dataclass(frozen=True)

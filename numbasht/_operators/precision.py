@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from numbasht._backends.base import Launch
+from numbasht._devices.base import Launch
 from numbasht._geometry.problem import Space
 from numbasht._operators.base import Ends, Operator, Tables
-from numbasht._stages.precision import converter
-from numbasht.kernels.records import Numbers, numbers
+from numbasht.kernels.arrays import Numbers, numbers
+from numbasht.kernels.vectors import converter
 
 
 def launches_between(operator: Operator, tables: Tables, ends: Ends) -> list[Launch]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from numbasht._backends.base import Backend, Launch
 from numbasht._checks import MAX_L, choice, flag, integer
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.problem import Space, in_single
 from numbasht._operators.base import Ends, Light, Tables
 from numbasht.kernels import philox, products
+from numbasht.kernels.arrays import Numbers, Operand, numbers
 from numbasht.kernels.products import Table, Weights
-from numbasht.kernels.records import Numbers, Operand, numbers
 
 _ROLES = "left", "matrix", "right"
 _WEIGHTS = {
@@ -156,7 +156,7 @@ class Product(Light):
             right = left._replace(numbers=normals)
             launches.append(self._draw(backend, ends.operands[0], normals, maps))
         form = (
-            products.Sizes(self.L, self.mmax, self.fields, self.pairs, self.degrees),
+            products.ProductSizes(self.L, self.mmax, self.fields, self.pairs, self.degrees),
             _WEIGHTS[self.weights],
         )
         if self.wanted == "matrix":

@@ -1,4 +1,4 @@
-"""Rotations of coefficients, as turns about z with a quarter turn between each. See `kernels/rotation.py`."""
+"""Rotations of coefficients, as turns about z with a quarter turn between each. See `kernels/rotation/`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,24 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.namespace import Array, as_double, indices, namespace, take
-from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.problem import Problem, Space, make_problem
 from numbasht._operators.base import Ends, Operator
-from numbasht.kernels import rotation
-from numbasht.kernels.binding import Memory
+from numbasht.kernels.rotation import quarter_turn
+from numbasht.kernels.rotation.common import (
+    TURNS,
+    Conversion,
+    QuarterTurn,
+    Reduction,
+    Terms,
+    Turns,
+    from_terms,
+    reduce_angles,
+    round_angles,
+    to_terms,
+)
 
 _FRACTION_BITS = 128
 
@@ -87,30 +99,28 @@ class Rotation(Operator):
         return backend.real_bytes * self.problem.L * (self.problem.L + 1) * self.problem.signs * maps
 
     def workspace_bytes(self, tables: RotationTables, maps: int) -> int:
-        return 2 * self._terms_bytes(tables.backend, maps) + 16 * rotation.TURNS * maps
+        return 2 * self._terms_bytes(tables.backend, maps) + 16 * TURNS * maps
 
     def launches(self, tables: RotationTables, ends: Ends) -> list[Launch]:
         (source, target, maps, (angles,)), backend = ends, tables.backend
         L, signs = self.problem.L, self.problem.signs
-        turns = rotation.Turns(
-            *(backend.workspace(name, 8 * rotation.TURNS * maps) for name in ("ticks", "rests"))
-        )
+        turns = Turns(*(backend.workspace(name, 8 * TURNS * maps) for name in ("ticks", "rests")))
         terms, spare = (
-            rotation.Terms(backend.workspace(name, self._terms_bytes(backend, maps)), tables.ratios, L)
+            Terms(backend.workspace(name, self._terms_bytes(backend, maps)), tables.ratios, L)
             for name in ("terms", "spare terms")
         )
-        reduction = rotation.Reduction(angles, turns, self.backwards)
+        reduction = Reduction(angles, turns, self.backwards)
         own = terms, turns, self.problem.packed, self.backwards
         return [
             backend.each(
-                rotation.round_angles if backend.single else rotation.reduce_angles,
+                round_angles if backend.single else reduce_angles,
                 reduction,
-                (rotation.TURNS, 1, maps),
+                (TURNS, 1, maps),
             ),
-            backend.each(rotation.to_terms, rotation.Conversion(source, *own), (L, L, maps)),
-            backend.quarter_turn(rotation.QuarterTurn(terms, spare, turns, 1, signs, maps * signs)),
-            backend.quarter_turn(rotation.QuarterTurn(spare, terms, turns, 2, signs, maps * signs)),
-            backend.each(rotation.from_terms, rotation.Conversion(target, *own), (L, L, maps)),
+            backend.each(to_terms, Conversion(source, *own), (L, L, maps)),
+            quarter_turn(backend, QuarterTurn(terms, spare, turns, 1, signs, maps * signs)),
+            quarter_turn(backend, QuarterTurn(spare, terms, turns, 2, signs, maps * signs)),
+            backend.each(from_terms, Conversion(target, *own), (L, L, maps)),
         ]
 
     def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:

@@ -6,21 +6,21 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Launch
-from numbasht._backends.cuda.backend import CudaBackend
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rectangular import Equiangular
 from numbasht._geometry.rings import Colatitudes, Floats
-from numbasht._stages.coefficients import Coefficients
-from numbasht._stages.points import Interpolator
-from numbasht._stages.resampling import Resampler
-from numbasht._stages.ring_change import Changer, RoundTrip
-from numbasht._stages.rings import Rings
-from numbasht._tables.quadrature import quadrature_matrices, working_circle
-from numbasht._tables.taps import sharpening
-from numbasht._tables.working_rings import WorkingRings, cheapest, legendre_cost
-from numbasht.kernels.binding import Memory
+from numbasht.kernels.legendre import Rings
+from numbasht.kernels.points import Interpolator
+from numbasht.kernels.points.tables import sharpening
+from numbasht.kernels.ring_change import Changer, RoundTrip, change_costs, dense_rings
+from numbasht.kernels.ring_change.resampling import Resampler
+from numbasht.kernels.ring_change.tables import quadrature_matrices, working_circle
+from numbasht.kernels.ring_change.working_rings import WorkingRings, cheapest, legendre_cost
+from numbasht.kernels.ring_fft import PixelRings
+from numbasht.kernels.sweeps import Coefficients
 
 _BANDS = 16  # one band's modes are then small beside the amplitudes, which cannot be split
 _FFT_COST = 150  # of a line's point, in multiply-adds of the Legendre product
@@ -35,7 +35,7 @@ class Route:
 
     def __init__(
         self,
-        pixels: Rings,
+        pixels: PixelRings,
         weights: Floats | None = None,
         resampler: Resampler | None = None,
         changer: Changer | None = None,
@@ -92,7 +92,7 @@ class Route:
         rings, ring_modes = self.legendre, buffers["modes"]
         if self.on_working_rings is None:
             before = after = ring_modes
-            middle, scales = rings.alias(ring_modes, maps), self._round_trip_scales
+            middle, scales = self.pixels.alias(ring_modes, maps), self._round_trip_scales
         else:
             before, size = buffers["working modes"], rings.map_bytes * maps
             after = Memory(ring_modes.address + self.spare_bytes(maps), size, ring_modes)
@@ -106,7 +106,7 @@ class Route:
     def spare_bytes(self, maps: int) -> int:
         """The start of the buffer of modes, which a round trip on the working rings takes for other uses."""
         assert self.on_working_rings is not None
-        amplitudes = self.legendre.coefficients.map_bytes * self.legendre.slabs(maps)
+        amplitudes = self.legendre.groups.map_bytes * self.legendre.slabs(maps)
         return max(amplitudes, self.on_working_rings.aliased_bytes) * maps
 
 
@@ -116,27 +116,28 @@ class SphereTables:
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self.problem, self.backend = problem, backend
         self.coefficients = Coefficients(problem, backend)
+        self.groups = self.coefficients.groups
         self._routes: dict[tuple[bool, bool], list[Route]] = {}
         self._working: dict[WorkingRings, Rings] = {}
         grid = problem.grid
         self.interpolator = Interpolator(problem, grid, backend) if isinstance(grid, Scattered) else None
 
     @cached_property
-    def _own(self) -> Rings:
-        return Rings(self.coefficients, self.problem.grid.rings)
+    def _own(self) -> PixelRings:
+        return PixelRings(self.groups, self.problem.grid.rings)
 
     @cached_property
-    def _coarse(self) -> Rings:
+    def _coarse(self) -> PixelRings:
         """The same rings, where the Legendre product does not run on them."""
-        return Rings(self.coefficients, self.problem.grid.rings, resampled=True)
+        return PixelRings(self.groups, self.problem.grid.rings, resampled=True)
 
     def _changer(self, rings: Rings, colatitudes: Colatitudes, budget: float | None = None) -> Changer | None:
         """To `rings` from fewer, if that costs less than `budget`: by default, their own Legendre product."""
         budget = legendre_cost(self.problem, rings.table.sin) if budget is None else budget
-        if (chosen := cheapest(self.problem, rings.table, self.backend.change_costs, budget)) is None:
+        if (chosen := cheapest(self.problem, rings.table, change_costs(self.backend), budget)) is None:
             return None
         if chosen not in self._working:
-            self._working[chosen] = Rings(self.coefficients, chosen.colatitudes())
+            self._working[chosen] = Rings(self.groups, chosen.colatitudes())
         working = self._working[chosen]
         matrix = partial(chosen.interpolation, colatitudes)
         return Changer(working, rings, matrix, chosen.taps)
@@ -149,7 +150,7 @@ class SphereTables:
         problem, grid = self.problem, self.problem.grid
         if isinstance(grid, Scattered):
             resampling = sharpening(grid)
-            working = Rings(self.coefficients, resampling.target.colatitudes())
+            working = Rings(self.groups, resampling.target.colatitudes())
             return Route(self._coarse, None, Resampler(self._coarse, working, resampling))
         if isinstance(grid, Equiangular) and not grid.rings.mirrored:
             # These have no mirror images. From working rings that do, two real rings also share an FFT.
@@ -164,26 +165,22 @@ class SphereTables:
         quadrature = grid.quadrature(self.problem.L)
         if quadrature.resampling is None:
             return Route(self._own, quadrature.weights, changer=self._own_changer)
-        coarse, dense_rings = (
-            self._coarse,
-            backend.config.dense_rings if isinstance(backend, CudaBackend) else 0,
-        )
-        if grid.rings.mirrored and len(grid.rings) <= dense_rings:
-            working = Rings(self.coefficients, (circle := working_circle(self.problem.L)).colatitudes())
+        coarse = self._coarse
+        if grid.rings.mirrored and len(grid.rings) <= dense_rings(backend):
+            working = Rings(self.groups, (circle := working_circle(self.problem.L)).colatitudes())
             matrix = cache(partial(quadrature_matrices, quadrature, circle))
             return Route(coarse, changer=Changer(working, coarse, matrix, len(working.table)))
-        fine = Rings(self.coefficients, quadrature.rings)
+        fine = Rings(self.groups, quadrature.rings)
         resampler = Resampler(coarse, fine, quadrature.resampling)
         return Route(coarse, quadrature.weights, resampler, self._changer(fine, quadrature.rings))
 
     @cached_property
-    def _bands(self) -> list[Rings]:
+    def _bands(self) -> list[PixelRings]:
         rings = self.problem.grid.rings
         pairs = len(rings) - np.count_nonzero(rings.partners >= 0) // 2
         size = -(-pairs // _BANDS)
         return [
-            Rings(self.coefficients, rings, band=slice(first, first + size))
-            for first in range(0, pairs, size)
+            PixelRings(self.groups, rings, band=slice(first, first + size)) for first in range(0, pairs, size)
         ]
 
     def _leaner(self, weighted: bool) -> list[Route]:

@@ -14,15 +14,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag, integer
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.layouts import Square
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem, Space, make_problem
 from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
 from numbasht._operators.routes import Route, SphereTables
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import Numbers, numbers
+from numbasht.kernels import ring_fft
+from numbasht.kernels.arrays import Numbers, numbers
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Harmonic(Operator):
         return (False, True) if self.iterations else (self.direction.analyses,)
 
     def _buffer_bytes(self, tables: SphereTables, maps: int) -> dict[str, int]:
-        routes, coefficients = self._routes(tables), tables.coefficients.map_bytes * maps
+        routes, coefficients = self._routes(tables), tables.groups.map_bytes * maps
         route, adds_up = routes[0], True in self._directions
         sizes = {"amplitudes": coefficients * (route.legendre.slabs(maps) if adds_up else 1)}
         sizes |= {name: max(each.mode_bytes[name] for each in routes) * maps for name in route.mode_bytes}
@@ -165,7 +166,7 @@ class Harmonic(Operator):
         if self.iterations:
             sizes["first estimate"] = sizes["estimate"] = coefficients
         if route.legendre.is_band:
-            tilings = list(map(tables.backend.tiling, self._directions))
+            tilings = list(map(route.legendre.tiling, self._directions))
             sizes["starts"] = max(each.legendre.start_bytes(tiling) for each in routes for tiling in tilings)
             sizes |= dict.fromkeys(
                 ["one band"] * adds_up + ["all bands"] * bool(self.iterations), coefficients
@@ -183,18 +184,16 @@ class Harmonic(Operator):
             tables.interpolator,
         )
         longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
-        sizes = len(tables.coefficients.table), maps * problem.signs, max(map(abs, problem.spins)), longest
         return (
             sum(self._buffer_bytes(tables, maps).values())
-            + tables.backend.scratch_bytes(*sizes)
+            + tables.coefficients.scratch_bytes(maps)
+            + ring_fft.scratch_bytes(tables.backend, longest)
             + (resampler.map_bytes * maps if resampler else 0)
             + (interpolator.at(problem).workspace_bytes(maps, self.direction.analyses) if interpolator else 0)
         )
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
-        total = sum(
-            stage.missing_table_bytes() for stage in (tables.coefficients, tables.interpolator) if stage
-        )
+        total = sum(stage.missing_table_bytes() for stage in (tables.groups, tables.interpolator) if stage)
         return total + sum(route.missing_table_bytes(self._directions) for route in self._routes(tables))
 
     def _summed(
@@ -283,7 +282,9 @@ class Harmonic(Operator):
         elif self.problem.nest:
             pixels = numbers(buffers["ring order"])
             to_caller = [
-                rings.reorder(f, pixels, maps, True) if adjoint else rings.reorder(pixels, f, maps, False)
+                self._routes(tables)[0].pixels.reorder(
+                    *((f, pixels) if adjoint else (pixels, f)), maps, adjoint
+                )
             ]
         window, slabs = operands[0] if self.window else None, rings.slabs(maps) if adjoint else 1
         layout = coefficients.layout(flm, self.direction, window, self.curl, self.square)

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Launch
 from numbasht._checks import flag, integer
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.problem import Problem, Space
 from numbasht._operators.base import Ends, Operator
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
-from numbasht.kernels import wigner
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import numbers
+from numbasht.kernels.arrays import numbers
+from numbasht.kernels.rotation import wigner
 
 
 class WignerTables:

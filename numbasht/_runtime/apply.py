@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from numbasht._arrays import memory
 from numbasht._arrays.door import host_array
-from numbasht._backends.base import Backend
-from numbasht._backends.cuda import devices
-from numbasht._backends.recycling import new_result
+from numbasht._devices.base import Backend
+from numbasht._devices.cuda import devices
+from numbasht._devices.recycling import new_result
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime import plans, results, selection, shortcuts
 from numbasht._runtime.call import Call
@@ -22,7 +22,7 @@ from numbasht._runtime.program import Batch, replay, reserve
 from numbasht._runtime.results import Fields
 
 if TYPE_CHECKING:
-    from numbasht._backends.cuda.backend import CudaBackend
+    from numbasht._devices.cuda.backend import CudaBackend
 
 
 def or_leaner(work: Callable[..., Any], call: Call, *arguments: Any) -> Any:

@@ -16,13 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._arrays.memory import Library, Own, View
-from numbasht._backends import recycling
-from numbasht._backends.cuda import devices, transfers
+from numbasht._compiler.binding import Memory
+from numbasht._devices import recycling
+from numbasht._devices.cuda import devices, transfers
 from numbasht._runtime import results
-from numbasht.kernels.binding import Memory
 
 if TYPE_CHECKING:
-    from numbasht.kernels.cuda.driver import Device, Event
+    from numbasht._devices.cuda.driver import Device, Event
 
 _PART_BYTES = 128 << 20  # of a batch's largest array that cross at a time, unless one item has more
 _GPU_SHARE = 8

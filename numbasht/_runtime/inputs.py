@@ -9,8 +9,8 @@ import numpy as np
 
 from numbasht._arrays.door import filled, host_values
 from numbasht._arrays.memory import Library, View, device_library, torch_dtype
-from numbasht._backends.base import Backend
 from numbasht._checks import warn
+from numbasht._devices.base import Backend
 from numbasht._geometry.problem import Space
 from numbasht._runtime.program import FORMS, Form, Place
 from numbasht._runtime.strided import copies_in_single, gatherer

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from numbasht._backends import recycling
-from numbasht._backends.base import Backend
-from numbasht._backends.cuda import captures
+from numbasht._devices import recycling
+from numbasht._devices.base import Backend
+from numbasht._devices.cuda import captures
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
 from numbasht._runtime.call import Call

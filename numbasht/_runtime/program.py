@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Launch
+from numbasht._compiler.binding import Parameter
+from numbasht._devices.base import Backend, Launch
 from numbasht._operators.base import Ends, Operator, Repeated, Tables
 from numbasht._operators.precision import launches_between
-from numbasht.kernels.binding import Parameter
-from numbasht.kernels.records import Operand, numbers
+from numbasht.kernels.arrays import Operand, numbers
 
 _MOST_PROGRAMS, _MOST_UNROLLED = 64, 4
 _MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits

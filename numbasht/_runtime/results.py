@@ -9,14 +9,14 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.door import is_masked
 from numbasht._arrays.memory import Library, View
-from numbasht._backends import recycling
-from numbasht._backends.base import Backend
-from numbasht._backends.cpu.memory import free_host_bytes
+from numbasht._compiler.binding import Memory
+from numbasht._devices import recycling
+from numbasht._devices.base import Backend
 from numbasht._geometry.problem import Space
+from numbasht._host_memory import free_host_bytes
 from numbasht._runtime.inputs import check_address
 from numbasht._runtime.program import FORMS, Form, Place
 from numbasht._runtime.strided import map_stride, may_overlap, scatterer
-from numbasht.kernels.binding import Memory
 
 _WORTH_CHECKING = 64 << 20  # bytes of new host arrays; asking the system takes longer than a small transform
 

@@ -7,19 +7,19 @@ import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from numbasht._backends.base import Backend
-from numbasht._backends.building import supply
-from numbasht._backends.cpu import backend as cpu
-from numbasht._backends.cpu.backend import CpuConfig
-from numbasht._backends.cuda import devices
-from numbasht._backends.cuda.backend import CudaBackend, limits_of
-from numbasht._backends.cuda.config import CudaConfig, Sizes, check_config, configure
 from numbasht._checks import choice
+from numbasht._compiler import supply
+from numbasht._devices.base import Backend
+from numbasht._devices.cpu import backend as cpu
+from numbasht._devices.cpu.backend import CpuConfig
+from numbasht._devices.cuda import devices
+from numbasht._devices.cuda.backend import CudaBackend, limits_of
 from numbasht._geometry.problem import Problem
+from numbasht._planner import CudaConfig, Sizes, check_config, configure
 from numbasht._runtime import tuning
 
 if TYPE_CHECKING:
-    from numbasht.kernels.cuda.driver import Device
+    from numbasht._devices.cuda.driver import Device
 
 Config = CudaConfig | CpuConfig
 

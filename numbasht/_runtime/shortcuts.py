@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from numbasht._arrays import memory
-from numbasht._backends.recycling import WORTH_KEEPING
+from numbasht._devices.recycling import WORTH_KEEPING
 from numbasht._operators.base import Tables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import Call

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.memory import BFLOAT16, View
-from numbasht._backends.base import Backend
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend
 from numbasht._geometry.problem import Space
 from numbasht.kernels import gathering, vectors
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import numbers
+from numbasht.kernels.arrays import numbers
 
 _KINDS = {
     **dict.fromkeys(map(np.dtype, "?BHILQ"), gathering.UNSIGNED),

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from numbasht._backends.base import Backend, Launch
-from numbasht._backends.cuda.backend import CudaBackend
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Backend, Launch
+from numbasht._devices.cuda.backend import CudaBackend
 from numbasht._operators.base import Ends, Operator, Tables
 from numbasht.kernels import vectors
-from numbasht.kernels.binding import Memory
-from numbasht.kernels.records import numbers
+from numbasht.kernels.arrays import numbers
 
 _NOISE_PERIOD = 1 << 16
 

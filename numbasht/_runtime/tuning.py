@@ -9,19 +9,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from numbasht._backends.cuda.backend import CudaBackend, limits_of
-from numbasht._backends.cuda.config import Blocks, CudaConfig, candidates
+from numbasht._compiler import disk_cache
+from numbasht._devices.cuda.backend import CudaBackend, limits_of
 from numbasht._geometry.problem import Problem
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
+from numbasht._planner import CudaConfig, candidates
 from numbasht._runtime.program import reserve
 from numbasht._runtime.timing import launch_times
 from numbasht._version import __version__
-from numbasht.kernels import disk_cache
+from numbasht.kernels.legendre.cuda import Blocks
 
 if TYPE_CHECKING:
-    from numbasht.kernels.cuda.driver import Device
+    from numbasht._devices.cuda.driver import Device
 
 FORMAT = 1
 _WORTH_CHANGING = 0.98  # a smaller gain is within the noise

@@ -19,8 +19,8 @@ from numbasht._geometry.points import Positions, Scattered
 from numbasht._geometry.rings import Floats
 from numbasht._geometry.samplings import described
 from numbasht._runtime import selection
-from numbasht.kernels import nested
-from numbasht.kernels.records import numbers
+from numbasht.kernels.arrays import numbers
+from numbasht.kernels.healpix import nested
 
 
 def _read_only(compute: Callable[[Grid], Floats | None]) -> Any:

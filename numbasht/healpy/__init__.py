@@ -35,7 +35,7 @@ from numbasht.healpy.sphtfunc import (
     synalm,
     synfast,
 )
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 
 __all__ = [
     "UNSEEN",

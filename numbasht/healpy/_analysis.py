@@ -31,7 +31,7 @@ from numbasht.healpy._pixel_weights import pixel_weights
 from numbasht.healpy._placement import placed_once
 from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
 from numbasht.healpy._triangle import requested, to_analyse
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 
 
 def analysis_setting(

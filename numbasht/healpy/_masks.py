@@ -14,7 +14,7 @@ from numbasht._geometry.samplings import make_grid
 from numbasht._runtime.call import constant_when_compiled
 from numbasht.healpy._arguments import real
 from numbasht.healpy._fields import is_nested
-from numbasht.kernels.pixels import UNSEEN, UNSEEN_TOLERANCE
+from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
 
 def unseen(maps: Array) -> Array:

@@ -25,7 +25,7 @@ from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.call import Call, constant_when_compiled
 from numbasht._runtime.selection import placement_of
 from numbasht.healpy._tables import kept, published
-from numbasht.kernels.pixel_weights import first_orbit
+from numbasht.kernels.healpix.pixel_weights import first_orbit
 
 _MOST_ITERATIONS = 5000
 
@@ -114,7 +114,7 @@ def _kept(nside: int, placement: str, single: bool) -> Floats:
 
 @constant_when_compiled
 def pixel_weights(nside: int, datapath: Any, method: str, single: bool = False) -> Floats:
-    """w for each orbit, in the order of `kernels/pixel_weights.py`. Later calls share the array."""
+    """w for each orbit, in the order of `kernels/healpix/pixel_weights.py`. Later calls share the array."""
     name = f"full_weights/healpix_full_weights_nside_{nside:04d}.fits"
     table = published(datapath, name, (1, first_orbit(nside, 2 * nside + 1)))
     return _kept(nside, placement_of(method), single) if table is None else narrowed_if(single, table[0])

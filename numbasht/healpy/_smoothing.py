@@ -20,7 +20,7 @@ from numbasht.healpy._products import mark_unseen
 from numbasht.healpy._transforms import Setting, transform, transform_fields
 from numbasht.healpy._triangle import to_analyse
 from numbasht.healpy._windows import beam
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 
 
 def _marked(maps: Array, fields: Array, single: bool) -> Array:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from numbasht._compiler import disk_cache
 from numbasht._geometry.rings import Floats
-from numbasht.kernels import disk_cache
 
 
 def _folder(datapath: Any) -> str | None:

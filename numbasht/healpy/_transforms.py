@@ -11,8 +11,8 @@ import numpy as np
 
 from numbasht._arrays import memory
 from numbasht._arrays.namespace import Array, device_of, join, narrowed_if, zeros
-from numbasht._backends.recycling import new_result
 from numbasht._checks import Unsupported, check_nest, choice, has_complex_dtype, warn
+from numbasht._devices.recycling import new_result
 from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.problem import PRECISIONS, in_single
 from numbasht._geometry.ring_weights import EXACT_DEGREES

@@ -1,5 +1,6 @@
-"""The Numba kernels. Internal: anything here may change in any release.
+"""The stages of the transforms, with their tables, kernels and launches. All of it is internal.
 
-Modules in this folder hold the maths that both devices need, as plain functions. `cpu/` and `cuda/`
-hold the stages that each device runs its own way, and its compiler.
+Each stage has a folder. Its `__init__.py` says what it computes and gives its launches, `tables.py` is NumPy,
+`common.py` has the arguments and mathematics that both devices share, and `cpu.py` and `cuda.py` hold the
+kernels with the code that launches them. The single files here hold element kernels and shared arithmetic.
 """

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from numbasht.kernels.arithmetic import Wide, conj, half_turns, wide_product, wide_sum
-from numbasht.kernels.language import fma, inline
+from numbasht._compiler.language import conj, fma, inline
+from numbasht.kernels.arithmetic import Wide, half_turns, wide_product, wide_sum
 
 TICKS = 1 << 44  # in a half turn; times any order, two of those fit in 64 bits
 _TURN = 2 * math.pi, 2 * math.sin(math.pi)  # the sine is what math.pi lacks

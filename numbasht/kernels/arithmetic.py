@@ -1,59 +1,19 @@
-"""Small numerical helpers: complex shortcuts, roots of unity and double-double numbers."""
+"""Small numerical helpers for kernels: signs, roots of unity and double-double numbers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-from numba import types
-from numba.core import cgutils
-
-from numbasht.kernels.language import compiles, fma, inline, one_over
+from numbasht._compiler.language import (
+    fma,
+    inline,
+    one_over,
+)
 
 Wide = tuple[float, float]  # the unevaluated sum of two floats, good to about 1e-31
 
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, -1, -1))
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(8, -1, -1))
-
-
-def _like(z: complex, real: float, imag: float) -> complex:
-    """`z` may be a stand-in of `unrolling.py`."""
-    return getattr(z, "from_parts", complex)(real, imag)
-
-
-def scaled(z: complex, factor: float) -> complex:
-    """z times a real number. Numba's own product would treat the factor as complex."""
-    return _like(z, z.real * factor, z.imag * factor)
-
-
-def times_i(z: complex) -> complex:
-    return _like(z, -z.imag, z.real)
-
-
-def conj(z: complex) -> complex:
-    return _like(z, z.real, -z.imag)
-
-
-def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., tuple[Any, Any]]) -> None:
-    """So that `cpu/quads.py` can define the same function for its vectors."""
-    signature = types.complex128(types.complex128, *others)
-
-    @compiles(
-        function,
-        lambda z, *rest: signature if isinstance(z, types.Complex) else None,
-        (types.Complex, *map(type, others)),
-    )
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        real, imaginary = (builder.extract_value(args[0], part) for part in range(2))
-        return cgutils.pack_struct(builder, parts(builder, real, imaginary, *args[1:]))
-
-
-_as_primitive(
-    scaled, (types.float64,), lambda code, x, y, factor: (code.fmul(x, factor), code.fmul(y, factor))
-)
-_as_primitive(times_i, (), lambda code, x, y: (code.fsub(y.type(-0.0), y), x))
-_as_primitive(conj, (), lambda code, x, y: (x, code.fsub(y.type(-0.0), y)))
 
 
 @inline

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht.kernels.language import Bytes, Reals, Singles, inline
+from numbasht._compiler.language import Bytes, Reals, Singles, inline
 
 MAX_AXES = 8
 Axes = tuple[int, int, int, int, int, int, int, int]

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import half_turns, scaled
-from numbasht.kernels.language import divide, inline
-from numbasht.kernels.pixels import read_real, write_complex
+from numbasht._compiler.language import divide, inline, scaled
+from numbasht.kernels.arithmetic import half_turns
+from numbasht.kernels.arrays import Numbers, Operand, read_real, write_complex
 from numbasht.kernels.products import origin
-from numbasht.kernels.records import Numbers, Operand
 
 KEY_NUMBERS = (
     6  # of 16 bits, lowest first, which single precision can hold: 4 of the seed, 2 of the realisation

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.arithmetic import conj, integer_root, scaled
-from numbasht.kernels.language import (
+from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    conj,
     divide,
     inline,
     load,
     local_complexes,
+    scaled,
     store,
 )
-from numbasht.kernels.pixels import read_complex, read_real, write_complex, write_real
-from numbasht.kernels.records import Numbers
+from numbasht.kernels.arithmetic import integer_root
+from numbasht.kernels.arrays import Numbers, read_complex, read_real, write_complex, write_real
 
 RUN, SUM_RUN = 1024, 128  # degrees that a CPU multiplies, and sums, in one call
 SLAB = 64  # orders that one thread sums
@@ -42,7 +43,7 @@ class Weights(NamedTuple):
     averaged: int  # whether to divide by 2 l + 1
 
 
-class Sizes(NamedTuple):
+class ProductSizes(NamedTuple):
     L: int
     mmax: int
     fields: int
@@ -54,7 +55,7 @@ class Multiplication(NamedTuple):
     source: Table
     matrix: Table
     target: Table
-    sizes: Sizes
+    sizes: ProductSizes
     weights: Weights
     adjoint: int  # from left to right
     span: int  # the fields that one thread writes: one, or all of them if they mix
@@ -64,7 +65,7 @@ class Summation(NamedTuple):
     left: Table
     right: Table
     matrix: Table
-    sizes: Sizes
+    sizes: ProductSizes
     weights: Weights
     partial_sums: Reals  # [set, slab, part, pair, degree]
     slabs: int

@@ -1,12 +1,12 @@
-"""Sums and norms of whole arrays, for iterating. Each map of a batch has its own scalars."""
+"""Element kernels that copy, add and take norms of whole arrays. Each map of a batch has its own scalars."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht.kernels.language import Complexes, Reals, inline, load, store
-from numbasht.kernels.pixels import is_unseen, read_real, seen_part, write_real
-from numbasht.kernels.records import Numbers
+from numbasht._compiler.language import Complexes, Reals, inline, load, store
+from numbasht._devices.base import Backend, Launch
+from numbasht.kernels.arrays import Numbers, is_unseen, read_real, seen_part, write_real
 
 
 class Refinement(NamedTuple):
@@ -138,3 +138,8 @@ class Repetition(NamedTuple):
 @inline
 def repeat(args: Repetition, index: int, _row: int, layer: int) -> None:
     args.out[layer * args.size + index] = args.source[index]
+
+
+def converter(backend: Backend, source: Numbers, target: Numbers, size: int, maps: int = 1) -> Launch:
+    """`size` counts the real numbers of one map."""
+    return backend.each(copy, Copy(target, source, size, False), (size, 1, maps), double=True)

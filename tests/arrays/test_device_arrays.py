@@ -10,7 +10,7 @@ import pytest
 
 import numbasht
 from numbasht._arrays.memory import stream_handle
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 from tests.helpers import array_libraries, references, wigner_matrices
 from tests.helpers.array_libraries import CuPy, Emulated, Numba, Torch
 from tests.helpers.emulated_streams import EmulatedArray, QueuedDevice, queued

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from numbasht.__main__ import main
-from numbasht._backends.building import batch
-from numbasht._backends.building.workers import Worker
+from numbasht._cli import rehearsal
+from numbasht._compiler.workers import Worker
 from numbasht._threads import limited_threads
 from numbasht.kernels import vectors
 from tests.helpers import builds
@@ -21,7 +21,7 @@ def test_no_later_call_on_the_cpu_compiles(capsys):
     assert re.fullmatch(r"CPU: \d\d kernels are in .*, after [\d.]+ s\n", capsys.readouterr().out)
     script = """
         import numpy as np, numbasht
-        from numbasht.kernels.cpu import compiler
+        from numbasht._compiler import cpu as compiler
 
         compiler._linked = None
         flm = np.ones((20, 39))
@@ -40,7 +40,7 @@ def test_a_card_that_is_absent_gets_all_its_kernels(card, precision):
     launches = pytest.importorskip("tests.kernels.test_cuda_compile").launches
     worker = Worker()
     try:
-        found = worker.call(batch._rehearse, CARDS[card].capability, ("everything", precision == "single"))
+        found = worker.call(rehearsal.all_builds, CARDS[card].capability, precision == "single")
     finally:
         worker.close()
     listed = {(build.kernel, build.options[1]) for build in found if build.capability}
@@ -55,7 +55,7 @@ def test_one_thread_compiles_alone_into_a_folder_that_all_may_read(tmp_path, mon
     variables = {"NUMBASHT_CACHE_DIR": tmp_path / "image", "BEGUN": tmp_path / "begun", "PARENT": os.getpid()}
     for name, value in (variables | {"WORKER": "is absent", "NUMBASHT_METHOD": "cpu"}).items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(batch, "_rehearse", builds.rehearse)
+    monkeypatch.setattr(rehearsal, "all_builds", builds.rehearse)
     with limited_threads(1):
         assert main(["compile"]) == 0
     files = list((tmp_path / "image").iterdir())

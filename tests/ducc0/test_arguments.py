@@ -257,7 +257,7 @@ assert numbasht.ducc0.sht.experimental.get_gridweights("GL", 2).shape == (2,)
 
 
 def test_a_map_may_overwrite_its_positions(monkeypatch, rng):
-    monkeypatch.setattr("numbasht._stages.points.CHUNK", 4)
+    monkeypatch.setattr("numbasht.kernels.points.CHUNK", 4)
     monkeypatch.setattr("numbasht._runtime.inputs._SMALL_BYTES", 0)  # small operands are copied anyway
     memory, options = rng.random(24), {"alm": rng.random((1, 6)), "spin": 0, "lmax": 2, "epsilon": 1e-8}
     loc = memory.reshape(2, 12).T

@@ -179,7 +179,7 @@ def test_one_field_and_an_angle_for_each_device_inside_shard_map(rng, mesh):
 
 def test_a_program_for_gpus_is_marked_alike(mesh):
     traced = jax.jit(lambda f: forward(f)).trace(put(mesh, np.zeros((4, 48)), "x"))
-    with mock.patch("numbasht._backends.cuda.devices.why_not", lambda: None):
+    with mock.patch("numbasht._devices.cuda.devices.why_not", lambda: None):
         program = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert re.search(r"gpu_callback.*num_batch_dims.*sdy\.sharding_rule", program)
 

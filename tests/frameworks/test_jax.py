@@ -315,7 +315,7 @@ def test_errors_come_while_tracing():
     with pytest.raises(ValueError, match="L must be at most"):
         jax.jit(numbasht.Plan(8, sampling="gl", shape=(4, 15)).forward)(jnp.zeros((4, 15)))
     with (
-        mock.patch("numbasht._backends.cuda.devices._obstacle", lambda: ("none here", False)),
+        mock.patch("numbasht._devices.cuda.devices._obstacle", lambda: ("none here", False)),
         pytest.raises(RuntimeError, match=r"^numbasht cannot use a GPU: none here"),
     ):
         jax.jit(lambda f: forward(f, method="cuda")).lower(f)

@@ -13,7 +13,7 @@ from scipy.special import sph_harm_y
 import numbasht
 from numbasht import grids
 from numbasht._runtime import plans
-from numbasht.kernels.points import RUN
+from numbasht.kernels.points.common import RUN
 from tests.helpers import direct_sums
 from tests.helpers.references import degrees_and_orders, error, noise, random_alm, random_flm
 
@@ -61,7 +61,7 @@ def test_complex_maps_at_the_least_epsilon(method, rng, spin):
 
 
 def test_a_batch_in_chunks_of_points(any_method, rng, monkeypatch):
-    monkeypatch.setattr("numbasht._stages.points.CHUNK", 4)
+    monkeypatch.setattr("numbasht.kernels.points.CHUNK", 4)
     (theta, phi), flm = scattered(rng, 7), random_flm(rng, 3, 1, batch=(2,))
     plan = numbasht.Plan(3, 1, sampling=grids.points(theta, phi, epsilon=1e-6), method=any_method)
     f, g = plan.inverse(flm), noise(rng, (2, 7))

@@ -11,7 +11,7 @@ import pytest
 import numbasht.healpy as ours
 from numbasht.healpy._products import weighted
 from numbasht.kernels import philox
-from numbasht.kernels.pixel_weights import first_orbit
+from numbasht.kernels.healpix.pixel_weights import first_orbit
 from tests.conftest import GPU
 from tests.helpers.healpy_inputs import LMAX, NPIX, NSIDE, assert_same, random_alms, spectra
 from tests.helpers.references import error, random_alm

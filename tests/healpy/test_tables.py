@@ -9,7 +9,7 @@ import pytest
 
 import numbasht.healpy as ours
 from numbasht.healpy import _pixel_weights, _pixel_windows, _products
-from numbasht.kernels.pixel_weights import first_orbit
+from numbasht.kernels.healpix.pixel_weights import first_orbit
 from tests.helpers.healpy_inputs import assert_same
 from tests.helpers.references import ducc_adjoint, ducc_synthesis, error, random_alm
 

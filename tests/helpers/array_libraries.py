@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 from tests.helpers.emulated_streams import EmulatedArray
 
 

@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from numbasht.kernels import packing
-from numbasht.kernels.binding import Build, Kernel
-from numbasht.kernels.cpu import elements
+from numbasht._compiler import elements
+from numbasht._compiler.binding import Build, Kernel
+from numbasht.kernels.sweeps import packing
 
 COUNT = 4
 
@@ -28,8 +28,8 @@ def _pretend(kernel):
 
 
 def build(number):
-    return Build("cpu", ("pretended", number), Kernel(elements.each, (packing.pack,)), _pretend, ())
+    return Build("cpu", ("pretended", number), Kernel(elements.each_on_cpu, (packing.pack,)), _pretend, ())
 
 
-def rehearse(capability, workload):
+def rehearse(capability, single):
     return list(map(build, range(COUNT)))

@@ -18,8 +18,8 @@ from unittest import mock
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._backends.cuda import devices
-from numbasht.kernels.binding import Memory, Parameter, leaves
+from numbasht._compiler.binding import Memory, Parameter, leaves
+from numbasht._devices.cuda import devices
 from tests.helpers.emulator import EmulatedDevice, emulated
 
 _running = threading.RLock()

@@ -18,12 +18,12 @@ from unittest import mock
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from numbasht._backends.cuda import devices
-from numbasht._backends.cuda.config import Limits
-from numbasht.kernels.binding import Memory, Parameter
-from numbasht.kernels.cuda import simt
-from numbasht.kernels.language import field_types
-from numbasht.kernels.translation import narrowed
+from numbasht._compiler import simt
+from numbasht._compiler.binding import Memory, Parameter
+from numbasht._compiler.language import field_types
+from numbasht._compiler.translation import narrowed
+from numbasht._devices.cuda import devices
+from numbasht._devices.cuda.backend import Limits
 
 CARDS = {
     "T4": Limits((7, 5), 40, 64 * 1024, 16),
@@ -146,7 +146,7 @@ class Event:
 
 
 class EmulatedDevice(nullcontext):
-    """What `kernels.cuda.driver.Device` offers. `bound` lists every launch that was prepared."""
+    """What `_devices.cuda.driver.Device` offers. `bound` lists every launch that was prepared."""
 
     table_stream = host_stream = upload_stream = download_stream = 0
     memory_bytes = 16 << 30

@@ -93,7 +93,7 @@ def start_in_order(names):
 
 
 def memory_in_use(libraries):
-    from numbasht._backends.cuda import devices
+    from numbasht._devices.cuda import devices
     from numbasht._runtime import plans
 
     with (device := devices.open_device(None)):

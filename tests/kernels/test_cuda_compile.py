@@ -16,8 +16,11 @@ import pytest
 
 import numbasht
 from numbasht._arrays.memory import View
-from numbasht._backends.cuda.backend import CudaBackend
-from numbasht._backends.cuda.config import Limits
+from numbasht._compiler import cuda as compiler
+from numbasht._compiler import elements
+from numbasht._compiler.binding import Parameter
+from numbasht._compiler.cuda import compile_kernel
+from numbasht._devices.cuda.backend import CudaBackend, Limits
 from numbasht._geometry.problem import make_problem
 from numbasht._operators import routes
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
@@ -29,13 +32,10 @@ from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection, strided, timing
-from numbasht._tables.working_rings import cheapest
 from numbasht.kernels import vectors
-from numbasht.kernels.binding import Parameter
-from numbasht.kernels.cuda import compiler, elements
-from numbasht.kernels.cuda.compiler import compile_kernel
-from numbasht.kernels.points import RUN
-from numbasht.kernels.records import Operand, numbers
+from numbasht.kernels.arrays import Operand, numbers
+from numbasht.kernels.points.common import RUN
+from numbasht.kernels.ring_change.working_rings import cheapest
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.scripts import run_script
 
@@ -139,7 +139,7 @@ def compiled(bound, capability):
 def test_kernels_compile_without_spills(card):
     bound = launches(card)
     if card == "A100":  # its element kernels are those of the cards either side
-        bound = {key: args for key, args in bound.items() if key[0].factory is not elements.each}
+        bound = {key: args for key, args in bound.items() if key[0].factory is not elements.each_on_gpu}
     assert compiled(bound, CARDS[card].capability)[1] == {}
     assert {word for kernel, _ in bound for word in re.findall(r"m\d+n8k4", kernel.name)} == INSTRUCTIONS[
         card
@@ -193,13 +193,20 @@ def test_warm_calls_in_single_precision_have_no_float64_instruction_and_no_spill
 def launched_names(node):
     """What `backend.each(body, ...)` and `Kernel(factory, ...)` name."""
     if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("each", "Kernel", "kernel"):
-        yield from re.findall(r"\b(?!backend)\w+\.(\w+)", ast.unparse(node.args[0]))
+        choice = node.args[0]
+        for named in (choice.body, choice.orelse) if isinstance(choice, ast.IfExp) else (choice,):
+            yield ast.unparse(named).split(".")[-1]
 
 
 def test_no_kernel_is_left_out():
-    sources = [path for path in Path(numbasht.__file__).parent.rglob("*.py") if "cpu" not in path.parts[-2:]]
-    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-    names = {name for node in nodes for name in launched_names(node)}
+    sources = [
+        path
+        for path in Path(numbasht.__file__).parent.rglob("*.py")
+        if "cpu" not in (path.stem, path.parent.name)
+    ]
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in sources]
+    functions = {node.name for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
+    names = {name for tree in trees for node in ast.walk(tree) for name in launched_names(node)} & functions
     compiled = {
         part.__name__
         for precision in ("double", "single")
@@ -207,7 +214,8 @@ def test_no_kernel_is_left_out():
         for part in (kernel.factory, *kernel.constants)
         if callable(part)
     }
-    assert len(names) > 25 and names - compiled == {"fill_rotations"}  # coupling matrices are for the CPU
+    # Coupling matrices are for the CPU, and the trial only tests the toolchain.
+    assert len(names) > 25 and names - compiled == {"fill_rotations", "trial"}
 
 
 def test_compiling_needs_no_row_stack_and_leaves_none():
@@ -215,13 +223,13 @@ def test_compiling_needs_no_row_stack_and_leaves_none():
     script = """
         import numpy as np
         from numbasht.kernels import vectors
-        from numbasht.kernels.binding import Kernel
-        from numbasht.kernels.cuda import compiler, elements
-        from numbasht.kernels.elements import Box
+        from numbasht._compiler import cuda as compiler, elements
+        from numbasht._compiler.binding import Kernel
+        from numbasht._compiler.elements import Box
 
         vars(np).pop("row_stack", None)
         args = Box(1, 1, 1, 0, 0), vectors.Repetition(None, None, 1)
-        kernel, bounds = Kernel(elements.each, (vectors.repeat,)), compiler.Bounds(32, 1)
+        kernel, bounds = Kernel(elements.each_on_gpu, (vectors.repeat,)), compiler.Bounds(32, 1)
         print(compiler.compile_kernel(kernel, args, bounds, (9, 0)).cubin[1:4], hasattr(np, "row_stack"))
     """
     assert run_script(script).split() == ["b'ELF'", "False"]

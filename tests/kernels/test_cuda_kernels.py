@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cuda import devices
-from numbasht._backends.cuda.config import Blocks, tile_products
+from numbasht._devices.cuda import devices
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
+from numbasht._planner import tile_products
 from numbasht._runtime import selection
 from numbasht._runtime.apply import apply
+from numbasht.kernels.legendre.cuda import Blocks
 from tests.conftest import GPU
 from tests.helpers import references
 from tests.helpers.emulator import emulated

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 from tests.arrays.test_door import GRID, HALF_MASKED, HIDDEN, F
 from tests.helpers import array_libraries, dense, references
 from tests.helpers.emulated_streams import queued

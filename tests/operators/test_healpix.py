@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cuda import devices
+from numbasht._devices.cuda import devices
 from numbasht._runtime import apply
 from tests.helpers import references
 from tests.helpers.references import error, noise, random_alm, random_flm, to_packed

@@ -8,7 +8,7 @@ import pytest
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime.call import Call, cached_call, from_token
-from numbasht.kernels.pixels import UNSEEN
+from numbasht.kernels.arrays import UNSEEN
 from tests.helpers.references import degrees_and_orders, error, noise
 
 FORMS = {

@@ -9,7 +9,7 @@ import numbasht
 import numbasht.healpy as hp
 from numbasht import _threads, rotate_flms
 from numbasht._runtime import plans
-from numbasht.kernels import rotation
+from numbasht.kernels.rotation import common as rotation
 from tests.helpers import direct_sums, wigner_matrices
 from tests.helpers.emulator import emulated
 from tests.helpers.references import error, random_alm, random_flm, to_2d

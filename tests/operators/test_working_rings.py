@@ -5,11 +5,11 @@ import pytest
 
 import numbasht
 from numbasht import grids
-from numbasht._backends.cuda.config import configure
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.routes import SphereTables
+from numbasht._planner import configure
 from numbasht._runtime import selection
-from numbasht._tables.working_rings import cheapest
+from numbasht.kernels.ring_change.working_rings import cheapest
 from tests.grids.test_rings import adjoint, synthesis
 from tests.helpers import direct_sums, references
 from tests.helpers.emulator import CARDS, emulated

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cpu.backend import CpuBackend
+from numbasht._devices.cpu.backend import CpuBackend
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT
 from numbasht._runtime import plans

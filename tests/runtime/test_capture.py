@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cuda import captures
+from numbasht._devices.cuda import captures
 from tests.helpers import references
 from tests.helpers.array_libraries import CuPy, Emulated, Torch
 from tests.helpers.emulated_streams import queued

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends import recycling
-from numbasht._backends.cuda import devices, transfers
+from numbasht._devices import recycling
+from numbasht._devices.cuda import devices, transfers
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime import crossing

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._backends.cpu import backend as cpu
-from numbasht._backends.cpu import memory
-from numbasht._backends.cuda import devices
+from numbasht import _host_memory as memory
+from numbasht._compiler.binding import Parameter
+from numbasht._devices.cpu import backend as cpu
+from numbasht._devices.cuda import devices
 from numbasht._operators.base import INVERSE, Ends
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans
-from numbasht.kernels.binding import Parameter
-from numbasht.kernels.records import numbers
+from numbasht.kernels.arrays import numbers
 from tests.helpers.emulated_streams import queued
 from tests.helpers.emulator import emulated
 from tests.helpers.references import error, noise, random_flm

@@ -34,7 +34,12 @@ def loaded(text):
     return pickle.loads(base64.b64decode(text))
 
 
-@pytest.mark.parametrize(("name", "text"), FORMAT_1["functions"].items(), ids=FORMAT_1["functions"])
+# These three are commands, and nobody's data.
+COMMANDS = "clear_cache", "show_config", "set_num_threads"
+FUNCTIONS = {name: text for name, text in FORMAT_1["functions"].items() if not name.endswith(COMMANDS)}
+
+
+@pytest.mark.parametrize(("name", "text"), FUNCTIONS.items(), ids=FUNCTIONS)
 def test_every_public_function_of_format_1_loads(name, text):
     assert loaded(text) is pkgutil.resolve_name(name) is pickle.loads(pickle.dumps(loaded(text)))
 

@@ -1,1 +1,0 @@
-"""What runs kernels: a device's memory, its launches and their configuration."""

@@ -1,0 +1,210 @@
+"""Finds out, on first use, whether a GPU can be used, and if not, why."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from functools import cache
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from numbasht._checks import warn
+from numbasht._compiler import cuda as compiler
+from numbasht._compiler import supply
+from numbasht._threads import new_lock
+
+if TYPE_CHECKING:
+    from numbasht._devices.cuda.driver import Device
+
+LOWEST_CAPABILITY = (7, 5)
+_FORKED = (
+    "this process was forked after CUDA started, and CUDA does not survive a fork; start processes with "
+    "multiprocessing.get_context('spawn')"
+)
+_REFUSAL = "numbasht cannot use a GPU: "
+_NO_GPU = "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES"
+# The first is how the driver answers a child of a process in which another library had started it.
+_REASONS = {"NOT_INITIALIZED": _FORKED, "NO_DEVICE": _NO_GPU}
+
+_lock = new_lock()
+_devices: dict[int, Device] = {}
+_started = False
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _started
+    _obstacle.cache_clear()
+
+
+def _load_driver() -> ctypes.CDLL | None:
+    """Loading the library starts nothing."""
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def _driver_major(library: ctypes.CDLL) -> int:
+    version = ctypes.c_int(0)
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def extra_for_driver() -> str | None:
+    """The extra that suits this machine's NVIDIA driver, or None if it has no driver for CUDA 12 or later."""
+    library = _load_driver()
+    major = 0 if library is None else _driver_major(library)
+    return None if major < 12 else f"cu{min(major, 13)}"
+
+
+def _install_command(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in a clone of numbasht"
+
+
+def _too_new(toolkit: int, extra: str) -> str:
+    """pip leaves CUDA 13's linker beside the other, and it would still be the one that is loaded."""
+    return (
+        f"the installed CUDA {toolkit} packages are too new for this driver; "
+        f"run `pip uninstall nvidia-nvjitlink`, then {_install_command(extra)} "
+        f"(a PyTorch for CUDA {toolkit} must be replaced too)"
+    )
+
+
+def _missing_extra(extra: str) -> str | None:
+    advice = _install_command(extra)
+    try:
+        metadata.version("numba-cuda")
+        toolkit = int(metadata.version("cuda-bindings").split(".")[0])
+    except metadata.PackageNotFoundError:
+        return f"there is an NVIDIA driver, but numbasht's CUDA extra is not installed; {advice}"
+    return _too_new(toolkit, extra) if toolkit > int(extra[2:]) else None
+
+
+@cache
+def _fault(ordinal: int) -> str | None:
+    """Why no kernel can be built for a GPU that the driver shows."""
+    from numbasht._devices.cuda import driver
+
+    if (capability := driver.capability_of(ordinal)) < LOWEST_CAPABILITY:
+        found, needed = ("{}.{}".format(*each) for each in (capability, LOWEST_CAPABILITY))
+        return f"GPU {ordinal} has compute capability {found}; numbasht needs {needed}"
+    extra = extra_for_driver()
+    assert extra is not None
+    try:
+        toolkit = supply.driver_needed(capability)
+    except Exception as error:  # packages that do not fit together fail in any way
+        cure = _install_command(extra)
+        if isinstance(error, compiler.LinkError):
+            suffix = "-cu12" if compiler.linker_major() == 12 else ""
+            cure = f"run `pip install --upgrade nvidia-nvjitlink{suffix}`"
+        return f"no kernel can be built for GPU {ordinal}; {cure}. The cause: {type(error).__name__}: {error}"
+    return _too_new(toolkit, extra) if toolkit > driver.driver_version()[0] else None
+
+
+@cache
+def _obstacle() -> tuple[str | None, bool]:
+    """Why no GPU can be used, and whether that is worth a warning."""
+    global _started
+    if _forked:
+        return _FORKED, False
+    if (extra := extra_for_driver()) is None:
+        return "no NVIDIA driver for CUDA 12 or later was found", False
+    if reason := _missing_extra(extra):
+        return reason, True
+    try:
+        from numbasht._devices.cuda import driver
+    except ImportError as error:
+        return f"numbasht's CUDA extra does not load ({error}); {_install_command(extra)}", True
+    _started = True  # already, as another thread may fork while the driver starts
+    try:
+        count = driver.device_count()
+    except (RuntimeError, MemoryError) as error:
+        _started = False
+        return next((known for code, known in _REASONS.items() if code in str(error)), str(error)), False
+    if not count:
+        _started = False
+        return _NO_GPU, False
+    return (_fault(0), True) if all(map(_fault, range(count))) else (None, False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def why_not(ordinal: int | None = None) -> str | None:
+    """None if that GPU works, or without one, if any does. This starts the driver, but makes no context."""
+    return _obstacle()[0] or (None if ordinal is None else _fault(ordinal))
+
+
+def float64_slowdown() -> int:
+    """Of the thread's current GPU, or 1 if there is none to ask. This makes no context either."""
+    if why_not():
+        return 1
+    from numbasht._devices.cuda import driver
+
+    try:
+        return driver.float64_slowdown_of(driver.current_ordinal())
+    except RuntimeError:  # opening the GPU will say why
+        return 1
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warn(f"numbasht is using the CPU: {reason}")
+
+
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise RuntimeError(_REFUSAL + reason)
+
+
+def require_gpu() -> None:
+    if reason := _obstacle()[0]:
+        _refuse(reason)
+
+
+def open_device(ordinal: int | None) -> Device:
+    """That GPU, or the thread's current one; or a RuntimeError that says why not."""
+    require_gpu()
+    if ordinal in _devices:
+        return _devices[ordinal]
+    from numbasht._devices.cuda import driver
+
+    ordinal = driver.current_ordinal() if ordinal is None else ordinal
+    with _lock:
+        if ordinal not in _devices:
+            if ordinal >= (count := driver.device_count()):
+                raise ValueError(f"device must be less than {count}, the number of GPUs; got {ordinal}")
+            _refuse(_fault(ordinal))
+            _devices[ordinal] = driver.Device(ordinal, supply.obtain)
+    return _devices[ordinal]
+
+
+def usable_device() -> Device | None:
+    """The thread's current GPU if it can be used. If there is one that cannot, this warns once."""
+    reason, worth_warning = _obstacle()
+    if reason:
+        if worth_warning:
+            _warn_once(reason)
+        return None
+    try:
+        return open_device(None)
+    except (RuntimeError, MemoryError) as error:
+        _warn_once(str(error).removeprefix(_REFUSAL))
+        return None
+
+
+def ordinal_of(address: int) -> int:
+    require_gpu()
+    from numbasht._devices.cuda import driver
+
+    return driver.ordinal_of(address)
+
+
+def check_not_forked() -> None:
+    """For plans that a child inherited."""
+    if _forked:
+        raise RuntimeError(_REFUSAL + _FORKED)

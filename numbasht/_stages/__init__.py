@@ -1,1 +1,0 @@
-"""The stages of a transform on any backend. Each builds its tables on first use, and gives launches."""

@@ -1,1 +1,0 @@
-"""CPU kernels: explicit vectors, run by a pool of threads."""

@@ -1,1 +1,0 @@
-"""CUDA kernels. Importing them needs neither a GPU nor numba-cuda."""

@@ -1,0 +1,1 @@
+"""Kernels for HEALPix's pixels: their two orderings, and their quadrature weights."""
