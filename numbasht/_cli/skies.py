@@ -12,10 +12,12 @@ from numbasht._plan import Plan
 
 
 class Sky(NamedTuple):
+    """HEALPix maps, with what the report says about them."""
+
     maps: Floats  # [I], [Q, U] or [I, Q, U], with missing pixels set to zero
     nest: bool
     description: str
-    band_limited: bool  # to `L`, so that iterating must recover it
+    band_limited: bool  # whether it has no power from degree `L` on, so that a round trip must recover it
 
     @property
     def nside(self) -> int:
@@ -23,7 +25,7 @@ class Sky(NamedTuple):
 
     @property
     def L(self) -> int:
-        return max(2 * self.nside, 3)  # spin 2 needs 3
+        return max(2 * self.nside, 3)  # Spin 2 needs a band limit of 3.
 
     @property
     def spins(self) -> tuple[int, ...]:
@@ -31,8 +33,9 @@ class Sky(NamedTuple):
 
 
 def built_in(nside: int = 256) -> Sky:
-    """A polarised Gaussian sky with a falling spectrum. It is made on the CPU, so it checks a GPU too."""
-    rng, L = np.random.default_rng(1), 2 * nside
+    """Draw a polarised sky with a falling spectrum. It is made on the CPU, so that it can check a GPU."""
+    rng = np.random.default_rng(1)
+    L = 2 * nside
     m, l = np.triu_indices(L)
     alm = (rng.normal(size=(3, l.size)) + 1j * (m > 0) * rng.normal(size=(3, l.size))) / (l + 1)
     intensity, polarisation = (Plan(L, spin, nside, "healpix", "cpu", layout="packed") for spin in (0, 2))

@@ -1,4 +1,4 @@
-"""The mode-coupling matrices of a mask."""
+"""`coupling_matrix`, which says how a mask mixes the degrees of a sky's spectrum."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from numbasht._runtime.call import cached_call
 
 
 def coupling_matrix(mask_cl: Any, L: int, spins: tuple[int, int] = (0, 0)) -> Any:
-    """The matrix M for which ``M @ C`` is the expected spectrum of a masked sky whose own is C.
+    """Return the matrix M for which ``M @ C`` is the expected spectrum of a masked sky whose own is C.
 
     It is computed on the CPU, in O(L²) operations and in double precision.
 
     Parameters
     ----------
     mask_cl : array, shape (..., degrees)
-        The mask's spectrum from degree 0, as `anafast` gives it, or the cross spectrum of two fields' masks.
-        Degrees up to ``2 L - 2`` matter, and those past its end count as zero. It must not be on a GPU.
+        The mask's spectrum, or the cross spectrum of two fields' masks, on the host. It runs from degree 0
+        to at least ``2 L - 2``, though a constant mask needs only degree 0. On HEALPix, take
+        ``anafast(mask, lmax=2 * L - 2, iter=0)``: M is then exact for masked maps analysed with ``iter=0``.
     L : int
         The band limit: degrees run from 0 to ``L - 1``.
     spins : (int, int)
@@ -55,7 +56,15 @@ def coupling_matrix(mask_cl: Any, L: int, spins: tuple[int, int] = (0, 0)) -> An
         raise TypeError(f"mask_cl must be a real spectrum; got dtype {mask_cl.dtype}")
     if not mask_cl.ndim or not mask_cl.shape[-1]:
         raise ValueError(f"mask_cl must have a last axis of degrees; got shape {tuple(mask_cl.shape)}")
-    return dispatch(cached_call("coupling", "cpu", L=L, degrees=mask_cl.shape[-1], s=s, t=t), mask_cl)
+    degrees = mask_cl.shape[-1]
+    call = cached_call("coupling", "cpu", L=L, degrees=degrees, s=s, t=t)
+    if 1 < degrees < 2 * L - 1:
+        raise ValueError(
+            f"mask_cl must reach degree 2 L - 2 = {2 * L - 2}, as all of those couple the sky's degrees; it "
+            f"ends at {degrees - 1}. Take anafast(mask, lmax={2 * L - 2}, iter=0), or pad mask_cl with zeros "
+            "if the mask has no power there"
+        )
+    return dispatch(call, mask_cl)
 
 
-coupling_matrix.__module__ = "numbasht"  # for its pickles
+coupling_matrix.__module__ = "numbasht"  # Pickles name this public path.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import numbasht
+import numbasht.healpy
 from numbasht import coupling_matrix
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
@@ -27,6 +27,7 @@ def assert_close(found, expected, tolerance=1e-13):
 def test_it_is_ducc0s_times_2l_plus_1(rng, L, degrees):
     W = spectrum(rng, degrees)
     X = ducc0.misc.experimental.coupling_matrix_rect(np.tile(W, (3, 1)), (0, 1, 4), np.zeros((4, L, L)))
+    W = np.pad(W, (0, 2 * L))
     ours = coupling_matrix(W, L), coupling_matrix(W, L, (0, 2)), *coupling_matrix(W, L, (2, 2))
     for found, expected in zip(ours, X * (2 * np.arange(L) + 1), strict=True):
         assert_close(found, expected, 1e-12)
@@ -67,7 +68,24 @@ def test_it_gives_the_expected_spectrum_of_a_masked_sky(rng, spins):
         for phase in (np.sqrt(0.5), 1j * np.sqrt(0.5)) if m[index] else (1,):
             for part, pair in enumerate(zip(*(masked(phase * unit, spin) for spin in spins), strict=False)):
                 expected[part, :, l[index]] += cross(*pair)
-    assert_close(coupling_matrix(cross(mask_lm, mask_lm), L, spins), expected if all(spins) else expected[0])
+    mask_cl = np.pad(cross(mask_lm, mask_lm), (0, L - 1))
+    assert_close(coupling_matrix(mask_cl, L, spins), expected if all(spins) else expected[0])
+
+
+def test_a_binary_healpix_mask_needs_its_spectrum_to_twice_lmax():
+    """The B that leaks from a pure-E sky is summed over every mode, through healpy's transforms."""
+    healpy = pytest.importorskip("healpy")
+    nside, lmax = 4, 8
+    mask = 1.0 * (abs(healpy.pix2ang(nside, np.arange(192), lonlat=True)[1]) > 20)
+    m, l = np.triu_indices(lmax + 1)
+    ee = (np.arange(lmax + 1) > 1) / (1.0 + np.arange(lmax + 1)) ** 2
+    modes = np.diag(np.sqrt(ee[l] / np.where(m, 2, 1))).astype(complex)
+    skies = (healpy.alm2map([0 * E, E, 0 * E], nside) for E in (*modes, *1j * modes[m > 0]))
+    leaked = sum(healpy.anafast(sky * mask, lmax=lmax, iter=0)[2] for sky in skies)
+    mask_cl = numbasht.healpy.anafast(mask, lmax=2 * lmax, iter=0)
+    assert_close(coupling_matrix(mask_cl, lmax + 1, (2, 2))[1] @ ee, leaked)
+    with pytest.raises(ValueError, match="mask_cl must reach degree 2 L - 2 = 16"):
+        coupling_matrix(mask_cl[:-1], lmax + 1, (2, 2))
 
 
 def test_one_degree():
@@ -81,7 +99,7 @@ def test_degrees_that_couple_nothing_are_not_read(rng):
 
 @pytest.mark.parametrize("spins", [(0, 0), (2, 2)])
 def test_batches_and_threads_give_the_same_bits(rng, spins):
-    W = spectrum(rng, 300, (2, 3))
+    W = spectrum(rng, 399, (2, 3))
     with numbasht._threads.limited_threads(1):
         expected = np.array([[coupling_matrix(each, 200, spins) for each in row] for row in W])
     assert_array_equal(coupling_matrix(W, 200, spins), expected, strict=True)
@@ -91,15 +109,15 @@ def test_batches_and_threads_give_the_same_bits(rng, spins):
 @pytest.mark.parametrize("spins", SPINS)
 @pytest.mark.parametrize(("L", "degrees"), [(16, 31), (37, 20), (9, 40)])
 def test_the_transpose(rng, spins, L, degrees):
-    jacobian = coupling_matrix(np.eye(degrees), L, spins)
+    jacobian = coupling_matrix(np.eye(degrees, 2 * L - 1), L, spins)
     cotangents = rng.normal(size=(2, *jacobian.shape[1:]))
     call = cached_call("coupling", "cpu", L=L, degrees=degrees, s=spins[0], t=spins[1], backwards=True)
     assert_close(dispatch(call, cotangents), cotangents.reshape(2, -1) @ jacobian.reshape(degrees, -1).T)
 
 
 def test_arrays_as_users_hold_them():
-    W = np.array([8.0, 0, 4, 2, 1])
-    expected, masked = coupling_matrix(W, 4, (2, 2)), np.ma.MaskedArray([8.0, 99, 4, 2, 1], W == 0)
+    W = np.array([8.0, 0, 4, 2, 1, 1, 1])
+    expected, masked = coupling_matrix(W, 4, (2, 2)), np.ma.MaskedArray([8.0, 99, 4, 2, 1, 1, 1], W == 0)
     for held in W.tolist(), W.astype(int), W.astype(">f8"), np.repeat(W, 2)[::2], masked:
         assert_array_equal(coupling_matrix(held, np.int64(4), np.array([2, 2])), expected, strict=True)
     assert_array_equal(coupling_matrix(W.astype("f4"), 4, [2, 2]), expected.astype("f4"), strict=True)
