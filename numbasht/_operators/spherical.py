@@ -42,6 +42,7 @@ class Harmonic(Operator):
     slopes: tuple[int, int] = 0, 0  # at points: the orders of derivatives in θ and φ
     banded: bool = False  # whether it goes through the rings in bands, for want of memory
     square: Square | None = None
+    knows_unseen: bool = True  # If False, UNSEEN is a number like any other, as it is to ducc0.
 
     @classmethod
     def checked(
@@ -54,6 +55,7 @@ class Harmonic(Operator):
         cut_stop: Any = 0,
         slopes: Any = (0, 0),
         square: Any = None,
+        knows_unseen: Any = True,
         **arguments: Any,
     ) -> Harmonic:
         problem, direction = (
@@ -78,7 +80,17 @@ class Harmonic(Operator):
         square = None if square is None else Square.checked(*square)
         if square and (window or not curl or not problem.packed or problem.spin > 1):
             raise ValueError("square needs the packed layout at spin 0 or 1, with its curl and no window")
-        return cls(problem, direction, iterations, window, curl, cut, (in_theta, in_phi), square=square)
+        return cls(
+            problem,
+            direction,
+            iterations,
+            window,
+            curl,
+            cut,
+            (in_theta, in_phi),
+            square=square,
+            knows_unseen=flag("knows_unseen", knows_unseen),
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -88,6 +100,7 @@ class Harmonic(Operator):
         own |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
         own |= {"slopes": self.slopes} if any(self.slopes) else {}
         own |= {"square": self.square} if self.square else {}
+        own |= {} if self.knows_unseen else {"knows_unseen": False}
         return own | self.problem.arguments
 
     @cached_property
@@ -117,7 +130,7 @@ class Harmonic(Operator):
 
     @property
     def skips_unseen(self) -> bool:  # type: ignore[override]
-        return self.direction == FORWARD
+        return self.knows_unseen and self.direction == FORWARD
 
     @property
     def transposed(self) -> Harmonic:
