@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbasht._checks import integer
+from numbasht._memo import memoised
 
 BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this stands for it
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # the driver's names for the two default streams
@@ -321,7 +322,7 @@ def device_library(array: Any) -> Library | None:
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
 
 
-@lru_cache(64)
+@memoised(64)
 def library_of_type(kind: type) -> Library | None:
     """For the types whose `plain` can say yes. A subclass may mean something else by its memory."""
     if kind is np.ndarray:

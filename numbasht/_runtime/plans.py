@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from numbasht._devices import recycling
 from numbasht._devices.base import Backend
 from numbasht._devices.cuda import captures
+from numbasht._memo import clear_memos, memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
 from numbasht._runtime.call import Call
 from numbasht._threads import new_lock
-
-Result = TypeVar("Result")
 
 _HOST_BYTES = 4 << 30
 _GPU_SHARE = 8  # an eighth of the card
@@ -23,18 +21,10 @@ _MOST_ENTRIES = 128
 
 _entries: dict[str, Tables] = {}  # least recently used first
 _of_plans: dict[str, list[weakref.ref[Tables]]] = {}
-_memos: list[Any] = []
 _lock = new_lock()
 
 
-def remembered(count: int) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """An `lru_cache` that `clear_cache` empties."""
-
-    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        _memos.append(memo := lru_cache(count)(function))
-        return memo
-
-    return decorate
+remembered = memoised
 
 
 def _default_limit(backends: list[Backend]) -> int:
@@ -61,7 +51,7 @@ def _trim(newest: Tables) -> None:
                 room -= backend.nbytes
 
 
-@remembered(256)
+@memoised(256)
 def key_of(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
     operator = call.operator
     config = selection.config_named(call.config) or selection.default_config(
@@ -133,8 +123,7 @@ def clear_cache() -> None:
     """
     with _lock:
         _entries.clear()
-    for memo in (*_memos, selection.default_config):
-        memo.cache_clear()
+    clear_memos()
     captures.release_destroyed()
     recycling.clear()
 

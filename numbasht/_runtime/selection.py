@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from numbasht._checks import choice
@@ -15,6 +14,7 @@ from numbasht._devices.cpu.backend import CpuConfig
 from numbasht._devices.cuda import devices
 from numbasht._devices.cuda.backend import CudaBackend, limits_of
 from numbasht._geometry.problem import Problem
+from numbasht._memo import memoised
 from numbasht._planner import CudaConfig, Sizes, check_config, configure
 from numbasht._runtime import tuning
 
@@ -79,7 +79,7 @@ def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
     return configure(sizes_of(problem, batch), limits_of(device))
 
 
-@lru_cache(256)
+@memoised(256)
 def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
     """The winner of an earlier tuning of this very problem and batch, or else the planner's choice."""
     if ordinal is None:

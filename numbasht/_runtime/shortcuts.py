@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from numbasht._arrays import memory
 from numbasht._devices.recycling import WORTH_KEEPING
+from numbasht._memo import memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import Call
@@ -26,7 +27,7 @@ class _Shortcut(NamedTuple):
     result_bytes: int
 
 
-@plans.remembered(1024)
+@memoised(1024)
 def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: bool) -> _Shortcut | None:
     operator, (shape, dtype, ordinal) = call.operator, kind
     source, target, single = operator.source, operator.target, dtype.char in "fF"
