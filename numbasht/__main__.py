@@ -83,8 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--batch", type=int, default=1)
     tune.add_argument("--device", type=int)
     tune.set_defaults(run=_tune)
-    for each in ahead, tune:
-        each.add_argument(
+    for subparser in ahead, tune:
+        subparser.add_argument(
             "--precision", choices=PRECISIONS.values(), default="double", help="default: double"
         )
     return parser

@@ -81,7 +81,8 @@ def fill_cache(targets: Sequence[str], single: bool) -> None:
     with _threads.limited_threads(1):  # or trying a GPU would start workers of its own
         capabilities = capabilities or _present()
     for capability in dict.fromkeys(capabilities):
-        begin, count = time.perf_counter(), _fill(capability, single)
+        begin = time.perf_counter()
+        count = _fill(capability, single)
         name = "Compute capability {}.{}".format(*capability) if capability else "CPU"
         print(
             f"{name}: {count} kernels are in {folder}, after {time.perf_counter() - begin:.1f} s", flush=True

@@ -1,4 +1,4 @@
-"""What `show_config` prints."""
+"""`show_config`, which reports versions and devices, and why a GPU is or is not in use."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _version(package: str) -> str:
 def _cache_folder() -> str:
     if (folder := disk_cache.folder()) is None:
         return "none; set NUMBASHT_CACHE_DIR"
-    nearest = next((each for each in (folder, *folder.parents) if os.path.exists(each)), folder)
+    nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
     writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK)
     return str(folder) if writable else f"{folder} (not writable; set NUMBASHT_CACHE_DIR)"
 
@@ -72,6 +72,3 @@ def show_config() -> None:
     ]
     for name, value in lines:
         print(f"{name:15}{value}")
-
-
-show_config.__module__ = "numbasht"  # for its pickles

@@ -22,7 +22,7 @@ def _native(*args: int) -> int:
 
 
 def atomic_add(counter: Longs, amount: int) -> int:
-    """Atomically. Returns the value before."""
+    """Add `amount` to the counter, and return its value before."""
     return _native()
 
 
@@ -32,7 +32,7 @@ def _add_atomically(context: Any, builder: Any, signature: Any, args: Any) -> An
 
 
 def atomic_read(counter: Longs) -> int:
-    """What the thread that changed it wrote before is then visible too."""
+    """Read a counter. Whatever the thread that changed it wrote before is then visible too."""
     return _native()
 
 
@@ -42,6 +42,7 @@ def _read_atomically(context: Any, builder: Any, signature: Any, args: Any) -> A
 
 
 def call_function(function: int, *args: Any) -> int:
+    """Call the C function at this address, with integer arguments."""
     return _native()
 
 
@@ -52,6 +53,7 @@ def _call_address(context: Any, builder: Any, signature: Any, args: Any) -> None
 
 
 def words_at(address: int) -> Longs:
+    """Turn an address into a pointer."""
     return _native()
 
 
@@ -61,14 +63,14 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def swap_mode(mode: int) -> int:
-    """Set this thread's floating-point mode, which it inherited from its maker. Returns the one before."""
+    """Set this thread's floating-point mode, which it inherited, and return the one before."""
     return _native()
 
 
 @compiles(swap_mode, lambda mode: types.int64(types.int64))
 def _swap_control_register(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     def call(name: str, result: Any, *operands: Any) -> Any:
-        kind = ir.FunctionType(result, [each.type for each in operands])
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
     if _IS_X86:

@@ -1,4 +1,4 @@
-"""What a launch is made of: a kernel's recipe, and its arguments laid out as 8-byte words."""
+"""The parts of a launch: a kernel's recipe, the memory that it uses, and its arguments as 8-byte words."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Kernel:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """The name, and what tells apart functions of one name."""
+        """The name, with the modules that tell apart functions of one name."""
         return self.name, *(getattr(part, "__module__", None) for part in (self.factory, *self.constants))
 
     def build(self) -> Callable[..., None]:
@@ -46,7 +46,7 @@ class Build(NamedTuple):
 
 
 def blank(args: Any) -> tuple[Any, ...]:
-    """Arguments of the same types, which hold no memory."""
+    """Return arguments of the same types that hold no memory, and so can be pickled."""
     return args._make([None] * len(args)) if hasattr(args, "_make") else tuple(map(blank, args))
 
 
@@ -56,7 +56,9 @@ class Memory:
     contents: bytes | None = None  # if they are known, which saves copying the same again
 
     def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
-        self.address, self.nbytes, self.owner = address, nbytes, owner
+        self.address = address
+        self.nbytes = nbytes
+        self.owner = owner
 
 
 class Parameter:
@@ -67,6 +69,7 @@ class Parameter:
 
 
 def leaves(args: tuple[Any, ...]) -> Iterator[Any]:
+    """Yield the fields of nested tuples, in the order in which they lie in memory."""
     for field in args:
         if isinstance(field, tuple):
             yield from leaves(field)
@@ -100,5 +103,6 @@ class Arguments:
         ]
 
     def read_parameters(self) -> None:
+        """Copy each `Parameter`'s present value into its word."""
         for words, at, parameter in self._parameters:
             words[at] = parameter.value

@@ -29,7 +29,7 @@ _TOOLCHAIN = (
 
 
 class CompileError(RuntimeError):
-    """From NVVM or the linker, with its log."""
+    """NVVM or the linker refused a kernel. The message has its log."""
 
 
 class LinkError(CompileError):
@@ -37,7 +37,7 @@ class LinkError(CompileError):
 
 
 def linker_major() -> int:
-    """Of the linker that is loaded: PyTorch's if that came first, or else the newest that is installed."""
+    """Return the major version of the loaded linker: PyTorch's if that came first, or else the newest."""
     from cuda.bindings import nvjitlink
 
     return int(nvjitlink.version()[0])
@@ -57,7 +57,7 @@ class Compiled(NamedTuple):
 
 @contextmanager
 def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
-    """numba-cuda, set to compile for `capability` without touching a device."""
+    """Yield numba-cuda, set to compile for `capability` without touching a device."""
     # It reads np.row_stack, which NumPy 2.5 removed, when it first compiles.
     missing = {} if "row_stack" in vars(np) else {"row_stack": np.vstack}
     with global_compiler_lock:
@@ -68,7 +68,8 @@ def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
             if getattr(cuda, "implementation", None) != "NVIDIA":
                 raise ImportError("numba-cuda is not installed")
             dispatcher: Any = sys.modules["numba.cuda.dispatcher"]
-            real, compiler = dispatcher.get_current_device, threading.get_ident()
+            real = dispatcher.get_current_device
+            compiler = threading.get_ident()
             target = SimpleNamespace(compute_capability=capability)
             dispatcher.get_current_device = lambda: target if threading.get_ident() == compiler else real()
             try:
@@ -89,7 +90,9 @@ def _log(linker: int, size_of: Callable[[int], int], read: Callable[[int, bytear
 def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
     from cuda.bindings import nvjitlink
 
-    arch, source, linker = "sm_{}{}".format(*capability), ptx.encode(), None
+    arch = "sm_{}{}".format(*capability)
+    source = ptx.encode()
+    linker = None
     options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"]  # with -verbose, version 12.8 prints
     try:
         linker = nvjitlink.create(len(options), options)
@@ -110,9 +113,10 @@ def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
 
 
 def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
-    """NVVM marks its PTX with its own version, and PyTorch may have pinned an older linker.
+    """Turn PTX into machine code.
 
-    That refuses the mark alone, so it gets the newest that it knows. It still checks every instruction.
+    NVVM marks its PTX with its own version, and PyTorch may have pinned an older linker. That linker refuses
+    only the mark, so it gets the newest that it knows. It still checks every instruction.
     """
     try:
         return _link(ptx, name, capability)
@@ -145,10 +149,11 @@ def _translator(single: bool) -> Translator:
 
 
 def _modules(kernel: Kernel, args: Any, bounds: Bounds) -> list[str]:
-    """The LLVM code of the kernel and of all that it calls."""
+    """Return the LLVM code of the kernel and of all that it calls."""
     from numba.cuda import compiler
 
-    source, translator = kernel.build(), _translator(kernel.single)
+    source = kernel.build()
+    translator = _translator(kernel.single)
     with translator.translating(), target_override("cuda"):
         function = Function(translator, source, (numba_type(args),))
         name = function.descriptor.llvm_func_name
@@ -157,17 +162,18 @@ def _modules(kernel: Kernel, args: Any, bounds: Bounds) -> list[str]:
     compiler.kernel_fixup(entry, False)
     compiler.nvvm.set_launch_bounds(entry, tuple(bounds))
     callees = dict.fromkeys(module for callee in function.reach() for module in callee.modules)
-    for definition in (each for module in callees for each in module.functions if not each.is_declaration):
+    for definition in (found for module in callees for found in module.functions if not found.is_declaration):
         definition.linkage = "linkonce_odr"  # so that none is left once it is inlined
     return [str(module) for module in (function.module, *callees)]
 
 
 def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Compiled:
-    """Machine code for `kernel`, given an example of its arguments."""
+    """Return the machine code of `kernel`, given an example of its arguments."""
     from cuda.bindings import nvvm
 
     with _numba_cuda(capability) as cuda:
-        modules, arch = _modules(kernel, args, bounds), cuda.cudadrv.nvrtc.get_arch_option(*capability)
+        modules = _modules(kernel, args, bounds)
+        arch = cuda.cudadrv.nvrtc.get_arch_option(*capability)
         try:
             ptx = cuda.cudadrv.nvvm.compile_ir(modules, arch=arch, opt=3).decode().strip("\0 \n")
         except nvvm.nvvmError as error:
@@ -182,7 +188,7 @@ def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[
 
 @cache
 def _toolchain() -> dict[str, str]:
-    """Environments share the disk cache. Their libraries would take far longer to ask than their metadata."""
+    """Return the packages' versions for the cache's key. Loading their libraries to ask would be slow."""
     versions = {}
     for package in _TOOLCHAIN:
         with suppress(metadata.PackageNotFoundError):
@@ -216,6 +222,6 @@ def _driver_needed(kernel: Kernel, capability: tuple[int, int]) -> bytes:
 
 
 def trial_build(capability: tuple[int, int]) -> Build:
-    """It gives the major CUDA version of the machine code that this environment makes, if it makes any."""
+    """Return a build whose result is the major CUDA version of the code that this environment makes."""
     key = "driver needed", capability, _toolchain()
     return Build("cuda", key, Kernel(trial), _driver_needed, (capability,), capability)

@@ -21,11 +21,13 @@ class Box(NamedTuple):
 
 @inline
 def tiles_across(box: Box) -> tuple[int, int]:
+    """Return how many tiles the box has across and down."""
     return ((box.columns - 1) >> box.width_log2) + 1, ((box.rows - 1) >> box.height_log2) + 1
 
 
 @inline
 def tile_corner(box: Box, tile: int) -> tuple[int, int, int]:
+    """Return the first column, first row and layer of a tile."""
     across, down = tiles_across(box)
     rest, column = divide(tile, across)
     layer, row = divide(rest, down)
@@ -33,6 +35,8 @@ def tile_corner(box: Box, tile: int) -> tuple[int, int, int]:
 
 
 def each_on_cpu(body: Callable[..., None]) -> Callable[[Any, int, int], None]:
+    """Make a CPU kernel whose tasks each run `body` over one tile."""
+
     def task(boxed: Any, number: int, _thread: int) -> None:
         box, args = boxed
         left, top, layer = tile_corner(box, number)
@@ -44,8 +48,10 @@ def each_on_cpu(body: Callable[..., None]) -> Callable[[Any, int, int], None]:
 
 
 def each_on_gpu(body: Callable[..., None]) -> Callable[[Any], None]:
+    """Make a GPU kernel whose blocks each run `body` over one tile."""
+
     def kernel(boxed: Any) -> None:
-        """A block owns a tile, and a thread one column of it in every few rows."""
+        """A thread takes one column of the block's tile, in every few rows."""
         box, args = boxed
         column, row, layer = tile_corner(box, simt.block())
         end = min(row + (1 << box.height_log2), box.rows)

@@ -83,13 +83,14 @@ def _annotated_type(annotation: Any) -> Any:
 
 
 def numba_type(args: tuple[Any, ...]) -> Any:
-    """The Numba type of a named tuple, from its annotations, or of a plain tuple of named ones."""
+    """Return the Numba type of a named tuple, from its annotations, or of a plain tuple of named ones."""
     if type(args) is tuple:
         return types.Tuple([numba_type(part) for part in args])
     return _annotated_type(type(args))
 
 
 def advance(pointer: Any, count: int) -> Any:
+    """Return a pointer to the entry that lies `count` further on."""
     return pointer[count:]
 
 
@@ -99,12 +100,12 @@ def _advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def bits_of(real: Any) -> int:
-    """Of one of LLVM's two floating-point types."""
+    """Return the width of one of LLVM's two floating-point types."""
     return 64 if real == F64 else 32
 
 
 def _pair_pointer(builder: Any, pointer: Any, index: Any, real: Any) -> tuple[Any, int]:
-    """A complex number's address as a vector's, and the alignment that the target may assume."""
+    """Return a complex number's address as a vector's, and the alignment that the target may assume."""
     address = builder.bitcast(
         builder.gep(pointer, [index], inbounds=True), ir.VectorType(real, 2).as_pointer()
     )
@@ -112,7 +113,7 @@ def _pair_pointer(builder: Any, pointer: Any, index: Any, real: Any) -> tuple[An
 
 
 def load(pointer: Complexes, index: int) -> complex:
-    """`pointer[index]` in one access, where indexing would make two."""
+    """Return `pointer[index]` in one access to memory, where indexing would make two."""
     return complex(pointer[index])
 
 
@@ -138,7 +139,7 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def fma(a: float, b: float, c: float) -> float:
-    """a b + c, rounded once."""
+    """Return a b + c, rounded once."""
     return float(Fraction(a) * Fraction(b) + Fraction(c))
 
 
@@ -151,16 +152,19 @@ def _fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def one_over(value: float) -> float:
-    """For a value far from the ends of the range. A GPU's own division calls a routine for those."""
+    """Return 1 / value for a value far from the ends of the range, where a GPU's division calls a routine."""
     return 1.0 / value
 
 
 @compiles(one_over, lambda value: types.float64(types.float64))
 def _one_over(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    one, bits = args[0].type(1.0), bits_of(real := args[0].type)
+    real = args[0].type
+    one = real(1.0)
+    bits = bits_of(real)
     if not builder.module.triple.startswith("nvptx"):
         return builder.fdiv(one, args[0])
-    text, constraints = f"rcp.approx.ftz.f{bits} $0, $1;", "=d,d" if bits == 64 else "=f,f"
+    text = f"rcp.approx.ftz.f{bits} $0, $1;"
+    constraints = "=d,d" if bits == 64 else "=f,f"
     guess = builder.call(ir.InlineAsm(ir.FunctionType(real, [real]), text, constraints), args)
     for _ in range(3 if bits == 64 else 1):  # Newton's steps
         error = _fma(context, builder, None, (builder.fsub(real(-0.0), args[0]), guess, one))
@@ -169,7 +173,7 @@ def _one_over(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def divide(a: int, b: int) -> tuple[int, int]:
-    """`divmod` for 0 <= a, b < 2**32. A GPU takes five times as long over 64 bits."""
+    """Return `divmod(a, b)` for 0 <= a, b < 2**32. A GPU takes five times as long over 64 bits."""
     if not (0 <= a < 2**32 and 0 < b < 2**32):
         raise OverflowError(f"divide({a}, {b})")
     return divmod(a, b)
@@ -194,7 +198,7 @@ def _narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def local_reals(count: int) -> Reals:
-    """A thread's own array, not initialised. `count` must be a bare constant."""
+    """Return an array that is private to the thread, and not initialised. `count` must be a constant."""
     return np.full(count, np.nan)
 
 
@@ -219,12 +223,12 @@ compiles(local_complexes, local_signature(types.complex128))(local_array)
 
 
 def _like(z: complex, real: float, imag: float) -> complex:
-    """`z` may be a stand-in of `unrolling.py`."""
+    """Make a complex number of the same kind as `z`, which may be a stand-in of `unrolling.py`."""
     return getattr(z, "from_parts", complex)(real, imag)
 
 
 def scaled(z: complex, factor: float) -> complex:
-    """z times a real number. Numba's own product would treat the factor as complex."""
+    """Multiply z by a real number. Numba's own product would treat the factor as complex."""
     return _like(z, z.real * factor, z.imag * factor)
 
 
@@ -237,7 +241,7 @@ def conj(z: complex) -> complex:
 
 
 def _as_primitive(function: Any, others: tuple[Any, ...], parts: Callable[..., tuple[Any, Any]]) -> None:
-    """So that `cpu/quads.py` can define the same function for its vectors."""
+    """Compile `function` for complex numbers alone, so that `quads.py` can define it for vectors too."""
     signature = types.complex128(types.complex128, *others)
 
     @compiles(

@@ -1,4 +1,4 @@
-"""Four complex numbers in one vector, with the arithmetic of one. Formulas for `complex` take them."""
+"""A *quad* is four complex numbers in one CPU vector. Formulas written for `complex` take quads too."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from numbasht._compiler.translation import Translator
 
 
 class _QuadType(Vector):
-    """Real and imaginary parts take turns."""
+    """The Numba type of a quad, whose lanes are alternately real and imaginary parts."""
 
 
 register_model(_QuadType)(VectorModel)
@@ -34,20 +34,20 @@ Quad: TypeAlias = Any
 Quads: TypeAlias = Annotated[Any, _QUAD]  # aligned to its size
 
 
-def _own_quad() -> Any:
-    return Translator.current.own_type(_QUAD)
+def _quad_type() -> Any:
+    return Translator.current.in_precision(_QUAD)
 
 
 def _shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, 8)(lanes))
 
 
-def _turned(builder: Any, z: Any) -> Any:
+def _times_i(builder: Any, z: Any) -> Any:
     return builder.fmul(_shuffled(builder, z, z, [1, 0, 3, 2, 5, 4, 7, 6]), z.type([-1.0, 1.0] * 4))
 
 
 def _product(builder: Any, z: Any, real: Any, imaginary: Any) -> Any:
-    return vector_multiply_add(builder, z, real, builder.fmul(_turned(builder, z), imaginary))
+    return vector_multiply_add(builder, z, real, builder.fmul(_times_i(builder, z), imaginary))
 
 
 def _times_quad(builder: Any, z: Any, w: Any) -> Any:
@@ -79,7 +79,7 @@ _define(
     (types.float64,),
     lambda builder, z, x: builder.fmul(z, spread(builder, x, z.type), flags=["contract"]),
 )
-_define(times_i, (), _turned)
+_define(times_i, (), _times_i)
 _define(conj, (), lambda builder, z: builder.fmul(z, z.type([1.0, -1.0] * 4)))
 
 
@@ -88,11 +88,11 @@ def _compiled_only() -> Any:
 
 
 def load_quad(pointer: Complexes | Any, index: int) -> Quad:
-    """From an array of complex or real numbers, at any alignment."""
+    """Read a quad from an array of complex or real numbers, at any alignment."""
     return _compiled_only()
 
 
-@compiles(load_quad, lambda pointer, index: _own_quad()(pointer, types.int64))
+@compiles(load_quad, lambda pointer, index: _quad_type()(pointer, types.int64))
 def _load_quad(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return read_lanes(builder, args[0], args[1], context.get_value_type(signature.return_type))
 
@@ -110,4 +110,4 @@ def local_quads(count: int) -> Quads:
     return _compiled_only()
 
 
-compiles(local_quads, lambda count: local_signature(_own_quad())(count))(local_array)
+compiles(local_quads, lambda count: local_signature(_quad_type())(count))(local_array)

@@ -60,7 +60,7 @@ def load_vector(pointer: Reals, index: int, lanes: int) -> Any:
 
 def _load_signature(pointer: Any, index: Any, lanes: Any) -> Any:
     if isinstance(lanes, types.IntegerLiteral):
-        return Translator.current.own_type(Vector(lanes.literal_value))(pointer, types.int64, lanes)
+        return Translator.current.in_precision(Vector(lanes.literal_value))(pointer, types.int64, lanes)
     return None
 
 

@@ -17,7 +17,8 @@ from numba.core import cgutils
 from numbasht._compiler.language import F64, I32, I64, Complexes, Longs, Reals, bits_of, compiles
 
 float64, int64 = types.float64, types.int64
-_EXPONENT, _RECIPROCAL = 0xFF << 23, 2 * 127 << 23  # of a float32
+_EXPONENT = 0xFF << 23  # the bits of a float32's exponent
+_RECIPROCAL = 2 * 127 << 23  # less a power of two's bits, this gives those of its reciprocal
 
 
 def _outside_a_kernel() -> Any:
@@ -25,15 +26,14 @@ def _outside_a_kernel() -> Any:
 
 
 def _ptx(builder: Any, result: Any, text: str, constraints: str, args: Any, *, volatile: bool = True) -> Any:
-    """`constraints` has a letter for each operand: x a real number, r 32 bits, l 64 bits, = for a result.
+    """Emit inline PTX, in whose `text` .real stands for the type of the real operands.
 
-    In `text`, .real is the type of those real numbers.
+    `constraints` has a letter for each operand: x for a real number, r for 32 bits and l for 64. A result's
+    letter follows an =.
     """
     bits = next((bits_of(arg.type) for arg in args if isinstance(arg.type, ir.FloatType | ir.DoubleType)), 64)
-    text, constraints = (
-        text.replace(".real", f".f{bits}"),
-        constraints.replace("x", "d" if bits == 64 else "f"),
-    )
+    text = text.replace(".real", f".f{bits}")
+    constraints = constraints.replace("x", "d" if bits == 64 else "f")
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(ir.InlineAsm(kind, text, constraints, side_effect=volatile), args)
 
@@ -44,18 +44,22 @@ def _nvvm(builder: Any, name: str, result: Any, args: Any = ()) -> Any:
 
 
 def thread() -> int:
+    """Return CUDA's threadIdx.x."""
     return _outside_a_kernel()
 
 
 def threads() -> int:
+    """Return CUDA's blockDim.x."""
     return _outside_a_kernel()
 
 
 def block() -> int:
+    """Return CUDA's blockIdx.x."""
     return _outside_a_kernel()
 
 
 def blocks() -> int:
+    """Return CUDA's gridDim.x."""
     return _outside_a_kernel()
 
 
@@ -80,17 +84,17 @@ def _barrier(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def shared_complexes() -> Complexes:
-    """The block's shared memory, whose size the launch gives."""
+    """Return the block's shared memory, whose size the launch gives, as complex numbers."""
     return _outside_a_kernel()
 
 
 def shared_reals() -> Reals:
-    """The same memory."""
+    """Return the block's shared memory as real numbers."""
     return _outside_a_kernel()
 
 
 def shared_longs() -> Longs:
-    """The same memory."""
+    """Return the block's shared memory as 64-bit integers."""
     return _outside_a_kernel()
 
 
@@ -107,7 +111,7 @@ def _shared(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def shuffle(value: float, lane: int) -> float:
-    """The `value` of another lane of the warp. All 32 lanes must call it."""
+    """Return the `value` of another lane of the warp. All 32 lanes must call this."""
     return _outside_a_kernel()
 
 
@@ -125,7 +129,7 @@ def _shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def ballot(vote: bool) -> int:
-    """Every lane's `vote`, as bits. All 32 lanes must call it."""
+    """Return every lane's `vote` as one bit. All 32 lanes must call this."""
     return _outside_a_kernel()
 
 
@@ -136,7 +140,7 @@ def _ballot(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def count_bits(value: int) -> int:
-    """Of 32."""
+    """Count the ones in a 32-bit value."""
     return value.bit_count()
 
 
@@ -162,7 +166,7 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def below(a: int, b: int) -> bool:
-    """a < b in their lowest 32 bits, without signs. A comparison of 64 bits takes two instructions."""
+    """Return a < b for the lowest 32 bits, without signs. Comparing 64 bits takes two instructions."""
     return a & 0xFFFFFFFF < b & 0xFFFFFFFF
 
 
@@ -172,7 +176,7 @@ def _below(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def opaque(value: int) -> int:
-    """A 32-bit `value`, hidden from the optimiser, which may else fill the registers with what it implies."""
+    """Hide a 32-bit value from the optimiser, which might otherwise fill registers with what it implies."""
     return value
 
 
@@ -182,7 +186,7 @@ def _opaque(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def keep_rolled() -> None:
-    """At the top of a loop, tells the assembler not to unroll it."""
+    """Tell the assembler not to unroll the loop that starts with this call."""
 
 
 @compiles(keep_rolled, types.void)
@@ -192,7 +196,7 @@ def _keep_rolled(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def rough_inverse_root(value: float) -> float:
-    """1 / √value, to about 22 bits."""
+    """Return 1 / √value, to about 22 bits."""
     return _outside_a_kernel()
 
 
@@ -207,7 +211,7 @@ def mma_8x8x4(c: Reals, a: float, b: float) -> None:
 
 
 def mma_16x8x4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
-    """The same with 8 more rows: the lane also holds A[g + 8, t], and C[g + 8, 2t : 2t + 2] in c[2:4]."""
+    """Do as `mma_8x8x4` with 8 more rows. The lane adds A[g + 8, t], and C[g + 8, 2t : 2t + 2] in c[2:4]."""
     _outside_a_kernel()
 
 
@@ -239,12 +243,12 @@ compiles(mma_16x8x4, lambda c, top, bottom, b: types.void(c, float64, float64, f
 
 
 def mma_halves_16x8x8(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
-    """Like `mma_16x8x4`, in single precision, but each operand is a word that holds two float16 terms."""
+    """Do as `mma_16x8x4` in single precision, where each operand is a word of two float16 terms."""
     _outside_a_kernel()
 
 
 def mma_halves_16x8x16(c: Reals, a_top: complex, a_bottom: complex, b: complex) -> None:
-    """The same with two such words for each operand."""
+    """Do as `mma_halves_16x8x8`, with two such words for each operand."""
     _outside_a_kernel()
 
 
@@ -268,7 +272,7 @@ compiles(mma_halves_16x8x16, lambda c, top, bottom, b: types.void(c, top, bottom
 
 
 def split_into_halves(a: float, b: float) -> complex:
-    """Two words: `a` and `b` rounded to float16, and what that leaves of them. For single precision."""
+    """Return two words: `a` and `b` rounded to float16, and the remainders. This needs single precision."""
     values = np.array([a, b], np.float32)
     high = values.astype(np.float16)
     return complex(*np.concatenate([high, (values - high).astype(np.float16)]).view(np.float32))
@@ -288,7 +292,7 @@ def _split_into_halves(context: Any, builder: Any, signature: Any, args: Any) ->
 
 
 def power_of_two(value: float) -> complex:
-    """The greatest up to a positive, normal `value`, and its reciprocal. For single precision."""
+    """Return the greatest power of two up to a positive, normal float32, and its reciprocal."""
     bits = int(np.float32(value).view(np.int32)) & _EXPONENT
     return complex(*np.array([bits, _RECIPROCAL - bits], np.int32).view(np.float32))
 
@@ -301,7 +305,7 @@ def _power_of_two(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def larger_magnitude(a: float, b: float) -> float:
-    """NaN counts as the smaller."""
+    """Return the larger of |a| and |b|, where NaN counts as the smaller."""
     return float(np.fmax(abs(a), abs(b)))
 
 

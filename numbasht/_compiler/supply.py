@@ -1,6 +1,6 @@
 """Get a kernel's machine code from the disk cache, or else have it compiled.
 
-When the cache turns out to be cold, the kernels of a typical first session are all compiled side by side.
+When the cache turns out to be cold, the kernels of a typical first notebook are all compiled side by side.
 """
 
 from __future__ import annotations

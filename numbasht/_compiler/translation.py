@@ -1,4 +1,4 @@
-"""From a kernel's Python to LLVM modules, with those of Numba's passes that the kernels' language needs.
+"""Translate a kernel's Python to LLVM modules, with only those of Numba's passes that kernels need.
 
 Numba would take each helper through forty passes and, on a CPU, optimise it and make its machine code, only
 to inline it and start again. Here a helper is typed once for each set of argument types, and lowered once
@@ -30,7 +30,7 @@ _MODULES = (
 
 
 def narrowed(kind: Any) -> Any:
-    """A Numba type's counterpart in single precision. The kernels' own types name theirs."""
+    """Return a Numba type's counterpart in single precision. Our vector types name their own."""
     if isinstance(kind, types.Float | types.Complex):
         return types.float32 if isinstance(kind, types.Float) else types.complex64
     if isinstance(kind, types.CPointer):
@@ -41,30 +41,34 @@ def narrowed(kind: Any) -> Any:
 
 
 class Translator(ABC):
-    """One device's front end. numba-cuda has a copy of each of Numba's modules, in its own `package`."""
+    """The front end for one device and precision. numba-cuda keeps its copy of Numba in another `package`."""
 
     current: ClassVar[Translator]  # while Numba's lock is held
 
     def __init__(self, package: str, target: Any, flags: Any, single: bool) -> None:
-        self.own_type: Callable[[Any], Any] = narrowed if single else lambda kind: kind
+        self.in_precision: Callable[[Any], Any] = narrowed if single else lambda kind: kind
         self.numba = SimpleNamespace(**{name: import_module(f"{package}.{name}") for name in _MODULES})
-        self.typing, self.context, self.flags = target.typing_context, target.target_context, flags
+        self.typing = target.typing_context
+        self.context = target.target_context
+        self.flags = flags
         self._functions: dict[tuple[Any, ...], Function] = {}
         self._calls: dict[tuple[Any, ...], Any] = {}
 
     @abstractmethod
     def interpret(self, identity: Any, code: Any) -> Any:
-        """Numba's representation of that bytecode."""
+        """Return Numba's intermediate representation of this bytecode."""
 
     @abstractmethod
     def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
-        """A `Lower` that writes into `function`. `describe` makes a descriptor from the target's options."""
+        """Return a `Lower` that writes into `function`. `describe` makes the function's descriptor."""
 
     @contextmanager
     def translating(self) -> Iterator[None]:
         with global_compiler_lock, self.numba.targetconfig.ConfigStack().enter(self.flags):
             # NUMBA_DISABLE_JIT is for debugging the user's own functions. Kernels must be compiled.
-            disabled, config.DISABLE_JIT, collecting = config.DISABLE_JIT, False, gc.isenabled()
+            disabled = config.DISABLE_JIT
+            collecting = gc.isenabled()
+            config.DISABLE_JIT = False
             gc.disable()  # nearly all that is made here is kept
             try:
                 Translator.current = self
@@ -77,21 +81,23 @@ class Translator(ABC):
                     gc.enable()
 
     def function(self, source: Callable[..., Any], args: tuple[Any, ...]) -> Function:
-        if (source, args := tuple(map(self.own_type, args))) not in self._functions:
+        if (source, args := tuple(map(self.in_precision, args))) not in self._functions:
             self._functions[source, args] = Function(self, source, args)
         return self._functions[source, args]
 
     def resolve_call(self, callee: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        """Inference asks about each operator several times, and Numba tries every definition each time."""
+        """Remember the typing of calls, as inference asks several times and Numba tries every definition."""
         if (key := (callee, tuple(args), *keywords.items())) not in self._calls:
             call = self.typing.resolve_function_type(callee, args, keywords)
             if call and len(call.args) < len(args):  # `max` and `min` take theirs as one tuple
-                call = self.typing.resolve_function_type(callee, tuple(map(self.own_type, args)), keywords)
-            if call and (own := tuple(map(self.own_type, call.args))) != call.args:
+                call = self.typing.resolve_function_type(
+                    callee, tuple(map(self.in_precision, args)), keywords
+                )
+            if call and (narrow_args := tuple(map(self.in_precision, call.args))) != call.args:
                 # Lowering looks a definition up by the types of its arguments. Ours serve any precision.
-                found = self.typing.resolve_function_type(callee, own, keywords)
+                found = self.typing.resolve_function_type(callee, narrow_args, keywords)
                 if definitions := getattr(callee, "_impl_keys", None):
-                    definitions[own] = definitions[found.args]
+                    definitions[narrow_args] = definitions[found.args]
             self._calls[key] = call
         return self._calls[key]
 
@@ -100,8 +106,10 @@ class Function:
     """A Python function with the types of its arguments. To Numba's lowering it is a code library."""
 
     def __init__(self, translator: Translator, source: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        own, numba = translator.own_type, translator.numba
-        self._translator, args = translator, tuple(map(own, args))
+        self._translator = translator
+        numba = translator.numba
+        in_precision = translator.in_precision
+        args = tuple(map(in_precision, args))
         identity = numba.bytecode.FunctionIdentity.from_function(source)
         code = translator.interpret(identity, numba.bytecode.ByteCode(identity))
         code.blocks = numba.transforms.canonicalize_cfg(code.blocks)
@@ -120,17 +128,21 @@ class Function:
             inference.build_constraint()
             inference.propagate()
             kinds, result, calls = inference.unify()
-        self._types = {name: own(kind) for name, kind in kinds.items()}
+        self._types = {name: in_precision(kind) for name, kind in kinds.items()}
         self._call_types = {
-            site: call and call.replace(return_type=own(call.return_type), args=tuple(map(own, call.args)))
+            site: call
+            and call.replace(
+                return_type=in_precision(call.return_type), args=tuple(map(in_precision, call.args))
+            )
             for site, call in calls.items()
         }
-        self._result, self.signature = own(result), own(result)(*args)
+        self._result = in_precision(result)
+        self.signature = self._result(*args)
         self.callees: dict[Any, None] = {}  # functions, and libraries with Numba's own definitions
 
     @cached_property
     def descriptor(self) -> Any:
-        """Asking for it writes `module`."""
+        """Lower the function into `module`, and return what a caller needs to call it."""
         numba = self._translator.numba
         self.code = numba.typed_passes.PreLowerStripPhis()._strip_phi_nodes(self.code)
         numba.postproc.PostProcessor(self.code).run(emit_dels=True)  # as Numba does, for the same code
@@ -156,13 +168,14 @@ class Function:
         return self._translator.context.create_module(name)
 
     def add_ir_module(self, module: Any) -> None:
-        self.module, self.modules = module, [module]
+        self.module = module
+        self.modules = [module]
 
     def add_linking_library(self, library: Any) -> None:
         self.callees[library] = None
 
     def reach(self) -> dict[Any, None]:
-        """All that it calls, directly or not, each once."""
+        """Return all that the function calls, directly or not, each once."""
         found = dict(self.callees)
         for callee in self.callees:
             if isinstance(callee, Function):

@@ -1,7 +1,7 @@
-"""Helpers with no branches, compiled by running them on stand-ins that write down each operation.
+"""Compile a helper that has no branches by tracing it: its arguments are stand-ins that emit LLVM code.
 
-Their loops, lists and calls are over by then, so a long one compiles many times faster than with `inline`.
-Their integers have 32 bits, and an access to memory that may not be wanted is one predicated instruction.
+Python itself runs its loops, lists and calls, so a long helper compiles far faster than with `inline`.
+Its integers have 32 bits, and an access to memory that may not be wanted is one predicated instruction.
 The functions below `unrolled` are for use inside such helpers.
 """
 
@@ -20,7 +20,7 @@ _SHARED_SPACE = 3
 
 
 class _Number:
-    """A real number, an integer or a condition."""
+    """The stand-in for a real number, an integer or a condition."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -85,7 +85,7 @@ class _Complex:
 
 
 class _Pointer:
-    """Indexing is for `Complexes`: a thread's own with a constant, or else in memory, as `load` does it."""
+    """The stand-in for a pointer. A constant indexes a thread's private array, and a `_Number` memory."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder, self.kind, self.value = context, builder, kind, value
@@ -109,33 +109,35 @@ class _Pointer:
             emit(builder, (self.value, builder.sext(index.value, I64), value))
 
     def access(self, index: _Number, wanted: _Number, shared: bool, stored: list[_Number] | None) -> Any:
-        """As PTX, because the optimiser would make a branch, and work out the whole address inside it."""
-        builder, parts, is_int = self.builder, self.parts, self.part == I32
+        """Load or store if `wanted`. This is PTX, as the optimiser would branch round the whole address."""
+        builder, parts = self.builder, self.parts
+        is_int = self.part == I32
         bits = 32 if is_int else bits_of(self.part)
-        letter, nbytes = "r" if is_int else "d" if bits == 64 else "f", bits // 8 * parts
+        letter = "r" if is_int else "d" if bits == 64 else "f"
+        nbytes = bits // 8 * parts
         if shared:
             base = builder.addrspacecast(self.value, self.value.type.pointee.as_pointer(_SHARED_SPACE))
-            origin, address = builder.ptrtoint(base, I32), ".reg .b32 a; mad.lo.s32"
+            origin = builder.ptrtoint(base, I32)
+            address = ".reg .b32 a; mad.lo.s32"
         else:
-            origin, address = builder.ptrtoint(self.value, I64), ".reg .b64 a; mad.wide.s32"
+            origin = builder.ptrtoint(self.value, I64)
+            address = ".reg .b64 a; mad.wide.s32"
         # The numbers are the first operands, and the address and the condition follow.
         numbers, form = ("{$0, $1}", f".v2.b{bits}") if parts == 2 else ("$0", f".b{bits}")
-        space, constraints = "shared" if shared else "global", f"r,{'r' if shared else 'l'},r"
+        space = "shared" if shared else "global"
+        constraints = f"r,{'r' if shared else 'l'},r"
         text = f".reg .pred p; setp.ne.b32 p, ${parts + 2}, 0; {address} a, ${parts}, {nbytes}, ${parts + 1};"
         operands = [index.value, origin, builder.zext(wanted.value, I32)]
         if stored is None:
             text += "".join(f"mov.b{bits} ${part}, 0;" for part in range(parts))
-            text, constraints = (
-                f"{text} @p ld.{space}{form} {numbers}, [a];",
-                f"={letter}," * parts + constraints,
-            )
+            text = f"{text} @p ld.{space}{form} {numbers}, [a];"
+            constraints = f"={letter}," * parts + constraints
             result = ir.LiteralStructType([self.part] * 2) if parts == 2 else self.part
         else:
-            text, constraints = (
-                f"{text} @p st.{space}{form} [a], {numbers};",
-                f"{letter}," * parts + constraints,
-            )
-            result, operands = ir.VoidType(), [*(part.of_type(self.part) for part in stored), *operands]
+            text = f"{text} @p st.{space}{form} [a], {numbers};"
+            constraints = f"{letter}," * parts + constraints
+            result = ir.VoidType()
+            operands = [*(part.of_type(self.part) for part in stored), *operands]
         kind = ir.FunctionType(result, [operand.type for operand in operands])
         value = builder.call(ir.InlineAsm(kind, f"{{ {text} }}", constraints, side_effect=True), operands)
         if stored is None:
@@ -173,7 +175,7 @@ def unrolled(function: Function) -> Function:
 
 
 def word(value: int) -> int:
-    """A value of 32 bits with a sign. Unlike `narrow`, the optimiser cannot widen it. For any helper."""
+    """Mark a value as a signed 32-bit integer, which unlike after `narrow` the optimiser cannot widen."""
     if not -(2**31) <= value < 2**31:
         raise OverflowError(f"word({value})")
     return value
@@ -186,6 +188,7 @@ def _word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def choose(condition: Any, chosen: Any, other: Any) -> Any:
+    """Return `chosen if condition else other`, without a branch."""
     if not isinstance(condition, _Number):
         return chosen if condition else other
     builder = condition.builder
@@ -202,7 +205,7 @@ def choose(condition: Any, chosen: Any, other: Any) -> Any:
 
 
 def high_product(a: Any, b: Any) -> Any:
-    """The upper word of the product of two words without signs."""
+    """Return the upper 32 bits of the product of two unsigned 32-bit integers."""
     if not isinstance(a, _Number):
         return a * (b & 0xFFFFFFFF) >> 32
     kind = ir.FunctionType(I32, [I32, I32])
@@ -211,17 +214,19 @@ def high_product(a: Any, b: Any) -> Any:
 
 
 def joined(real: Any, imaginary: Any) -> Any:
+    """Make a complex number from its parts."""
     return (_Complex if isinstance(real, _Number) else complex)(real, imaginary)
 
 
 def read(pointer: Any, index: Any, wanted: Any, shared: bool = False) -> Any:
-    """An entry of global or `shared` memory, or 0."""
+    """Return an entry of global or `shared` memory if it is `wanted`, and otherwise 0."""
     if isinstance(pointer, _Pointer):
         return pointer.access(index, wanted, shared, None)
     return pointer[index] if wanted else 0
 
 
 def write(pointer: Any, index: Any, value: Any, wanted: Any, shared: bool = False) -> None:
+    """Store an entry in global or `shared` memory if it is `wanted`."""
     if isinstance(pointer, _Pointer):
         pointer.access(index, wanted, shared, [value.real, value.imag] if pointer.parts == 2 else [value])
     elif wanted:
