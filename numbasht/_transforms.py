@@ -1,4 +1,4 @@
-"""The one-call functions, with s2fft's signatures."""
+"""`forward` and `inverse`, which transform in one call and have s2fft's signatures."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from numbasht.grids import Grid
 def _transform(array: Any, method: Any, sampling: Any, nest: Any, **arguments: Any) -> Any:
     if not isinstance(sampling, Grid):
         names = "sampling", "nest", *arguments
-        return dispatch(
-            call_with("harmonic", method, True, names, sampling, nest, *arguments.values()), array
-        )
+        return dispatch(call_with("harmonic", method, names, sampling, nest, *arguments.values()), array)
     grid, positions = sampling._for(array)
     call = cached_call("harmonic", method, grid=grid, nest=sampling._is_nested(nest), **arguments)
     return dispatch(call, array, *positions)
@@ -45,7 +43,8 @@ def forward(
     Parameters
     ----------
     f : array
-        Maps, with any leading batch axes. UNSEEN and masked pixels count as zero.
+        Maps, with any leading batch axes. A DataArray is read by its latitudes and longitudes. UNSEEN pixels
+        count as zero, and so do masked ones on HEALPix. On other grids masked pixels are an error.
     L : int
         The band limit: degrees run from 0 to ``L - 1``.
     spin : int
@@ -99,9 +98,20 @@ def forward(
     if iter is None:
         iter = 3 if isinstance(method, str) and method.lower() == "jax_healpy" else 0
     return _transform(
-        f, method, sampling, nest, direction=FORWARD, iter=iter,
-        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower, precision=precision,
-    )  # fmt: skip
+        f,
+        method,
+        sampling,
+        nest,
+        direction=FORWARD,
+        iter=iter,
+        dtype=dtype,
+        L=L,
+        spin=spin,
+        nside=nside,
+        reality=reality,
+        L_lower=L_lower,
+        precision=precision,
+    )
 
 
 def inverse(
@@ -139,6 +149,16 @@ def inverse(
     [1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1. 1.]
     """
     return _transform(
-        flm, method, sampling, nest, direction=INVERSE,
-        dtype=dtype, L=L, spin=spin, nside=nside, reality=reality, L_lower=L_lower, precision=precision,
-    )  # fmt: skip
+        flm,
+        method,
+        sampling,
+        nest,
+        direction=INVERSE,
+        dtype=dtype,
+        L=L,
+        spin=spin,
+        nside=nside,
+        reality=reality,
+        L_lower=L_lower,
+        precision=precision,
+    )

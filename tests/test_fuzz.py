@@ -60,6 +60,10 @@ def misaligned(a):
     return copy
 
 
+def masked(array):
+    return np.ma.array(array, mask=np.arange(array.size).reshape(array.shape) % 3 == 1)
+
+
 FORMS = [
     np.asarray,
     np.asfortranarray,
@@ -67,7 +71,6 @@ FORMS = [
     lambda a: np.flip(np.flip(a).copy()),
     lambda a: np.repeat(a, 3, axis=-1)[..., 1::3],
     lambda a: np.broadcast_to(a[..., :1], a.shape),
-    lambda a: np.ma.array(a, mask=np.arange(a.size).reshape(a.shape) % 3 == 1),
     lambda a: list(a) if a.size else a,
 ]
 
@@ -97,13 +100,15 @@ def calls(draw):
     values = 5 * noise(np.random.default_rng(draw(st.integers(0, 99))), (*batch, *shape), dtype.kind != "c")
     values = values > 0 if dtype.kind == "b" else abs(values) if dtype.kind == "u" else values
     iterations = {"iter": draw(st.integers(0, 2))} if "forward" in name else {}
-    return name, options, iterations, draw(st.sampled_from(FORMS))(values.astype(dtype))
+    refuses_masks = name.endswith("forward") and sampling != "healpix"
+    form = draw(st.sampled_from(FORMS if refuses_masks else [*FORMS, masked]))
+    return name, options, iterations, form(values.astype(dtype))
 
 
 def call(name, options, keywords, array):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", ".*(iter diverges|imaginary part is ignored)")
+        warnings.filterwarnings("ignore", ".*imaginary part is ignored")
         if name in FUNCTIONS:
             return getattr(numbasht, name)(array, **options, **keywords)
         return getattr(numbasht.Plan(**options), name.removeprefix("plan."))(array, **keywords)

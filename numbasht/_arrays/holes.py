@@ -1,4 +1,4 @@
-"""The entries that a caller's array masks, which the door turns into zeros."""
+"""Finds the entries that a caller's array masks, which the kernels would read as zeros."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from numbasht._arrays.memory import is_instance
 
 
 def masked_entries(name: str, value: Any, array: Any = None) -> NDArray[np.bool_] | None:
-    """Of the shape of `value`, which the door has accepted, or None if nothing is masked.
+    """Return the mask of `value`, in its shape, or None if nothing is masked.
 
-    `array` is what the door gave for it, which saves reading a lazy container again.
+    `array` is what `admitted` gave for `value`, if it has been called. That saves reading the data again.
     """
-    if isinstance(value, list | tuple) or (type(value) is np.ndarray and value.dtype.kind == "O"):
+    is_list = isinstance(value, list | tuple) or (type(value) is np.ndarray and value.dtype.kind == "O")
+    if is_list and array is None:
+        # The items may be of several libraries, which `admitted` would refuse to stack.
         masks = [None if np.isscalar(item) else masked_entries(name, item) for item in value]
         if (known := next((mask for mask in masks if mask is not None), None)) is None:
             return None

@@ -1,4 +1,4 @@
-"""Applies a call to any kind of array."""
+"""Applies a call to any kind of array: at once if its memory is at hand, and else through its framework."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import admitted, plain_tensor
+from numbasht._arrays.door import admitted, is_lazy, plain_tensor, real_part
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
-from numbasht._frameworks.labels import check_labels
+from numbasht._frameworks.labels import in_grid_order
 from numbasht._frameworks.tracking import is_tracked
+from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import apply, run
-from numbasht._runtime.call import Call
+from numbasht._runtime.call import Call, check_unmasked
 from numbasht._runtime.results import Fields
 
 
 def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
-    """The module for an array whose memory is not simply at hand, and what to call such arrays."""
+    """Return the module that handles arrays whose memory is not at hand, and what messages call them."""
     if is_tensor(array := arrays[0]):
         if not is_tracked(arrays):
             return None
@@ -30,7 +31,7 @@ def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
         from numbasht._frameworks import jax
 
         return jax, "a JAX array"
-    if is_instance(array, "dask.array", "Array"):
+    if is_lazy(array):
         from numbasht._frameworks import dask
 
         return dask, "a Dask array"
@@ -38,17 +39,43 @@ def _framework(arrays: tuple[Any, ...]) -> tuple[Any, str] | None:
 
 
 def is_concrete(*arrays: Any) -> bool:
-    """Whether a call on this source and these operands runs at once, and may be given `out` or `into`."""
+    """Return whether a call on this source and these operands runs at once, and so may be given `out`."""
     return _framework(arrays) is None
 
 
 def _under_autocast(tensor: Any) -> Any:
-    """There half precision stands for single, and the next layer would refuse a result in double."""
+    """Widen half precision to single under autocast, where the next layer would refuse a result in double."""
     if tensor.dtype.itemsize != 2:
         return tensor
     torch = sys.modules["torch"]
     is_half = tensor.dtype.is_floating_point and tensor.device.type in ("cpu", "cuda")
     return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
+
+
+def _check_real(space: Space, array: Any) -> None:
+    """Refuse a complex JAX array here, since its imaginary part is gone by the time that it has memory."""
+    if space.must_be_real and is_instance(array, "jax", "Array"):
+        real_part(space.name, array)
+
+
+def _source_array(operator: Operator, value: Any, operands: tuple[Any, ...], out: Any, stream: Any) -> Any:
+    """Return the checked source of a call, for a `value` that is neither NumPy's nor CuPy's plain array."""
+    space = operator.source
+    if is_tensor(value):
+        if (tensor := plain_tensor(space.name, value)) is not value:
+            check_unmasked(operator, value, tensor)
+        return _under_autocast(tensor)
+    if is_instance(value, "jax", "Array"):
+        _check_real(space, value)
+        return value
+    if space.takes_grids:
+        value = in_grid_order(space.name, value, operator.problem, operands)
+    # A result that is to be written somewhere is wanted now.
+    if out is None and stream is None and is_instance(value, "xarray", "DataArray") and is_lazy(value):
+        return value.data
+    array = admitted(space.name, value, stream)
+    check_unmasked(operator, value, array)
+    return array
 
 
 def dispatch(
@@ -60,20 +87,15 @@ def dispatch(
     stream: Any = None,
     tables: Tables | None = None,
 ) -> Any:
-    """The result is `array`'s kind of array, on its device. Operands are of that kind too, or NumPy's.
+    """Return the call's result as `array`'s kind of array, on its device.
 
-    `into` is an `out` of numbasht's own, which may be some of the fields of each item of a batch.
+    Operands are of that kind too, or NumPy's. `into` is an `out` that numbasht itself has made, which may be
+    only some of the fields of each item of a batch.
     """
     out = out if into is None else Fields(into)
     if type(array) is np.ndarray or is_cupy(array):
         return run(call, (array, *operands), out, stream, tables)
-    name = call.operator.source.name
-    if not is_tensor(array) and call.operator.source.takes_grids:
-        check_labels(call.operator.problem, array)
-    arrays = (
-        _under_autocast(plain_tensor(name, array)) if is_tensor(array) else admitted(name, array, stream),
-        *operands,
-    )
+    arrays = _source_array(call.operator, array, operands, out, stream), *operands
     if (framework := _framework(arrays)) is None:
         return run(call, arrays, out, stream, tables)
     module, kind_of_array = framework
@@ -83,13 +105,15 @@ def dispatch(
 
 
 def dispatch_now(operator: Operator, tables: Tables, array: Any, single: bool | None) -> Any:
-    """For an operator that is not linear and waits for its device, so that no framework can trace it."""
-    work, array = partial(apply, operator, stream=None, tables=tables), admitted(operator.source.name, array)
+    """Apply an operator that is not linear and waits for its device, so that no framework can trace it."""
+    work = partial(apply, operator, stream=None, tables=tables)
+    array = admitted(operator.source.name, array)
     if (framework := _framework((array,))) is None:
         return work((array,), single, None)
     module, kind_of_array = framework
     if is_instance(array, "jax", "Array"):
         if not module.is_traced(array):
+            _check_real(operator.source, array)
             return module.apply_now(work, operator, (array,), single)
         kind_of_array = "a JAX tracer"
     raise TypeError(

@@ -1,50 +1,336 @@
-"""What an xarray map's coordinates say about the grid and the weights that it was given with."""
+"""Puts an xarray's values in the order of a grid's points, by its latitudes and longitudes.
+
+An array whose labels are those of other points is refused. One without such labels is taken as it lies.
+xarray is never imported here: a DataArray can only come from a program that has loaded it.
+"""
 
 from __future__ import annotations
 
+import math
+import operator
+import re
+import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.memory import is_instance
-from numbasht._checks import warn
-from numbasht._geometry.grids import RingGrid
+from numbasht._arrays.door import host_array
+from numbasht._arrays.memory import is_cupy, is_instance
+from numbasht._arrays.namespace import namespace
+from numbasht._geometry.latitudes import TOLERANCE, longitude_tolerance, rounding_tolerance
+from numbasht._geometry.points import Positions, Scattered
 from numbasht._geometry.problem import Problem
+from numbasht._geometry.rings import Floats, Integers
+from numbasht._runtime.coordinates import by_pixel, longitudes
+
+DataArray = Any
+
+_NAMES = {
+    "latitude": re.compile(r"(nav_|grid_|[crx])?lat(s|itudes?)?([_\d].*)?", re.IGNORECASE),
+    "longitude": re.compile(r"(nav_|grid_|[crx])?lon(g|s|gitudes?)?([_\d].*)?", re.IGNORECASE),
+}
+_UNITS = {  # The CF conventions allow these spellings.
+    "latitude": re.compile(r"degrees?[_ ]?n(orth)?", re.IGNORECASE),
+    "longitude": re.compile(r"degrees?[_ ]?e(ast)?", re.IGNORECASE),
+}
+_HEALPIX_INDICES = "cell", "cells", "cell_ids", "healpix_index"
+_HEALPIX_ORDERS = "healpix_order", "indexing_scheme"
 
 
-def _degrees(f: Any, axis: int, name: str, unit: str) -> Any:
-    """The coordinates along an axis, if its name or its unit is of this kind."""
-    labels = f.coords[dimension] if (dimension := f.dims[axis]) in f.coords else None
-    if labels is None or labels.dtype.kind not in "iuf" or "rad" in (units := str(labels.attrs.get("units"))):
+def _is_labelled(array: Any) -> bool:
+    return is_instance(array, "xarray", "DataArray")
+
+
+def _is_coordinate_of(kind: str, name: Hashable, coordinate: Any) -> bool:
+    if coordinate.ndim == 0 or coordinate.dtype.kind not in "iuf":
+        return False
+    return bool(
+        _NAMES[kind].fullmatch(str(name))
+        or _UNITS[kind].fullmatch(str(coordinate.attrs.get("units")))
+        or coordinate.attrs.get("standard_name") in (kind, f"grid_{kind}")
+    )
+
+
+def _coordinates(array: DataArray) -> dict[str, DataArray]:
+    """Return the array's "latitude" and "longitude", as far as it has them.
+
+    A rotated grid has two of each, and those along its own axes are taken.
+    """
+    variables, found = array.coords.variables, {}
+    for kind in _NAMES:
+        if names := [name for name in variables if _is_coordinate_of(kind, name, variables[name])]:
+            found[kind] = array[min(names, key=lambda name: (name not in array.dims, variables[name].ndim))]
+    return found
+
+
+def _degrees(coordinate: DataArray) -> Floats:
+    values = np.asarray(coordinate, float)
+    return np.degrees(values) if "rad" in str(coordinate.attrs.get("units")).lower() else values
+
+
+def _grid_degrees(problem: Problem, positions: Sequence[Floats]) -> dict[str, Floats]:
+    grid = problem.grid
+    if not isinstance(grid, Scattered):
+        theta, phi = by_pixel(grid, problem.nest, grid.thetas), longitudes(grid, problem.nest)
+    elif grid.held:
+        held = Positions.named(grid.held)
+        theta, phi = held.theta, held.phi
+    else:
+        theta, phi = positions
+    return {"latitude": 90 - np.degrees(theta), "longitude": np.degrees(phi)}
+
+
+def _are_close(labels: Floats, expected: Floats, tolerance: Floats | float) -> bool:
+    return bool((abs((labels - expected + 180) % 360 - 180) <= tolerance).all())
+
+
+def _matching(labels: Floats, expected: Floats, tolerance: Floats) -> Integers | None:
+    """Return the index of the label at each expected point, or None if some point has none.
+
+    The arrays are ``[point, coordinate]``, in degrees.
+    """
+    from scipy.spatial import KDTree
+
+    if len(labels) < len(expected) or not np.isfinite(labels).all():
         return None
-    return np.asarray(labels, float) if str(dimension).lower().startswith(name) or unit in units else None
+    tree = KDTree(labels % 360 % 360, boxsize=360)  # One `%` can round a tiny negative number up to 360.
+    order = tree.query(expected)[1]
+    if len(labels) == len(expected):
+        # Labels may repeat. Those of one point go to the grid's copies of it in the order that they come.
+        groups = tree.query(labels)[1]
+        order[np.argsort(order, kind="stable")] = np.argsort(groups, kind="stable")
+    return order if _are_close(labels[order], expected, tolerance[order]) else None
 
 
-def _disagreement(grid: RingGrid, f: Any) -> str | None:
-    lat, lon = _degrees(f, -2, "lat", "north"), _degrees(f, -1, "lon", "east")
-    if _degrees(f, -1, "lat", "north") is not None:
-        return "last axis is latitude, where the grid has longitude; transpose it, and"
-    heights = grid.rings.cos[np.argsort(grid.offsets)]
-    if lat is not None and (lat[-1] - lat[0]) * (heights[-1] - heights[0]) < 0:
-        return f"latitudes {'rise' if lat[-1] > lat[0] else 'fall'}, but the grid's rings run the other way;"
-    step = (-360 if grid.westward else 360) / grid.shape[1]
-    own = np.degrees(grid.phi0[0]) + step * np.arange(grid.shape[1])
-    if lon is not None and abs((lon - own + 180) % 360 - 180).max() > abs(step) / 4:
-        return f"longitudes are not the grid's, which run from {own[0]:g}° in steps of {step:g}°;"
-    return None
+def _other_points(name: str, kind: str, labels: Floats, expected: Floats) -> ValueError:
+    def summary(degrees: Floats) -> str:
+        return (
+            f"{degrees.size} from {degrees.flat[0]:.6g}° to {degrees.flat[-1]:.6g}°"
+            if degrees.size
+            else "none"
+        )
+
+    return ValueError(
+        f"{name} must be on the grid's points, but its {kind}s ({summary(labels)}) are not the grid's "
+        f"({summary(expected)}) in any order. Pass sampling=numbasht.grids.latlon(lat, lon) or grids.points "
+        f"with its coordinates, or pass {name}.data if the labels are wrong"
+    )
+
+
+def _dimension(array: DataArray, kind: str, coordinates: dict[str, DataArray]) -> Hashable | None:
+    if kind in coordinates:
+        return coordinates[kind].dims[0]  # type: ignore[no-any-return]
+    return next((dimension for dimension in array.dims if _NAMES[kind].fullmatch(str(dimension))), None)
+
+
+def _by_rows_and_columns(
+    name: str,
+    array: DataArray,
+    coordinates: dict[str, DataArray],
+    expected: dict[str, Floats],
+    exact_size: bool,
+) -> DataArray:
+    """Return the array with the grid's rows and columns as its last two axes."""
+    axes = {kind: _dimension(array, kind, coordinates) for kind in _NAMES}
+    unnamed = [dimension for dimension in array.dims if dimension not in axes.values()]
+    if not any(axis is not None for axis in axes.values()):
+        return array
+    for kind, axis in axes.items():
+        if axis is not None:
+            continue
+        if unnamed and array.sizes[unnamed[-1]] in (1, expected[kind].size):
+            axes[kind] = unnamed[-1]
+        elif exact_size:
+            return array  # The check of its shape will refuse it.
+        else:
+            axes[kind] = kind
+            array = array.expand_dims(kind)
+    if array.dims[-2:] != tuple(axes.values()):
+        array = array.transpose(..., *axes.values())
+
+    for kind, coordinate in coordinates.items():
+        labels, wanted = _degrees(coordinate), expected[kind].reshape(-1)
+        has_size = len(labels) == len(wanted)
+        if has_size and _are_close(labels, wanted, TOLERANCE):
+            continue
+        order = None
+        if has_size or (len(labels) > len(wanted) and not exact_size):
+            tolerance = rounding_tolerance(labels) if kind == "latitude" else longitude_tolerance(labels)
+            order = _matching(labels[:, None], wanted[:, None], tolerance[:, None])
+        if order is None:
+            raise _other_points(name, kind, labels, wanted)
+        if not np.array_equal(order, np.arange(len(labels))):
+            array = array.isel({axes[kind]: order})
+    return array
+
+
+def _reordered(array: DataArray, dimensions: list[Hashable], order: Any, shape: tuple[int, ...]) -> DataArray:
+    """Flatten `dimensions`, take the points in `order`, and give them `shape` as the last axes."""
+    array = array.transpose(..., *dimensions)
+    batch = array.shape[: -len(dimensions)]
+    values = array.data.reshape(*batch, math.prod(shape))[..., order].reshape(*batch, *shape)
+    return sys.modules["xarray"].DataArray(values)
+
+
+def _point_by_point(
+    name: str,
+    array: DataArray,
+    coordinates: dict[str, DataArray],
+    expected: dict[str, Floats],
+    shape: tuple[int, ...],
+) -> DataArray:
+    """Return the array with the grid's points on its last axes, where each point has its own labels."""
+    used = {dimension for coordinate in coordinates.values() for dimension in coordinate.dims}
+    sizes = {dimension: size for dimension, size in array.sizes.items() if dimension in used}
+    count = math.prod(shape)
+    if math.prod(sizes.values()) != count or len(sizes) > max(2, len(shape)) or not count:
+        return array  # These label the batch, or else the check of the array's shape will refuse it.
+    labels = np.column_stack(
+        [_degrees(coordinate.variable.set_dims(sizes)).reshape(-1) for coordinate in coordinates.values()]
+    )
+    wanted = np.column_stack([np.broadcast_to(expected[kind], shape).reshape(-1) for kind in coordinates])
+    order: Any = slice(None)
+    if not _are_close(labels, wanted, TOLERANCE):
+        tolerance = rounding_tolerance(labels, step=180 / math.sqrt(count))
+        if (
+            not _are_close(labels, wanted, tolerance)
+            and (order := _matching(labels, wanted, tolerance)) is None
+        ):
+            # Name the longitudes only if the latitudes alone can be matched.
+            column = -1 if _matching(labels[:, :1], wanted[:, :1], tolerance[:, :1]) is not None else 0
+            raise _other_points(name, list(coordinates)[column], labels[:, column], wanted[:, column])
+    if isinstance(order, slice) and list(array.sizes.items())[-len(shape) :] == list(
+        zip(sizes, shape, strict=False)
+    ):
+        return array
+    return _reordered(array, list(sizes), order, shape)
+
+
+def _pixel_numbers(array: DataArray) -> DataArray | None:
+    """Return the coordinate that holds each pixel's number in HEALPix, if there is one."""
+    found = (array[name] for name in _HEALPIX_INDICES if name in array.coords)
+    return next((index for index in found if index.ndim == 1 and index.dtype.kind in "iu"), None)
+
+
+def _by_healpix_index(name: str, array: DataArray, problem: Problem) -> DataArray:
+    """Return the array sorted by its pixels' numbers, once any order that it declares has been checked."""
+    for attributes in array.attrs, *(variable.attrs for variable in array.coords.variables.values()):
+        for order in (str(attributes.get(key)).lower() for key in _HEALPIX_ORDERS):
+            if order in ("nest", "nested", "ring") and (order != "ring") != problem.nest:
+                raise ValueError(
+                    f"{name} is labelled as in {order} order, so it needs nest={not problem.nest}"
+                )
+    if (index := _pixel_numbers(array)) is None or index.shape != problem.grid.shape:
+        return array
+    numbers = np.asarray(index)
+    if index.dims == array.dims[-1:] and (numbers[1:] >= numbers[:-1]).all():
+        return array
+    return _reordered(array, list(index.dims), np.argsort(numbers), index.shape)
+
+
+def in_grid_order(
+    name: str, array: Any, problem: Problem, positions: Sequence[Floats] = (), exact_size: bool = True
+) -> Any:
+    """Return a DataArray, or a list of them, with the grid's points in the grid's order on the last axes.
+
+    The result is `array` itself if it has no labels or nothing had to move. `positions` are θ and φ of
+    scattered points that are a call's operands. Without `exact_size`, the array may lack an axis, or have
+    more rows or columns than the grid.
+    """
+    if isinstance(array, list | tuple) and array and not np.isscalar(array[0]):
+        items = [in_grid_order(name, item, problem, positions, exact_size) for item in array]
+        return array if all(map(operator.is_, items, array)) else items
+    if not _is_labelled(array):
+        return array
+    grid = problem.grid
+    coordinates = _coordinates(array)
+    if grid.nside and len(coordinates) < 2:
+        return _by_healpix_index(name, array, problem)
+    dimensions = [dimension for coordinate in coordinates.values() for dimension in coordinate.dims]
+    has_axes = len(set(dimensions)) == len(dimensions) == len(coordinates)
+    if has_axes and len(grid.shape) == 2 and not isinstance(grid, Scattered) and not np.ptp(grid.phi0):
+        return _by_rows_and_columns(name, array, coordinates, _grid_degrees(problem, positions), exact_size)
+    if not coordinates:
+        return array
+    return _point_by_point(name, array, coordinates, _grid_degrees(problem, positions), grid.shape)
+
+
+def _aligned_along(weights: DataArray, f: DataArray, dimension: Hashable) -> DataArray:
+    """Return the weights at the maps' labels along a dimension that is no latitude or longitude."""
+    labels, wanted = weights.indexes[dimension], f.indexes[dimension]
+    if labels.equals(wanted):
+        return weights
+    if labels.dtype != wanted.dtype and labels.dtype.kind == wanted.dtype.kind == "f":
+        labels, wanted = labels.astype(np.float32), wanted.astype(np.float32)
+    order = labels.get_indexer(wanted)
+    if (order < 0).any():
+        raise ValueError(f"weights must have every {dimension} of f; {wanted[order.argmin()]} is missing")
+    return weights.isel({dimension: order})
+
+
+def _with_axes_of(f: DataArray, weights: DataArray) -> DataArray:
+    """Return the weights with the maps' axes, and with the maps' coordinates where they have none."""
+    of_maps, of_weights = _coordinates(f), _coordinates(weights)
+    for kind in of_maps.keys() & of_weights.keys():
+        old, new = of_weights[kind].dims, of_maps[kind].dims
+        if len(old) == len(new) == 1 and old[0] not in f.dims and new[0] not in weights.dims:
+            weights = weights.rename({old[0]: new[0]})
+    if not {*weights.dims} <= {*f.dims}:
+        return weights  # Its batch axes broadcast by position, as NumPy's do.
+
+    of_weights = _coordinates(weights)
+    located = {dimension for coordinate in of_weights.values() for dimension in coordinate.dims}
+    for dimension in weights.dims:
+        if dimension in weights.indexes and dimension in f.indexes and dimension not in located:
+            weights = _aligned_along(weights, f, dimension)
+
+    # These names are recognised, and are not those of a dimension, whose coordinate would need an index.
+    labels = {f"{kind}_label": coordinate for kind, coordinate in (of_maps | of_weights).items()}
+    if (index := _pixel_numbers(f)) is not None and index.dims[0] not in located:
+        labels[index.name] = index
+    sizes = {dimension: weights.sizes.get(dimension, 1) for dimension in f.dims}
+    for coordinate in labels.values():
+        sizes |= coordinate.sizes
+    values = _broadcast(weights.variable.set_dims(f.dims).data, tuple(sizes.values()))
+    coords = {key: coordinate.variable.to_base_variable() for key, coordinate in labels.items()}
+    return sys.modules["xarray"].DataArray(values, coords, f.dims)
+
+
+def _broadcast(weights: Any, shape: tuple[int, ...]) -> Any:
+    try:
+        return namespace(weights).broadcast_to(weights, shape)
+    except ValueError:
+        raise ValueError(
+            f"weights must broadcast to {shape}, the shape of the maps; got {weights.shape}"
+        ) from None
+
+
+def maps_and_weights_in_grid_order(problem: Problem, f: Any, weights: Any) -> tuple[Any, Any]:
+    """Return the arguments of a fit in the grid's order, with weights that broadcast to the maps.
+
+    Labelled weights go with labelled maps by their axes' names and labels, as in xarray. Plain weights go
+    with the maps as those were given, so they move when the maps do.
+    """
+    maps = in_grid_order("f", f, problem)
+    if maps is not f and not _is_labelled(weights) and np.ndim(weights):
+        if not _is_labelled(f):
+            raise ValueError(
+                "weights must be a DataArray, as the labelled maps in f are not in the grid's order"
+            )
+        values = weights if is_cupy(weights) else host_array("weights", weights)
+        if values.ndim > f.ndim:
+            return maps, values  # The check of its shape will refuse it.
+        weights = sys.modules["xarray"].DataArray(values, dims=f.dims[-values.ndim :])
+    if _is_labelled(weights) and _is_labelled(f):
+        weights = _with_axes_of(f, weights)
+    return maps, in_grid_order("weights", weights, problem, exact_size=False)
 
 
 def check_labels(problem: Problem, f: Any) -> None:
-    grid = problem.grid
-    is_labelled = is_instance(f, "xarray", "DataArray") and grid.sampling != "points" and len(grid.shape) == 2
-    if is_labelled and f.shape[-2:] == grid.shape and (reason := _disagreement(grid, f)):
-        warn(f"f's {reason} pass sampling=numbasht.grids.latlon(lat, lon) with its own coordinates")
+    if in_grid_order("f", f, problem) is not f:
+        raise ValueError("f must be in the grid's order")
 
 
 def aligned(weights: Any, f: Any) -> Any:
-    """Labelled weights go with a labelled map by their axes' names and coordinates, as they do in xarray."""
-    if all(is_instance(each, "xarray", "DataArray") for each in (weights, f)) and {*weights.dims} <= {
-        *f.dims
-    }:
-        return weights.reindex_like(f).variable.set_dims(f.dims).data
-    return weights
+    return _with_axes_of(f, weights) if _is_labelled(weights) and _is_labelled(f) else weights

@@ -55,7 +55,7 @@ class Rectangular(RingGrid):
     def band_limit_in_theta(self) -> int:
         return self.shape[0]
 
-    def largest_band_limit(self, mmax: int) -> int:
+    def largest_band_limit(self, mmax: int, spin: int = 0, refined: bool = False) -> int:
         orders = (self.shape[1] + 1) // 2
         return self.band_limit_in_theta if mmax < orders else min(self.band_limit_in_theta, orders)
 

@@ -1,7 +1,7 @@
-"""A call is an operator, with where to run it and in what precision.
+"""Checks a public function's arguments once, and gives a `Call`: an operator, with where and how to run it.
 
-It is a value, whose text is its `token`: JAX keys compiled code on that, a PyTorch graph holds it, and Dask
-sends it to a worker. docs/pytorch.md declares the format.
+A call is an immutable value, and its `token` is that value as JSON. JAX keys compiled code on the token, a
+PyTorch graph holds it, and Dask sends it to a worker. docs/internals.md declares the format.
 """
 
 from __future__ import annotations
@@ -11,16 +11,17 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from types import NoneType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_single
-from numbasht._checks import choice, integer, warn
+from numbasht._checks import choice, integer
 from numbasht._geometry.layouts import Square
 from numbasht._geometry.problem import Problem
+from numbasht._memo import memoised
 from numbasht._operators.base import Direction, Operator
 from numbasht._operators.coupling import Coupling
 from numbasht._operators.marks import Marks
@@ -34,26 +35,32 @@ from numbasht._runtime.selection import PLACEMENTS, placement_of
 Result = TypeVar("Result")
 
 FORMAT = 2
-_UNCHANGING = int, str, type, NoneType, np.generic, np.dtype, Direction, Square
 DTYPES = {True: "float32", False: "float64", None: None}
 OPERATORS: dict[str, Any] = {
-    each.name: each for each in (Harmonic, Wigner, Rotation, Product, Marks, PixelWeights, Coupling)
+    kind.name: kind for kind in (Harmonic, Wigner, Rotation, Product, Marks, PixelWeights, Coupling)
 }
+_IMMUTABLE_TYPES = int, str, type, NoneType, np.generic, np.dtype, Direction, Square
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A plan also fixes `ordinal`, and gives the name of its `config`."""
+    """An operator, with where it runs and the precision of its result."""
 
     operator: Operator
     placement: str
-    single: bool | None = None
-    ordinal: int | None = None
-    config: str | None = None
+    single: bool | None = None  # Whether the result is in single precision. With None it follows the input.
+    ordinal: int | None = None  # A plan's call names its GPU,
+    config: str | None = None  # and its launch configuration.
 
     def __post_init__(self) -> None:
-        fields = {"format": FORMAT, "operator": self.operator.name, "dtype": DTYPES[self.single]}
-        fields |= {"placement": self.placement, "device": self.ordinal, "config": self.config}
+        fields = {
+            "format": FORMAT,
+            "operator": self.operator.name,
+            "dtype": DTYPES[self.single],
+            "placement": self.placement,
+            "device": self.ordinal,
+            "config": self.config,
+        }
         self.token: str
         object.__setattr__(self, "token", json.dumps(fields | self.operator.arguments, sort_keys=True))
 
@@ -65,30 +72,21 @@ class Call:
 
 
 def single_results(dtype: Any, problem: Problem) -> bool | None:
-    """None if that follows the input."""
+    """Return whether results are in single precision, or None if they follow the input."""
     return True if dtype is None and problem.single else is_single(dtype)
 
 
 def checked_call(
     operator: str, placement: str, dtype: Any = None, device: Any = None, config: Any = None, **arguments: Any
 ) -> Call:
-    """From a token's fields, or a user's arguments."""
-    described = OPERATORS[choice("operator", operator, tuple(OPERATORS))].checked(**arguments)
+    """Make a call from a token's fields, or from a user's arguments."""
+    checked = OPERATORS[choice("operator", operator, tuple(OPERATORS))].checked(**arguments)
     ordinal = None if device is None else integer("device", device, 0)
     placement = choice("placement", placement, PLACEMENTS)
-    return Call(
-        described, placement, single_results(dtype, described.problem), ordinal, config and str(config)
-    )
+    return Call(checked, placement, single_results(dtype, checked.problem), ordinal, config and str(config))
 
 
-@lru_cache(256, typed=True)
-def _kept_call(operator: str, placement: str, names: tuple[str, ...], *values: Any) -> Call:
-    if not all(isinstance(value, _UNCHANGING) or is_instance(value, "torch", "dtype") for value in values):
-        raise TypeError  # a tensor is hashed by its identity, and may hold another number next time
-    return checked_call(operator, placement, **dict(zip(names, values, strict=True)))
-
-
-@lru_cache(1024)
+@memoised(1024)
 def from_token(token: str) -> Call:
     fields = json.loads(token)
     if (version := fields.pop("format", None)) != FORMAT:
@@ -96,51 +94,81 @@ def from_token(token: str) -> Call:
     return checked_call(**fields)
 
 
+def check_resolution(call: Call) -> None:
+    """Refuse analysis at an L that a reduced or irregular grid cannot hold.
+
+    This is for calls that a user writes. Saved programs and layers that hold such an L must go on giving the
+    weighted sum, so tokens are not checked, and a layer is checked only when it is made.
+    """
+    operator = call.operator
+    if isinstance(operator, Harmonic) and operator.direction.weighted and not operator.square:
+        operator.problem.check_resolution(refined=operator.iterations > 0)
+
+
+def check_unmasked(operator: Operator, value: Any, array: Any) -> None:
+    """Refuse to analyse masked pixels as zeros, except on HEALPix, where that is the convention.
+
+    `array` is what `admitted` gave for the caller's `value`.
+    """
+    analyses = isinstance(operator, Harmonic | Wigner) and operator.skips_unseen
+    if (
+        analyses
+        and (mask := masked_entries("f", value, array)) is not None
+        and not operator.problem.grid.is_healpix
+    ):
+        raise ValueError(
+            f"f must have no masked pixels on this grid; got {np.count_nonzero(mask)}. Give them a value, as "
+            "f.filled(0) does, or leave them out of a fit with Plan.solve"
+        )
+
+
+def _new_call(operator: str, placement: str, names: tuple[str, ...], *values: Any) -> Call:
+    call = checked_call(operator, placement, **dict(zip(names, values, strict=True)))
+    check_resolution(call)
+    return call
+
+
+@memoised(256, typed=True)
+def _memoised_call(operator: str, placement: str, names: tuple[str, ...], *values: Any) -> Call:
+    if not all(
+        isinstance(value, _IMMUTABLE_TYPES) or is_instance(value, "torch", "dtype") for value in values
+    ):
+        raise TypeError  # A tensor is hashed by its identity, and may hold another number next time.
+    return _new_call(operator, placement, names, *values)
+
+
 def constant_when_compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`torch.compile` runs such a function once, on plain arguments, instead of tracing it."""
-    function.__dict__["_dynamo_marked_constant"] = True  # `assume_constant_result`, without the import
+    """Have `torch.compile` run `function` once, on plain arguments, instead of tracing it."""
+    function.__dict__["_dynamo_marked_constant"] = True  # This is `assume_constant_result`, with no import.
 
     def specialised(*arguments: Any, **options: Any) -> Result:
         if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            return function(
-                *map(_constant, arguments), **{name: _constant(each) for name, each in options.items()}
-            )
+            constant_options = {name: _constant(value) for name, value in options.items()}
+            return function(*map(_constant, arguments), **constant_options)
         return function(*arguments, **options)
 
     return specialised
 
 
 def _constant(value: Any) -> Any:
-    """The compiler makes a symbol of an integer that has changed, and `index` makes it a number again."""
+    """Make an integer a number again, if `torch.compile` has made it a symbol because it changed."""
     return operator.index(value) if type(value) is int else value
 
 
-def warn_if_diverging(call: Call) -> None:
-    problem = call.operator.problem
-    L, grid = problem.L, problem.grid
-    if grid.nside and 3 * grid.nside < L:
-        excess = f"L above 3 * nside (L={L}, nside={grid.nside})"
-    elif grid.sampling == "rings" and (len(grid.lengths) < L or grid.lengths.max() <= 2 * problem.mmax):
-        excess = f"more degrees or orders than the rings resolve (L={L})"
-    else:
-        return
-    warn(f"iter diverges or stalls for {excess}; use iter=0, a lower L, or Plan.solve")
-
-
 @constant_when_compiled
-def call_with(operator: str, method: Any, warns: bool, names: tuple[str, ...], *values: Any) -> Call:
-    """`cached_call` with the arguments in a row, as each handing on of keywords takes a microsecond."""
+def call_with(operator: str, method: Any, names: tuple[str, ...], *values: Any) -> Call:
+    """Do as `cached_call` does, with the arguments in a row. Passing keywords on takes a microsecond."""
     placement = placement_of(method)
     try:
-        call = _kept_call(operator, placement, names, *values)
-    except TypeError:  # perhaps only not fit to keep; if not, the second try gives the message
-        call = None
-    call = call or checked_call(operator, placement, **dict(zip(names, values, strict=True)))
-    if warns and "iter" in names and values[names.index("iter")]:
-        warn_if_diverging(call)
-    return call
+        return _memoised_call(operator, placement, names, *values)
+    except TypeError:
+        pass  # The arguments may only be unfit to memoise. If they are wrong, the second try says how.
+    return _new_call(operator, placement, names, *values)
 
 
 def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any) -> Call:
-    """`checked_call`, on every call of a public function."""
-    return call_with(operator, method, warns, tuple(arguments), *arguments.values())
+    """Return the call for a public function's arguments, which are checked only when they are new."""
+    return call_with(operator, method, tuple(arguments), *arguments.values())
+
+
+warn_if_diverging = check_resolution

@@ -1,4 +1,4 @@
-"""A grid's arguments, as checked arrays of its own."""
+"""Checks the coordinates that a caller gives for a grid, and converts them to NumPy and to one unit."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from numbasht.kernels.points.sorting import POLE_ROUNDING
 
 
 def in_units(name: str, value: Any, unit: str) -> Any:
-    """astropy's quantities and columns say what their unit is, and so may an xarray's attributes."""
+    """Convert `value` to `unit` if it states one, as astropy's objects and an xarray's attributes can."""
     if is_instance(value, "xarray", "DataArray"):
-        own, value = str(value.attrs.get("units")).lower()[:3], value.data
-        if {own, unit} == {"deg", "rad"}:
-            return (np.radians if unit == "rad" else np.degrees)(real_array(name, value, own))
+        stated = str(value.attrs.get("units")).lower()[:3]
+        value = value.data
+        if {stated, unit} == {"deg", "rad"}:
+            convert = np.radians if unit == "rad" else np.degrees
+            return convert(real_array(name, value, stated))
     is_column = is_instance(value, "astropy.table", "Column")
     if not (is_column or is_instance(value, "astropy.units", "Quantity")) or value.unit is None:
         return value
@@ -28,17 +30,22 @@ def in_units(name: str, value: Any, unit: str) -> Any:
 
 
 def real_array(name: str, value: Any, unit: str = "rad", order: Literal["C", "F"] = "C") -> Floats:
-    """Finite, contiguous float64 numbers. It may share `value`'s memory."""
+    """Return `value` as finite, contiguous float64 numbers in `unit`, which may share its memory."""
     if (is_tensor(value) and value.requires_grad) or is_instance(value, "jax.core", "Tracer"):
         raise TypeError(f"{name} must be concrete, as a grid has no gradient; use numbasht.evaluate")
-    value = value.cpu() if is_tensor(value) else value.get() if is_cupy(value) else value
+    if is_tensor(value):
+        value = value.cpu()
+    elif is_cupy(value):
+        value = value.get()
     values = host_values(name, in_units(name, value, unit))
     if np.ma.is_masked(values):
         raise ValueError(f"{name} must have no masked entries")
-    if (values := filled(values)).dtype.kind in "bc":
+    values = filled(values)
+    if values.dtype.kind in "bc":
         raise TypeError(f"{name} must hold real numbers; got dtype {values.dtype}")
-    check_finite(name, values := np.asarray(values, float, order=order))
-    return values
+    angles: Floats = np.asarray(values, float, order=order)
+    check_finite(name, angles)
+    return angles
 
 
 def check_finite(name: str, values: Array) -> None:

@@ -1,4 +1,4 @@
-"""Synthesis at points that change from call to call."""
+"""`evaluate`, which synthesises at points that change from call to call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from numbasht.grids._points import common_shape
 
 
 def _angles(name: str, value: Any) -> Array:
-    """Of its own library. What can be read now is checked now; the kernels give NaN for the rest."""
+    """Return the angles in their own library, checked unless they are traced.
+
+    The kernels give NaN for a traced angle that is out of range.
+    """
     readable: Array
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling() and not is_tensor(value):
         return torch.as_tensor(value, dtype=torch.float64)
@@ -32,7 +35,8 @@ def _angles(name: str, value: Any) -> Array:
     elif has_complex_dtype(value):
         raise TypeError(f"{name} must hold real numbers; got dtype {value.dtype}")
     elif is_tensor(value):
-        readable = None if is_watched(value := plain_tensor(name, value)) else value.detach()
+        value = plain_tensor(name, value)
+        readable = None if is_watched(value) else value.detach()
     else:
         readable = None if is_instance(value, "jax.core", "Tracer") else value
     if readable is not None:
@@ -43,17 +47,30 @@ def _angles(name: str, value: Any) -> Array:
     return value
 
 
-def _home(flm: Any, theta: Any, phi: Any) -> Any:
-    """The first that is not on the host in NumPy's hands, whose kind the result takes."""
-    home = flm
-    for name, own in ("theta", theta), ("phi", phi):
-        if namespace(home) is np and namespace(own) is not np:
-            home = own
-        elif namespace(own) is not np and namespace(own) is not namespace(home):
+def _leading_array(flm: Any, theta: Any, phi: Any) -> Any:
+    """Return the argument whose library the result takes: the first that is not NumPy's, or else `flm`."""
+    leader = flm
+    for name, angles in ("theta", theta), ("phi", phi):
+        if namespace(angles) is np:
+            continue
+        if namespace(leader) is np:
+            leader = angles
+        elif namespace(angles) is not namespace(leader):
             raise TypeError(
-                f"{name} must be of the other arrays' library, or NumPy's; got {type(own).__name__}"
+                f"{name} must be of the other arrays' library, or NumPy's; got {type(angles).__name__}"
             )
-    return home
+    return leader
+
+
+def _operand(angles: Array, shape: tuple[int, ...], split: bool, leader: Any) -> Array:
+    with device_of(angles):
+        if split:
+            angles = in_two_parts(angles)
+        if tuple(angles.shape) != shape:
+            angles = namespace(angles).broadcast_to(angles, shape)
+    if is_tensor(leader) and not is_tensor(angles):
+        return np.require(angles, requirements="W")  # PyTorch warns of an array that cannot be written to.
+    return angles
 
 
 @constant_when_compiled
@@ -102,19 +119,17 @@ def evaluate(
     >>> print(numbasht.evaluate(dipole, [0.0, 2.0], 1.0, 2, reality=True).round(8))
     [ 1.         -0.41614684]
     """
-    shape, home = common_shape(theta, phi), _home(flm, theta, phi)
-    whole, split = shape or (1,), needs_split(home)
-    call = _call(method, epsilon, split, *whole, L=L, spin=spin, reality=reality, layout=layout)
-    angles = []
-    for own in _angles("theta", theta), _angles("phi", phi):
-        with device_of(own):
-            own = in_two_parts(own) if split else own
-            own = own if tuple(own.shape) == whole else namespace(own).broadcast_to(own, whole)
-        # PyTorch warns of an array that cannot be written to.
-        angles.append(np.require(own, requirements="W") if is_tensor(home) and not is_tensor(own) else own)
-    flm = flm if home is flm else constant(as_complex("flm", flm), home)
-    values = dispatch(call, flm, *angles)
+    shape = common_shape(theta, phi)
+    grid_shape = shape or (1,)
+    leader = _leading_array(flm, theta, phi)
+    split = needs_split(leader)
+    call = _call(method, epsilon, split, *grid_shape, L=L, spin=spin, reality=reality, layout=layout)
+    theta = _operand(_angles("theta", theta), grid_shape, split, leader)
+    phi = _operand(_angles("phi", phi), grid_shape, split, leader)
+    if leader is not flm:
+        flm = constant(as_complex("flm", flm), leader)
+    values = dispatch(call, flm, theta, phi)
     return values if shape else values[..., 0]
 
 
-evaluate.__module__ = "numbasht"  # for its pickles
+evaluate.__module__ = "numbasht"  # Pickles name this path.

@@ -1,4 +1,4 @@
-"""The public `Grid`."""
+"""The public `Grid`, which wraps the geometry of a map's points and says how a call names them."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.points import Positions, Scattered
 from numbasht._geometry.rings import Floats
 from numbasht._geometry.samplings import described
-from numbasht._runtime import selection
-from numbasht.kernels.arrays import numbers
-from numbasht.kernels.healpix import nested
+from numbasht._runtime.coordinates import by_pixel, longitudes
 
 
 def _read_only(compute: Callable[[Grid], Floats | None]) -> Any:
+    """Make a property whose array cannot be written to."""
+
     @wraps(compute)
     def view(grid: Grid) -> Floats | None:
         values = compute(grid)
@@ -32,24 +32,13 @@ def _read_only(compute: Callable[[Grid], Floats | None]) -> Any:
     return property(view)
 
 
-def _nested(in_ring_order: Floats, nside: int) -> Floats:
-    backend, result = (
-        selection.make_backend(None, selection.cpu.default_config()),
-        np.empty_like(in_ring_order),
-    )
-    ends = (numbers(backend.upload(each)) for each in (in_ring_order, result))  # which copies nothing
-    args = nested.Reordering._make([*ends, nside.bit_length() - 1, 1, False])
-    backend.fill_tables([backend.each(nested.reorder, args, (nside * nside, 1, 12))])
-    return result
-
-
 def needs_split(array: Any) -> bool:
-    """Whether its library would round positions to single precision."""
+    """Return whether the array's library would round positions to single precision."""
     return is_instance(array, "jax", "Array") and not sys.modules["jax"].config.jax_enable_x64
 
 
 def in_two_parts(angles: Any) -> Any:
-    """As a `split` grid's operand."""
+    """Return each angle as a complex64 whose two parts add up to it, which keeps its digits under JAX."""
     if not isinstance(angles, np.ndarray):
         return sys.modules["jax"].lax.complex(angles.astype(np.float32), np.float32(0))
     high = angles.astype(np.float32)
@@ -57,7 +46,7 @@ def in_two_parts(angles: Any) -> Any:
 
 
 class Grid:
-    """Where a map's values lie. The functions of `numbasht.grids` make one, and so does `Plan.grid`.
+    """The points of a map. The functions of `numbasht.grids` make one, as does `Plan.grid`.
 
     Grids never change, are equal if their contents are, and can be hashed and pickled.
 
@@ -72,8 +61,10 @@ class Grid:
     _geometry: RingGrid
     _nest: bool
     _positions: Positions | None
-    _text: str  # `torch.compile` can tell texts apart, and a cache of calls keeps no points alive
-    _free_texts: tuple[str, ...]
+    # Calls name a grid by its description as JSON. `torch.compile` can tell such texts apart, and a cache of
+    # calls that holds one keeps no points alive.
+    _text: str
+    _free_texts: tuple[str, ...]  # These describe points that a call takes as operands, whole and split.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         raise TypeError("a Grid comes from a function of numbasht.grids, such as rings, latlon or points")
@@ -86,13 +77,17 @@ class Grid:
 
     def _hold(self, geometry: RingGrid, nest: bool, positions: Positions | None) -> None:
         free = []
-        if isinstance(geometry, Scattered):  # its rings depend on L, which is no part of a grid
+        if isinstance(geometry, Scattered):
             assert positions is not None
             free = [replace(geometry, held=None, split=split) for split in (False, True)]
+            # The oversampled rings depend on L, which is no part of a grid.
             geometry = replace(geometry, L=1, held=positions.digest)
-        text, *free_texts = (json.dumps(each.description) for each in (geometry, *free))
         vars(self).update(
-            _geometry=geometry, _nest=nest, _positions=positions, _text=text, _free_texts=tuple(free_texts)
+            _geometry=geometry,
+            _nest=nest,
+            _positions=positions,
+            _text=json.dumps(geometry.description),
+            _free_texts=tuple(json.dumps(variant.description) for variant in free),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -100,42 +95,29 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of one map."""
+        """The shape of one map."""
         return self._geometry.shape
-
-    def _by_pixel(self, by_ring: Floats) -> Floats:
-        geometry = self._geometry
-        if len(self.shape) == 2:
-            return by_ring[np.argsort(geometry.offsets), None]
-        return self._in_order(np.repeat(by_ring, geometry.lengths))
-
-    def _in_order(self, by_pixel: Floats) -> Floats:
-        return _nested(by_pixel, self._geometry.nside or 1) if self._nest else by_pixel
 
     @_read_only
     def theta(self) -> Floats:
-        """Each value's colatitude in radians. It broadcasts to `shape`."""
-        return self._positions.theta if self._positions else self._by_pixel(self._geometry.thetas)
+        """Each value's colatitude in radians, as an array that broadcasts to `shape`."""
+        if self._positions:
+            return self._positions.theta
+        return by_pixel(self._geometry, self._nest, self._geometry.thetas)
 
     @_read_only
     def phi(self) -> Floats:
-        """Each value's longitude in radians. It broadcasts to `shape`."""
-        if self._positions:
-            return self._positions.phi
-        geometry = self._geometry
-        turn, phi0, lengths = -2 * np.pi if geometry.westward else 2 * np.pi, geometry.phi0, geometry.lengths
-        if len(self.shape) == 2:
-            return (phi0[:, None] if np.ptp(phi0) else phi0[0]) + turn * np.arange(lengths[0]) / lengths[0]
-        along = np.arange(geometry.size) - np.repeat(geometry.offsets, lengths)
-        return self._in_order(np.repeat(phi0, lengths) + turn * along / np.repeat(lengths, lengths))
+        """Each value's longitude in radians, as an array that broadcasts to `shape`."""
+        return self._positions.phi if self._positions else longitudes(self._geometry, self._nest)
 
     @_read_only
     def weights(self) -> Floats | None:
-        """Each value's share of an integral, in steradians, or None. It broadcasts to `shape`."""
+        """Each value's share of an integral in steradians, which broadcasts to `shape`, or None."""
         weights = self._geometry.weights
-        return None if weights is None else self._by_pixel(weights)
+        return None if weights is None else by_pixel(self._geometry, self._nest, weights)
 
     def _is_nested(self, nest: Any) -> bool:
+        """Return whether maps are in NESTED order, after checking that a caller's `nest` agrees."""
         if flag("nest", nest) and not self._nest:
             raise ValueError(
                 "nest must be False unless the grid is grids.healpix(nside, nest=True); got True"
@@ -143,7 +125,10 @@ class Grid:
         return self._nest
 
     def _for(self, array: Any) -> tuple[str, tuple[Floats, ...]]:
-        """`make_problem`'s `grid`, and the operands of a call on `array`. A graph holds its own points."""
+        """Return `make_problem`'s `grid` and the operands, for a call on `array`.
+
+        A traced or lazy graph may outlive this grid, so it takes any scattered points as operands.
+        """
         if self._positions is None or is_concrete(array):
             return self._text, ()
         theta, phi = self._positions.theta, self._positions.phi
@@ -163,7 +148,7 @@ class Grid:
         return f"<numbasht.grids.Grid {geometry.sampling} {size}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        # Only plain data, so that any later release can load it.
+        # A pickle holds only plain data, so that any later release can load it.
         state = self._geometry.description | {"nest": self._nest}
         if self._positions:
             del state["held"], state["split"]
@@ -174,4 +159,5 @@ class Grid:
         fields = dict(state)
         angles = [np.array(fields.pop(name), float, order="C") for name in ("theta", "phi") if name in fields]
         nest = fields.pop("nest")
-        self._hold(described(1, **fields), nest, Positions.of(*angles) if angles else None)
+        positions = Positions.of(*angles) if angles else None
+        self._hold(described(1, **fields), nest, positions)

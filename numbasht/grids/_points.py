@@ -1,4 +1,4 @@
-"""Scattered points as a grid."""
+"""Makes a grid of scattered points."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from numbasht.grids._grid import Grid
 
 
 def common_shape(theta: Any, phi: Any) -> tuple[int, ...]:
-    shapes = [
-        tuple(np.shape(own if isinstance(own, float) or hasattr(own, "shape") else real_array(name, own)))
-        for name, own in (("theta", theta), ("phi", phi))
-    ]
+    """Return the shape to which the two broadcast, without reading an array that may be traced."""
+    shapes = []
+    for name, angles in ("theta", theta), ("phi", phi):
+        knows_shape = isinstance(angles, float) or hasattr(angles, "shape")
+        shapes.append(tuple(np.shape(angles if knows_shape else real_array(name, angles))))
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -24,7 +25,7 @@ def common_shape(theta: Any, phi: Any) -> tuple[int, ...]:
 
 
 def points(theta: Any, phi: Any, *, epsilon: float = 1e-10) -> Grid:
-    """Scattered points, which a plan sorts once. For points that change, see `numbasht.evaluate`.
+    """Return a grid of scattered points, which a plan sorts once. If they change, use `numbasht.evaluate`.
 
     They have no quadrature, so go from values to coefficients by `Plan.solve` or `Plan.inverse_adjoint`.
 
@@ -46,8 +47,9 @@ def points(theta: Any, phi: Any, *, epsilon: float = 1e-10) -> Grid:
     [ 1.         -0.41614684]
     """
     geometry = samplings.points(common_shape(theta, phi) or (1,), 1, epsilon)
-    theta, phi = real_array("theta", theta), real_array("phi", phi)
+    theta = real_array("theta", theta)
+    phi = real_array("phi", phi)
     check_colatitudes(theta)
     # Adding zero makes the copy, and leaves no -0.0, so that equal points have equal bytes.
-    own = (np.add(np.broadcast_to(angles, geometry.shape), 0.0, order="C") for angles in (theta, phi))
-    return Grid._of(geometry, positions=Positions.of(*own))
+    copies = (np.add(np.broadcast_to(angles, geometry.shape), 0.0, order="C") for angles in (theta, phi))
+    return Grid._of(geometry, positions=Positions.of(*copies))

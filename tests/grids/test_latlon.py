@@ -1,6 +1,5 @@
 """Latitude-longitude grids as files hold them, against ducc0's values at their true points."""
 
-import warnings
 from itertools import product
 
 import astropy.units as u
@@ -50,7 +49,6 @@ def test_every_orientation_gives_the_same_coefficients(method, rng, rule, spin):
 
 @pytest.mark.parametrize("spin", [0, -1])
 @pytest.mark.parametrize("lat", [np.linspace(-90, 90, 6), 90 - 40 * np.arange(5), np.array([-10, 0, 25.0])])
-@pytest.mark.filterwarnings("ignore:iter diverges")
 def test_complex_maps_from_any_longitude(any_method, rng, lat, spin):
     grid, flm = grids.latlon(lat, 1.234 - 40 * np.arange(9)), random_flm(rng, 4, spin)
     plan = numbasht.Plan(4, spin, sampling=grid, method=any_method)
@@ -72,7 +70,6 @@ def test_complex_maps_from_any_longitude(any_method, rng, lat, spin):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.filterwarnings("ignore:iter diverges")
 def test_a_band_has_its_cells_areas(method, rng, order):
     lat, lon = np.arange(-20.0, 50, 10)[::order], EAST[::order]
     grid = grids.latlon(lat, lon)
@@ -97,8 +94,7 @@ def test_coordinates_as_users_hold_them():
     ):
         assert grids.latlon(*own) == expected
     assert grids.latlon(lat + 9e-4, lon - 9e-4) == expected
-    with pytest.warns(RuntimeWarning, match=r"lat is 0\.09° from a rule"):
-        assert grids.latlon(0.999 * lat, lon) != expected
+    assert grids.latlon(0.999 * lat, lon) != expected
 
 
 @pytest.mark.parametrize(
@@ -125,33 +121,3 @@ def test_other_coordinates_are_refused_with_the_cause(lat, lon, message):
 def test_an_array_of_the_wrong_shape_is_pointed_here():
     with pytest.raises(ValueError, match=r"grids\.latlon"):
         numbasht.forward(np.ones((181, 360)), 180)
-
-
-def test_labels_that_are_not_the_grids_warn():
-    lat = np.linspace(-90, 90, 7)
-    rising = xarray.DataArray(np.ones((7, 50)), {"latitude": lat, "longitude": EAST})
-    by_name, own = (
-        numbasht.Plan(4, sampling="cc", shape=(7, 50)),
-        numbasht.Plan(4, sampling=grids.latlon(lat, EAST)),
-    )
-    for method, array in (by_name.forward, rising), (by_name.solve, rising), (own.forward, rising[::-1]):
-        with pytest.warns(RuntimeWarning, match=r"grids\.latlon"):
-            method(array)
-    with pytest.warns(
-        RuntimeWarning, match=r"longitudes are not the grid's, which run from 0° in steps of 7\.2°"
-    ):
-        own.forward(rising.roll(longitude=3, roll_coords=True))
-    with pytest.warns(RuntimeWarning, match="last axis is latitude"):
-        numbasht.Plan(3, sampling="cc", shape=(7, 7)).forward(rising[:, :7].T)
-    with warnings.catch_warnings(action="error"):
-        by_name.forward(rising[::-1])
-        by_name.forward(rising.rename(latitude="colatitude"))
-        own.forward(rising)
-
-
-def test_labelled_weights_follow_their_axis(rng):
-    lat, lon = np.linspace(-75, 75, 6), np.arange(0, 360, 60)
-    f, weights = xarray.DataArray(rng.normal(size=(6, 6)), {"lat": lat, "lon": lon}), np.arange(1.0, 7)
-    plan = numbasht.Plan(3, sampling=grids.latlon(lat, lon), reality=True)
-    labelled = xarray.DataArray(weights, {"lat": lat})[::-1]
-    assert (plan.solve(f, weights=labelled).flm == plan.solve(f.data, weights=weights[:, None]).flm).all()

@@ -111,7 +111,7 @@ def test_a_polar_cap_keeps_its_digits(method, rng, others):
 
 
 def test_rings_between_the_two_forms_of_the_recurrence_are_skipped(any_method, rng, monkeypatch):
-    monkeypatch.setattr("numbasht._tables.pairs._WORST_LOSS", 0)
+    monkeypatch.setattr("numbasht.kernels.legendre.tables._WORST_LOSS", 0)
     table = [0.01, 1.57, 3.0], [5, 6, 7], [0.0, 0.0, 0.1]
     plan = numbasht.Plan(5, 1, sampling=grids.rings(*table), method=any_method, layout="packed")
     assert len(plan._tables.routes(False, False)[0].legendre.table) > 3
@@ -128,8 +128,6 @@ def test_some_rings_of_healpix(method, rng, rings):
     )
     plan = numbasht.Plan(L, sampling=grids.healpix(4, rings=rings), method=method, layout="packed")
     whole = healpy.alm2map(alm := random_alm(rng, L), 4)
-    with pytest.warns(RuntimeWarning, match="iter diverges or stalls for more degrees or orders"):
-        plan.forward(whole[pixels], iter=1)
     assert error(plan.inverse(alm), whole[pixels]) < 1e-13
     masked = np.where(np.isin(np.arange(192), pixels), whole, 0)
     assert error(plan.forward(whole[pixels]), healpy.map2alm(masked, L - 1, iter=0)) < 1e-13
@@ -183,3 +181,10 @@ def test_bad_arguments_are_named(make, arguments, error, message):
 def test_forward_with_no_weights_points_to_solve(grid):
     with pytest.raises(ValueError, match=r"use Plan\.solve"):
         numbasht.forward(np.ones(grid.shape), 2, sampling=grid)
+
+
+def test_a_grid_too_large_for_memory_fails_before_its_table_is_made(monkeypatch):
+    monkeypatch.setattr("numbasht.grids._rings.free_host_bytes", lambda: 1 << 36)
+    monkeypatch.setattr("numbasht.grids._rings.table", None)
+    with pytest.raises(MemoryError, match=f"needs at least {4 * 2**20 * 131073} bytes"):
+        grids.rings(np.linspace(0, np.pi, 2**20), 131073)
