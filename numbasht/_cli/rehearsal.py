@@ -31,7 +31,7 @@ from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
 from numbasht._runtime.call import Call
-from numbasht.healpy import _placement
+from numbasht.healpy import _transforms
 from numbasht.kernels.points.common import RUN
 from numbasht.kernels.ring_change.working_rings import cheapest
 
@@ -167,7 +167,8 @@ def _builds_of(calls: Callable[..., None], capability: Capability, single: bool)
         (teams._Team, "run", _do_nothing),
         (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
         (devices, "open_device", lambda ordinal: gpu),
-        (_placement, "_WORTH_STAYING", 0),  # or the products of these small maps would stay on the CPU
+        # Otherwise the products of these small maps would stay on the CPU.
+            (_transforms, "_SMALLEST_BYTES_TO_KEEP_ON_GPU", 0),
     ):
         setattr(owner, name, stand_in)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

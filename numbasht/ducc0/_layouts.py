@@ -11,7 +11,7 @@ from numbasht._checks import MAX_L, integer, supported
 from numbasht._geometry.rings import Integers
 from numbasht._runtime.plans import remembered
 from numbasht.ducc0._arguments import Values, indices
-from numbasht.healpy._triangle import Triangle
+from numbasht.healpy._coefficients import Triangle
 
 
 @dataclass(frozen=True)

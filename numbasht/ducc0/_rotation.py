@@ -12,7 +12,7 @@ from numbasht._runtime.call import cached_call
 from numbasht.ducc0._arguments import Values, check_output, source_array, threads
 from numbasht.ducc0._layouts import checked_lmax
 from numbasht.grids._coordinates import in_units
-from numbasht.healpy._triangle import Triangle
+from numbasht.healpy._coefficients import Triangle
 
 
 def _size(lmax: int, name: str, mmax: Any) -> int:

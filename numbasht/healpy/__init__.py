@@ -14,10 +14,11 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from numbasht.healpy import _original
-from numbasht.healpy._key import Key
+from numbasht._frameworks.random import Key
 from numbasht.healpy._rotation import rotate_alm
 from numbasht.healpy.sphtfunc import (
+    _from_healpy,
+    _import_healpy,
     alm2cl,
     alm2map,
     alm2map_der1,
@@ -62,7 +63,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name not in ("Rotator", "rotator"):
-        return _original.borrowed("healpy", name)
-    _original.healpys("healpy", f"{__name__}.{name}", AttributeError)
+        return _from_healpy("healpy", name)
+    # Without healpy, `hasattr` must give False, where importing the module would be an ImportError.
+    _import_healpy("healpy", f"{__name__}.{name}", AttributeError)
     rotator = importlib.import_module(f"{__name__}.rotator")
     return rotator if name == "rotator" else rotator.Rotator

@@ -1,37 +1,53 @@
-"""From maps to coefficients."""
+"""Analysis, from HEALPix maps to coefficients: `map2alm`, `map2alm_spin` and `map2alm_lsq`."""
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import memory
-from numbasht._arrays.holes import masked_entries
-from numbasht._arrays.namespace import Array, constant, device_of, in_precision, join, namespace, zeros
-from numbasht._frameworks.rules import is_single
+from numbasht._arrays.namespace import Array
+from numbasht._geometry.samplings import make_grid
+from numbasht._memo import memoised
 from numbasht._operators.base import FORWARD
-from numbasht._operators.objective import check_weights
-from numbasht._plan import Plan
-from numbasht._runtime.call import DTYPES
-from numbasht._runtime.selection import placement_of
-from numbasht.healpy._arguments import bound, real, truth
-from numbasht.healpy._fields import (
-    alike,
-    as_array,
-    as_fields,
+from numbasht._runtime.call import constant_when_compiled
+from numbasht.healpy._coefficients import to_analyse
+from numbasht.healpy._fitting import least_squares
+from numbasht.healpy._inputs import (
     as_list,
+    as_maps,
+    in_pixel_order,
     is_polarised,
     nside_of,
+    real,
+    truth,
     without_lone_field,
 )
-from numbasht.healpy._masks import rings_to_cut, unseen
 from numbasht.healpy._pixel_weights import pixel_weights
-from numbasht.healpy._placement import placed_once
-from numbasht.healpy._transforms import Setting, checked_spin, make_setting, transform_fields, transform_pair
-from numbasht.healpy._triangle import requested, to_analyse
-from numbasht.kernels.arrays import UNSEEN
+from numbasht.healpy._transforms import (
+    Setting,
+    checked_spin,
+    make_setting,
+    transform_fields,
+    transform_on_one_device,
+    transform_spin_field,
+)
+
+
+@memoised(64)
+def _find_equatorial_rings(degrees: float, nside: int) -> tuple[int, int]:
+    heights = make_grid("healpix", 1, nside).rings.cos
+    edge = math.sin(math.radians(min(degrees, 90)))
+    # Rings lie exactly at ±30°. healpy cuts the northern one and keeps the southern.
+    return int(np.sum(heights > edge + 1e-14)), int(np.sum(heights > 1e-14 - edge))
+
+
+@constant_when_compiled
+def _equatorial_rings(degrees: float, nside: int) -> tuple[int, int]:
+    """Return the start and stop of the rings that lie within `degrees` of the equator."""
+    return _find_equatorial_rings(degrees, nside)
 
 
 def analysis_setting(
@@ -48,19 +64,24 @@ def analysis_setting(
     datapath: Any = None,
     gal_cut: Any = 0,
 ) -> Setting:
-    """It may compute pixel weights, so callers check their other arguments first."""
-    if by_pixel := truth("use_pixel_weights", use_pixel_weights):
+    """Check the options of `map2alm`, for any function that analyses the argument `name`.
+
+    This may take seconds to compute pixel weights, so callers check their other arguments first.
+    """
+    use_pixel_weights = truth("use_pixel_weights", use_pixel_weights)
+    if use_pixel_weights:
         if truth("use_weights", use_weights):
             raise ValueError("use_weights=True needs use_pixel_weights=False, as each replaces the other")
         iterations = 0
     nside = nside_of(name, maps)
-    setting = make_setting(
-        nside, to_analyse(nside, lmax, mmax), nest, method, precision, iterations, use_weights
-    )
-    if type(gal_cut) is not int or gal_cut:
-        setting = setting._replace(cut=rings_to_cut(gal_cut, nside))
-    if by_pixel:
-        setting = setting._replace(weights=pixel_weights(nside, datapath, setting.method, setting.single))
+    triangle = to_analyse(nside, lmax, mmax)
+    setting = make_setting(nside, triangle, nest, method, precision, iterations, use_weights)
+    cut_degrees = 0.0 if gal_cut is None else real("gal_cut", gal_cut, "deg")
+    if cut_degrees > 0:
+        setting = setting._replace(cut=_equatorial_rings(cut_degrees, nside))
+    if use_pixel_weights:
+        weights = pixel_weights(nside, datapath, setting.method, setting.single)
+        setting = setting._replace(pixel_weights=weights)
     return setting
 
 
@@ -85,7 +106,7 @@ def map2alm(
     Parameters
     ----------
     maps : array or list of arrays
-        ``(npix,)``, ``(fields, npix)``, or a batch ``(..., fields, npix)``.
+        Real, as ``(npix,)``, ``(fields, npix)``, or a batch ``(..., fields, npix)``.
     lmax, mmax : int, optional
         The highest degree, by default ``3 * nside - 1``, and the highest order, by default `lmax`.
     iter : int
@@ -123,25 +144,12 @@ def map2alm(
     >>> print(alm.shape, alm[0].real.round(5))
     (45,) 3.54491
     """
-    fields, _ = as_fields("maps", maps)
+    fields, _ = as_maps("maps", in_pixel_order("maps", maps, nest))
     polarised = is_polarised("maps", fields, pol)
-    setting = analysis_setting(
-        "maps",
-        fields,
-        lmax,
-        mmax,
-        nest,
-        method,
-        precision,
-        iter,
-        use_weights,
-        use_pixel_weights,
-        datapath,
-        gal_cut,
-    )
-    return without_lone_field(
-        placed_once(setting, partial(transform_fields, setting, FORWARD, polarised=polarised), fields)
-    )
+    quadrature = iter, use_weights, use_pixel_weights, datapath, gal_cut
+    setting = analysis_setting("maps", fields, lmax, mmax, nest, method, precision, *quadrature)
+    analyse = partial(transform_fields, setting, FORWARD, polarised=polarised)
+    return without_lone_field(transform_on_one_device(setting, analyse, fields))
 
 
 def map2alm_spin(
@@ -172,27 +180,11 @@ def map2alm_spin(
     >>> gradient.shape
     (45,)
     """
-    fields, _ = as_fields("maps", maps)
+    fields, _ = as_maps("maps", in_pixel_order("maps", maps, nest))
     setting = analysis_setting("maps", fields, lmax, mmax, nest, method, precision, iter)
     spin = checked_spin("maps", fields, spin, setting.triangle)
-    return as_list(placed_once(setting, partial(transform_pair, setting, FORWARD, spin=spin), fields))
-
-
-def _in_unit_range(skies: Array) -> Array:
-    largest = (xp := namespace(skies)).amax(abs(skies), (-2, -1), keepdims=True)
-    return skies / xp.where(largest == 0, 1, largest)
-
-
-def _squared_norms(maps: Array, weights: Array | None, single: bool) -> np.ndarray[Any, Any]:
-    """Of each field's seen pixels, on the host. Each sky has a unit of its own, so that none overflows."""
-    with device_of(maps), np.errstate(invalid="ignore"):
-        xp, holes, values = namespace(maps), unseen(maps), in_precision(maps, single).real
-        if weights is not None:
-            weights = in_precision(alike("weights", weights, maps), single and is_single(weights))
-            roots = in_precision(_in_unit_range(xp.atleast_2d(weights)) ** 0.5, single)
-            holes, values = holes | (roots == 0), values * roots
-        seen = _in_unit_range(xp.where(holes, 0, values))
-        return np.reshape((seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
+    analyse = partial(transform_spin_field, setting, FORWARD, spin=spin)
+    return as_list(transform_on_one_device(setting, analyse, fields))
 
 
 def map2alm_lsq(
@@ -235,41 +227,4 @@ def map2alm_lsq(
     >>> print(alm[0].real.round(8), residual < 1e-10)
     3.5449077 True
     """
-    fields, _ = as_fields("maps", maps)
-    polarised = is_polarised("maps", fields, pol)
-    setting = analysis_setting("maps", fields, lmax, None, nest, method, precision)
-    lmax, mmax = requested(setting.triangle.lmax, mmax, 0)
-    tol, maxiter = real("tol", tol), fields.shape[-1] if maxiter is None else bound("maxiter", maxiter, 1)
-    nest, method, single, library = (
-        setting.nest,
-        setting.method,
-        setting.single,
-        memory.device_library(fields),
-    )
-    device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
-    options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
-    options |= {"dtype": DTYPES[single], "precision": precision}
-    if weights is not None:
-        check_weights(weights := as_array("weights", weights), tuple(fields.shape))
-    norms = _squared_norms(
-        fields, weights, single
-    )  # first, so that its temporaries are gone before a plan is made
-    if (masked := masked_entries("maps", maps)) is not None:  # `as_fields` has made them zeros
-        with device_of(fields):
-            fields = namespace(fields).where(constant(masked, fields), UNSEEN, in_precision(fields, single))
-    by_field = weights is not None and weights.ndim > 1 and weights.shape[-2] > 1
-    parts: list[Array] = []
-    residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
-    for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
-        if spin > lmax:
-            parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))
-            continue
-        plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, **options)
-        own_weights = weights[..., chosen, :] if by_field else weights
-        solution = plan.solve(fields[..., chosen, :], weights=own_weights, tol=tol, maxiter=maxiter)
-        parts.append(solution.flm)
-        residuals[..., chosen] = np.expand_dims(solution.residual, -1) if spin else solution.residual
-        iterations = max(iterations, solution.iterations)
-        del plan
-    misfit, total = (norms * residuals**2).sum(-1), norms.sum(-1)
-    return without_lone_field(join(parts)), np.sqrt(misfit / np.where(total == 0, 1, total)), iterations
+    return least_squares(maps, lmax, mmax, pol, tol, maxiter, weights, nest, method, precision)

@@ -24,7 +24,7 @@ from numbasht._operators.base import FORWARD, INVERSE, Direction
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.call import Call, constant_when_compiled
 from numbasht._runtime.selection import placement_of
-from numbasht.healpy._tables import kept, published
+from numbasht.healpy._pixel_windows import kept, published
 from numbasht.kernels.healpix.pixel_weights import first_orbit
 
 _MOST_ITERATIONS = 5000

@@ -1,4 +1,4 @@
-"""Rotate coefficients."""
+"""Rotation of coefficients: `rotate_alm`, and the parts of it that `Rotator` uses."""
 
 from __future__ import annotations
 
@@ -9,28 +9,26 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.door import host_array
-from numbasht._arrays.memory import is_instance, is_tensor
+from numbasht._arrays.memory import is_cupy, is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._checks import choice, has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import PRECISIONS, in_single
 from numbasht._runtime.call import DTYPES, cached_call
 from numbasht._runtime.selection import METHODS
-from numbasht.healpy._arguments import real
-from numbasht.healpy._coefficients import as_given, read_alms
-from numbasht.healpy._fields import as_array, is_nested
-from numbasht.healpy._in_place import can_overwrite, write_back
-from numbasht.healpy._triangle import Triangle
+from numbasht.healpy._coefficients import Triangle, as_given, can_overwrite, read_alms, write_back
+from numbasht.healpy._inputs import as_array, is_nested, real
 from numbasht.kernels.angles import in_two_singles
 
-_ORTHOGONAL = 2e-3  # wide enough for a matrix printed with three decimals
+_ORTHOGONALITY_TOLERANCE = 2e-3  # This accepts a matrix that was printed with three decimals.
 
 
 def _check_writable(alm: Any) -> None:
+    """Raise unless `alm` can hold its own rotation, since `rotate_alm` returns nothing."""
     if is_nested(alm):
         for item in alm:
             _check_writable(item)
-    elif not (isinstance(alm, np.ndarray) or is_tensor(alm) or is_instance(alm, "cupy", "ndarray")):
+    elif not (isinstance(alm, np.ndarray) or is_tensor(alm) or is_cupy(alm)):
         raise TypeError(
             f"alm is rotated in place, so it must be a NumPy, CuPy or PyTorch array, or a list of them; got "
             f"{type(alm).__name__}. numbasht.rotate_flms(..., layout='packed') returns a new array"
@@ -42,35 +40,45 @@ def _check_writable(alm: Any) -> None:
 
 
 def euler_angles(matrix: Any) -> tuple[float, float, float]:
-    """(phi, theta, psi). Near a pole only phi ± psi is well defined, so psi comes from that."""
+    """Return (phi, theta, psi) of the rotation matrix ``Rz(phi) Ry(theta) Rz(psi)``."""
     r = host_array("matrix", as_array("matrix", matrix))
     if r.shape != (3, 3) or r.dtype.kind == "c":
         raise ValueError(f"matrix must be real with shape (3, 3); got dtype {r.dtype} and shape {r.shape}")
     r = r.astype(float)
-    if not (
-        np.isfinite(r).all() and np.abs(r @ r.T - np.eye(3)).max() < _ORTHOGONAL and np.linalg.det(r) > 0
-    ):
+    is_orthogonal = np.isfinite(r).all() and np.abs(r @ r.T - np.eye(3)).max() < _ORTHOGONALITY_TOLERANCE
+    if not (is_orthogonal and np.linalg.det(r) > 0):
         raise ValueError(f"matrix must be a rotation, orthogonal with determinant 1; got {r.tolist()}")
-    phi, theta = math.atan2(r[1, 2], r[0, 2]), math.atan2(math.hypot(r[0, 2], r[1, 2]), r[2, 2])
+    phi = math.atan2(r[1, 2], r[0, 2])
+    theta = math.atan2(math.hypot(r[0, 2], r[1, 2]), r[2, 2])
+    # Near theta = 0 only phi + psi is well defined, and near π only phi - psi. So psi comes from those.
     if r[2, 2] >= 0:
         return phi, theta, math.atan2(r[1, 0] - r[0, 1], r[0, 0] + r[1, 1]) - phi
     return phi, theta, phi - math.atan2(-r[1, 0] - r[0, 1], r[1, 1] - r[0, 0])
 
 
-def turner(
+def prepare_rotation(
     triangle: Triangle, angles: tuple[float, float, float], method: Any, single: bool, in_place: bool = False
 ) -> Callable[[Array], Array]:
-    """The rotation of coefficients by (phi, theta, psi), once all is checked."""
+    """Check a rotation by (phi, theta, psi), and return the function that applies it to coefficients."""
     lmax, mmax = triangle
     if mmax != lmax:
         raise ValueError(f"mmax must equal lmax={lmax}, as a rotation mixes all orders; got {mmax}")
+    # The kernel reads each angle as the sum of two numbers, so that single precision loses none of it.
     if single:
-        operand = np.array([in_two_singles(math.atan2(math.sin(a), math.cos(a))) for a in angles], np.float32)
+        reduced = [math.atan2(math.sin(angle), math.cos(angle)) for angle in angles]
+        angle_parts = np.array([in_two_singles(angle) for angle in reduced], np.float32)
     else:
-        operand = np.array([(each, 0.0) for each in angles])
-    options: dict[str, Any] = {"dtype": DTYPES[single], "precision": PRECISIONS[single], "in_place": in_place}
-    call = cached_call("rotation", choice("method", method, METHODS), L=lmax + 1, layout="packed", **options)
-    return lambda fields: dispatch(call, fields, operand, into=fields if in_place else None)
+        angle_parts = np.array([(angle, 0.0) for angle in angles])
+    call = cached_call(
+        "rotation",
+        choice("method", method, METHODS),
+        L=lmax + 1,
+        layout="packed",
+        dtype=DTYPES[single],
+        precision=PRECISIONS[single],
+        in_place=in_place,
+    )
+    return lambda fields: dispatch(call, fields, angle_parts, into=fields if in_place else None)
 
 
 def rotate_alm(
@@ -111,27 +119,28 @@ def rotate_alm(
     >>> print(alm.real.round(12) + 0)
     [ 0.  0. -1.]
     """
-    angles = (
-        (real("phi", phi, "rad"), real("theta", theta, "rad"), real("psi", psi, "rad"))
-        if matrix is None
-        else euler_angles(matrix)
-    )
+    if matrix is None:
+        angles = real("phi", phi, "rad"), real("theta", theta, "rad"), real("psi", psi, "rad")
+    else:
+        angles = euler_angles(matrix)
     _check_writable(alm)
-    fields, triangle, form = read_alms("alm", alm, lmax, mmax)
-    in_place = can_overwrite(alm, fields, single := in_single(precision))
-    rotated = turner(triangle, angles, method, single, in_place)(fields)
+    fields, triangle, given_as = read_alms("alm", alm, lmax, mmax)
+    single = in_single(precision)
+    in_place = can_overwrite(alm, fields, single)
+    rotated = prepare_rotation(triangle, angles, method, single, in_place)(fields)
     if not in_place:
-        write_back(alm, as_given(rotated, form))
+        write_back(alm, as_given(rotated, given_as))
 
 
 def rotated_copy(alm: Any, matrix: Any, lmax: Any, mmax: Any, method: Any, precision: Any) -> Any:
-    """In the form of `alm`: a list gives a list, and NumPy's subclasses keep their unit or mask."""
+    """Return rotated coefficients. A list gives a list, and NumPy's subclasses keep their unit or mask."""
     if is_nested(alm):
-        return [rotated_copy(each, matrix, lmax, mmax, method, precision) for each in alm]
+        return [rotated_copy(item, matrix, lmax, mmax, method, precision) for item in alm]
     single = in_single(precision)
     if isinstance(alm, np.ndarray) and type(alm) is not np.ndarray:
-        copy = alm.astype("DF"[single])
+        copy = alm.astype(np.complex64 if single else np.complex128)
         rotate_alm(copy, matrix=matrix, lmax=lmax, mmax=mmax, method=method, precision=precision)
         return copy
-    fields, triangle, form = read_alms("alm", alm, lmax, mmax)
-    return as_given(turner(triangle, euler_angles(matrix), method, single)(fields), form)
+    fields, triangle, given_as = read_alms("alm", alm, lmax, mmax)
+    rotate = prepare_rotation(triangle, euler_angles(matrix), method, single)
+    return as_given(rotate(fields), given_as)

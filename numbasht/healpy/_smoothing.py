@@ -1,60 +1,67 @@
-"""Convolve maps with a beam."""
+"""`smoothing`, which convolves maps with a beam and marks their missing pixels again afterwards."""
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.door import admitted
+from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import Array, constant, device_of, namespace
-from numbasht._frameworks.dispatch import is_concrete
+from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.problem import in_single
-from numbasht._operators.base import FORWARD, INVERSE, Direction
+from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._fields import as_fields, is_polarised, nside_of
-from numbasht.healpy._masks import own_mask, unseen
-from numbasht.healpy._placement import placed_once
-from numbasht.healpy._products import mark_unseen
-from numbasht.healpy._transforms import Setting, transform, transform_fields
-from numbasht.healpy._triangle import to_analyse
-from numbasht.healpy._windows import beam
+from numbasht.healpy._coefficients import to_analyse
+from numbasht.healpy._filters import beam
+from numbasht.healpy._inputs import as_maps, in_pixel_order, is_numpy_masked, is_polarised, nside_of, unseen
+from numbasht.healpy._transforms import (
+    Setting,
+    single_pass,
+    transform,
+    transform_fields,
+    transform_on_one_device,
+)
 from numbasht.kernels.arrays import UNSEEN
 
 
-def _marked(maps: Array, fields: Array, single: bool) -> Array:
-    if is_instance(maps, "jax", "Array"):
-        from numbasht._frameworks.jax_unseen import fill_unseen
+def _copy_unseen(smoothed: Array, original: Array, single: bool) -> Array:
+    """Return `smoothed` with UNSEEN wherever `original` has it. A concrete array is changed in place."""
+    if is_instance(smoothed, "jax", "Array"):
+        from numbasht._frameworks.jax_unseen import fill_unseen  # This imports JAX.
 
-        return fill_unseen(maps, fields, unseen, UNSEEN)
-    if not is_concrete(maps, fields):
-        return namespace(maps).where(unseen(fields), UNSEEN, maps)
-    mark_unseen(maps, fields, single)
-    return maps
-
-
-def _smoothed(setting: Setting, fields: Array, polarised: bool, window: Array | None) -> Array:
-    """One sky's I is finished before Q and U are begun, so that it can leave a GPU while they come in."""
-    each_marks = math.prod(fields.shape[:-2]) == 1 and setting.triangle.lmax >= 2
-
-    def step(
-        _: Setting, direction: Direction, own: Array, spin: int, factors: Any, into: Any = None
-    ) -> Array:
-        alms = transform(setting, FORWARD, own, spin)
-        maps = transform(setting._replace(iterations=0), direction, alms, spin, factors, into)
-        return _marked(maps, own, setting.single) if each_marks else maps
-
-    maps = transform_fields(setting, INVERSE, fields, polarised, window, step)
-    return maps if each_marks else _marked(maps, fields, setting.single)
+        return fill_unseen(smoothed, original, unseen, UNSEEN)
+    if not is_concrete(smoothed, original):
+        return namespace(smoothed).where(unseen(original), UNSEEN, smoothed)
+    dispatch(single_pass("marks", single, size=smoothed.shape[-1]), smoothed, original, into=smoothed)
+    return smoothed
 
 
-def _masked(maps: Array, mask: np.ndarray[Any, Any]) -> Array:
-    if isinstance(maps, np.ndarray):
-        np.copyto(maps, UNSEEN, where=mask)
-        return np.ma.MaskedArray(maps, maps == UNSEEN, fill_value=UNSEEN)
-    with device_of(maps):
-        return namespace(maps).where(constant(mask, maps), UNSEEN, maps)
+def _smooth(analysis: Setting, polarised: bool, window: Array | None, fields: Array) -> Array:
+    synthesis = analysis._replace(iterations=0)
+    # A lone sky's I leaves a GPU while its Q and U are being smoothed, so it needs its marks before that.
+    is_one_sky = math.prod(fields.shape[:-2]) == 1
+    marks_each_spin = is_one_sky and analysis.triangle.lmax >= 2
+
+    def smooth_one_spin(maps: Array, spin: int, beam_rows: Array | None, into: Array | None) -> Array:
+        alms = transform(analysis, FORWARD, maps, spin)
+        smoothed = transform(synthesis, INVERSE, alms, spin, beam_rows, into)
+        return _copy_unseen(smoothed, maps, analysis.single) if marks_each_spin else smoothed
+
+    smoothed = transform_fields(analysis, INVERSE, fields, polarised, window, smooth_one_spin)
+    return smoothed if marks_each_spin else _copy_unseen(smoothed, fields, analysis.single)
+
+
+def _mark_masked(smoothed: Array, mask: np.ndarray[Any, Any]) -> Array:
+    if isinstance(smoothed, np.ndarray):
+        np.copyto(smoothed, UNSEEN, where=mask)
+        return smoothed
+    with device_of(smoothed):
+        return namespace(smoothed).where(constant(mask, smoothed), UNSEEN, smoothed)
 
 
 def smoothing(
@@ -83,7 +90,7 @@ def smoothing(
     Returns
     -------
     float64 array
-        Of the shape of `map_in`, and NumPy's masked array if that is masked, by NumPy or by astropy.
+        Of the shape of `map_in`. It is NumPy's masked array if `map_in` is NumPy's or astropy's.
 
     Examples
     --------
@@ -92,12 +99,21 @@ def smoothing(
     >>> print(hp.smoothing(noise, fwhm=np.radians(20)).std() < 0.2)
     True
     """
-    fields, axes = as_fields("map_in", map_in)
-    polarised, options = is_polarised("map_in", fields, pol), (iter, use_weights, use_pixel_weights, datapath)
+    map_in = in_pixel_order("map_in", map_in, nest)
+    # A container such as a netCDF variable reads its file at each access, so its values are taken once.
+    values = map_in if isinstance(map_in, (list, tuple, np.ndarray)) else admitted("map_in", map_in)
+    fields, axes = as_maps("map_in", values)
+    polarised = is_polarised("map_in", fields, pol)
     lmax, mmax = to_analyse(nside_of("map_in", fields), lmax, mmax)
     window = beam(fields, lmax, polarised, fwhm, sigma, beam_window, in_single(precision))
-    setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, precision, *options)
-    maps = placed_once(setting, lambda own: _smoothed(setting, own, polarised, window), fields, window)
-    if (mask := own_mask(map_in)) is not None:
-        maps = _masked(maps, mask)
-    return maps[0] if axes == 1 else maps
+    quadrature = iter, use_weights, use_pixel_weights, datapath
+    setting = analysis_setting("map_in", fields, lmax, mmax, nest, method, precision, *quadrature)
+    smoothed = transform_on_one_device(setting, partial(_smooth, setting, polarised, window), fields, window)
+
+    # Masked pixels were read as zeros, not as UNSEEN, so they are not marked yet.
+    mask = masked_entries("map_in", map_in, None if values is map_in else values)
+    if mask is not None:
+        smoothed = _mark_masked(smoothed, mask)
+    if isinstance(smoothed, np.ndarray) and is_numpy_masked(map_in):
+        smoothed = np.ma.MaskedArray(smoothed, smoothed == UNSEEN, fill_value=UNSEEN)
+    return smoothed[0] if axes == 1 else smoothed

@@ -1,37 +1,56 @@
-"""Angular power spectra."""
+"""Angular power spectra, of coefficients with `alm2cl` and of maps with `anafast`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from numbasht._arrays.namespace import Array
+from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._arguments import truth, whole
-from numbasht.healpy._fields import alike, as_fields, is_polarised, without_lone_field
-from numbasht.healpy._placement import placed
-from numbasht.healpy._products import cross_spectra
-from numbasht.healpy._transforms import transform_fields
-from numbasht.healpy._triangle import Triangle, held_by
+from numbasht.healpy._coefficients import Triangle, held_by
+from numbasht.healpy._inputs import (
+    alike,
+    as_fields,
+    as_maps,
+    in_pixel_order,
+    is_polarised,
+    truth,
+    whole,
+    without_lone_field,
+)
+from numbasht.healpy._transforms import product, run_on_one_device, transform_fields
 
 
-def _spectra(
+def _read_nspec(nspec: Any, is_lone_field: bool) -> int | None:
+    """Return how many spectra the caller wants, or None for all. A lone field always gives its one."""
+    count = None if nspec is None else whole("nspec", nspec, 0)
+    return None if is_lone_field else count
+
+
+def _cross_spectra(
     first: Array, second: Array, triangle: Triangle, lmax_out: int, nspec: int | None, single: bool
 ) -> Array:
-    """For `nspec` 0 there is still one, as an operator's result cannot be empty."""
-    count = first.shape[-2] * (first.shape[-2] + 1) // 2
-    count = count if nspec is None else max(1, min(nspec, count))
-    return cross_spectra(first, second, triangle, count, min(lmax_out, triangle.lmax) + 1, single)
+    """Return the first `nspec` spectra by diagonals, but at least one, as a kernel's result is not empty."""
+    field_count = first.shape[-2]
+    pair_count = field_count * (field_count + 1) // 2
+    call = product(
+        triangle,
+        single,
+        given="right",
+        wanted="matrix",
+        weights="spectrum",
+        fields=field_count,
+        pairs=pair_count if nspec is None else max(1, min(nspec, pair_count)),
+        degrees=min(lmax_out, triangle.lmax) + 1,
+    )
+    return dispatch(call, first, second)
 
 
-def _shaped(spectra: Array, nspec: int | None, lone: bool) -> Array:
-    return spectra[0] if lone else spectra[..., :0, :] if nspec == 0 else spectra
-
-
-def _spectrum_count(nspec: Any, lone: bool) -> int | None:
-    """A lone field has its one spectrum whatever `nspec` says."""
-    count = None if nspec is None else whole("nspec", nspec, 0)
-    return None if lone else count
+def _in_healpys_shape(spectra: Array, nspec: int | None, is_lone_field: bool) -> Array:
+    if is_lone_field:
+        return spectra[0]
+    return spectra[..., :0, :] if nspec == 0 else spectra
 
 
 def alm2cl(
@@ -42,7 +61,7 @@ def alm2cl(
     lmax_out: int | None = None,
     nspec: int | None = None,
 ) -> Any:
-    """The spectra ``sum_m real(a_lm conj(b_lm)) / (2 l + 1)``, with a from `alms1` and b from `alms2`.
+    """Return ``sum_m real(a_lm conj(b_lm)) / (2 l + 1)``, with a from `alms1` and b from `alms2`.
 
     Parameters
     ----------
@@ -77,8 +96,10 @@ def alm2cl(
         )
     triangle = held_by("alms1", first, lmax, mmax)
     lmax_out = triangle.lmax if lmax_out is None else whole("lmax_out", lmax_out, 0)
-    count = _spectrum_count(nspec, axes == 1)
-    return _shaped(_spectra(first, second, triangle, lmax_out, count, False), count, axes == 1)
+    is_lone_field = axes == 1
+    nspec = _read_nspec(nspec, is_lone_field)
+    spectra = _cross_spectra(first, second, triangle, lmax_out, nspec, single=False)
+    return _in_healpys_shape(spectra, nspec, is_lone_field)
 
 
 def anafast(
@@ -99,9 +120,10 @@ def anafast(
     method: str = "auto",
     precision: str = "double",
 ) -> Any:
-    """The spectra of a map, or its cross spectra with `map2`: `map2alm` and `alm2cl`, with their parameters.
+    """Return the spectra of a map, or its cross spectra with `map2`.
 
-    UNSEEN and masked pixels count as zero, and nothing corrects for the sky that is lost.
+    This is `map2alm` and then `alm2cl`, with their parameters. UNSEEN and masked pixels count as zero, so
+    a cut sky gives its pseudo-spectra, which `numbasht.coupling_matrix` relates to the full sky's.
 
     Returns
     -------
@@ -118,31 +140,35 @@ def anafast(
     >>> (cl / (4 * np.pi)).round(6)
     array([1., 0., 0.])
     """
-    maps = {"map1": (first := as_fields("map1", map1)[0])}
+    first, _ = as_maps("map1", in_pixel_order("map1", map1, nest))
+    maps = {"map1": first}
     if map2 is not None:
-        maps["map2"] = second = as_fields("map2", alike("map2", map2, first))[0]
-        compared = slice(None if lmax is None else -1)  # with lmax given, the two may differ in nside
-        if second.shape[compared] != first.shape[compared]:
+        second, _ = as_maps("map2", alike("map2", in_pixel_order("map2", map2, nest), first))
+        compared_axes = slice(None if lmax is None else -1)  # With lmax given, the two may differ in nside.
+        if second.shape[compared_axes] != first.shape[compared_axes]:
             raise ValueError(
                 f"map2 must have the shape of map1, {tuple(first.shape)}; got {tuple(second.shape)}"
             )
-    polarised, with_alms = is_polarised("map1", first, pol), truth("alm", alm)
-    lone = tuple(first.shape[:-1]) == (1,)
-    count, options = _spectrum_count(nspec, lone), (iter, use_weights, use_pixel_weights, datapath, gal_cut)
+        maps["map2"] = second
+    polarised = is_polarised("map1", first, pol)
+    returns_alms = truth("alm", alm)
+    is_lone_field = tuple(first.shape[:-1]) == (1,)
+    nspec = _read_nspec(nspec, is_lone_field)
+    quadrature = iter, use_weights, use_pixel_weights, datapath, gal_cut
     settings = [
-        analysis_setting(name, maps[name], lmax, mmax, nest, method, precision, *options) for name in maps
+        analysis_setting(name, sky, lmax, mmax, nest, method, precision, *quadrature)
+        for name, sky in maps.items()
     ]
     triangle = settings[0].triangle
 
-    def work(*skies: Array) -> list[Array]:
+    def analyse(*skies: Array) -> list[Array]:
         alms = [
-            transform_fields(own, FORWARD, sky, polarised) for own, sky in zip(settings, skies, strict=True)
+            transform_fields(setting, FORWARD, sky, polarised)
+            for setting, sky in zip(settings, skies, strict=True)
         ]
-        return [
-            _spectra(alms[0], alms[-1], triangle, triangle.lmax, count, settings[0].single),
-            *alms * with_alms,
-        ]
+        spectra = _cross_spectra(alms[0], alms[-1], triangle, triangle.lmax, nspec, settings[0].single)
+        return [spectra, *alms] if returns_alms else [spectra]
 
-    spectra, *alms = placed(settings[0], work, *maps.values())
-    spectra = _shaped(spectra, count, lone)
-    return (spectra, *map(without_lone_field, alms)) if with_alms else spectra
+    spectra, *alms = run_on_one_device(settings[0], analyse, *maps.values())
+    spectra = _in_healpys_shape(spectra, nspec, is_lone_field)
+    return (spectra, *map(without_lone_field, alms)) if returns_alms else spectra

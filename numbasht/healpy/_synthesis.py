@@ -1,28 +1,26 @@
-"""From coefficients to maps."""
+"""Synthesis, from coefficients to HEALPix maps: `alm2map`, `alm2map_spin` and `alm2map_der1`."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from numbasht._arrays.namespace import Array
 from numbasht._frameworks.rules import is_single
 from numbasht._operators.base import INVERSE
-from numbasht.healpy import _in_place
-from numbasht.healpy._arguments import truth
-from numbasht.healpy._coefficients import read_alms
-from numbasht.healpy._fields import as_fields, as_list, check_count, is_polarised
-from numbasht.healpy._filters import apply_window
-from numbasht.healpy._placement import placed_once
+from numbasht.healpy._coefficients import held_by, read_alms, read_inplace_flag
+from numbasht.healpy._filters import apply_window, beam_and_pixel_window
+from numbasht.healpy._inputs import as_fields, as_list, check_field_count, is_polarised, truth
 from numbasht.healpy._transforms import (
     checked_spin,
     make_setting,
-    scalar_and_spin,
     transform_fields,
-    transform_pair,
+    transform_on_one_device,
+    transform_scalar_and_spin,
+    transform_spin_field,
 )
-from numbasht.healpy._triangle import held_by
-from numbasht.healpy._windows import instrument
 
 
 def alm2map(
@@ -52,7 +50,7 @@ def alm2map(
         The limits of `alms`, which they cannot truncate. `mmax` is needed if it is less than `lmax`.
     pixwin : bool or array
         The pixel window: ``(degrees,)``, or a pair for temperature and polarisation. True takes that of
-        `pixwin`, and so drops the degrees above ``3 * nside - 1``.
+        `pixwin`, which needs ``lmax <= 4 * nside``.
     fwhm, sigma : float
         A Gaussian beam, as for `smoothalm`.
     pol : bool
@@ -75,17 +73,18 @@ def alm2map(
     >>> hp.alm2map([np.sqrt(4 * np.pi), 0, 0], 1).round(12)
     array([1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1., 1.])
     """
-    inplace, (fields, triangle, form) = truth("inplace", inplace), read_alms("alms", alms, lmax, mmax)
+    inplace = truth("inplace", inplace)
+    fields, triangle, given_as = read_alms("alms", alms, lmax, mmax)
     polarised = is_polarised("alms", fields, pol)
     setting = make_setting(nside, triangle, nest, method, precision)
-    window = instrument(setting, fields.shape[-2], polarised, pixwin, fwhm, sigma, fields)
-    inplace = inplace and window is not None and _in_place.wanted("alms", alms, True)
-    maps = placed_once(
-        setting, lambda own: transform_fields(setting, INVERSE, own, polarised, window), fields, window
-    )
+    window = beam_and_pixel_window(setting, fields.shape[-2], polarised, pixwin, fwhm, sigma, fields)
+    # With no window there is nothing to write, so even an array that cannot be changed is accepted.
+    inplace = window is not None and read_inplace_flag("alms", alms, inplace)
+    synthesise = partial(transform_fields, setting, INVERSE, polarised=polarised, window=window)
+    maps = transform_on_one_device(setting, synthesise, fields, window)
     if inplace:
-        apply_window(alms, fields, form, triangle, window, True, setting.single and is_single(fields))
-    return maps[0] if form == 1 else maps
+        apply_window(alms, fields, given_as, triangle, window, True, setting.single and is_single(fields))
+    return maps[0] if given_as == 1 else maps
 
 
 def alm2map_spin(
@@ -119,7 +118,8 @@ def alm2map_spin(
     fields, _ = as_fields("alms", alms)
     setting = make_setting(nside, held_by("alms", fields, lmax, mmax), nest, method, precision)
     spin = checked_spin("alms", fields, spin, setting.triangle)
-    return as_list(placed_once(setting, lambda own: transform_pair(setting, INVERSE, own, spin), fields))
+    synthesise = partial(transform_spin_field, setting, INVERSE, spin=spin)
+    return as_list(transform_on_one_device(setting, synthesise, fields))
 
 
 def alm2map_der1(
@@ -146,9 +146,14 @@ def alm2map_der1(
     array([ 0.6667, -0.7454])
     """
     fields, _ = as_fields("alm", alm)
-    check_count("alm", fields, 1)
+    check_field_count("alm", fields, 1)
     triangle = held_by("alm", fields, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method, precision)
+    # The gradient is the field of spin 1 whose E is √(l (l + 1)) times the coefficients, and whose B is zero.
     l = np.arange(triangle.lmax + 1.0)[None]
     windows = None, np.sqrt(l * (l + 1))
-    return placed_once(setting, lambda own: scalar_and_spin(setting, INVERSE, own, own, 1, windows), fields)
+
+    def synthesise(alms: Array) -> Array:
+        return transform_scalar_and_spin(setting, INVERSE, alms, alms, 1, windows)
+
+    return transform_on_one_device(setting, synthesise, fields)

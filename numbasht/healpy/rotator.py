@@ -11,16 +11,14 @@ from numbasht._geometry.problem import in_single
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy import _rotation
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._arguments import truth
-from numbasht.healpy._fields import as_fields, is_polarised, nside_of, without_lone_field
-from numbasht.healpy._original import borrowed, healpys
-from numbasht.healpy._placement import placed_once
-from numbasht.healpy._transforms import transform_fields
-from numbasht.healpy._triangle import to_analyse
+from numbasht.healpy._coefficients import to_analyse
+from numbasht.healpy._inputs import as_maps, in_pixel_order, is_polarised, nside_of, truth, without_lone_field
+from numbasht.healpy._transforms import transform_fields, transform_on_one_device
+from numbasht.healpy.sphtfunc import _from_healpy, _import_healpy
 
 __all__ = ["Rotator"]
 
-_Original: Any = healpys("healpy.rotator", "numbasht.healpy.Rotator", ImportError).Rotator
+_Original: Any = _import_healpy("healpy.rotator", "numbasht.healpy.Rotator", ImportError).Rotator
 
 
 def _recast(rotator: Any, kind: type) -> Any:
@@ -76,10 +74,12 @@ class Rotator(_Original):
         precision: str = "double",
     ) -> Any:
         """Rotate a map, or I, Q, U: `map2alm`, `rotate_alm` and `alm2map`, with their parameters."""
-        fields, _ = as_fields("m", m)
+        fields, _ = as_maps("m", in_pixel_order("m", m, nest))
         polarised = is_polarised("m", fields, True)
         triangle = to_analyse(nside_of("m", fields), lmax, mmax)
-        turn = _rotation.turner(triangle, _rotation.euler_angles(self.mat), method, in_single(precision))
+        turn = _rotation.prepare_rotation(
+            triangle, _rotation.euler_angles(self.mat), method, in_single(precision)
+        )
         options = 3, False, use_pixel_weights, datapath
         setting = analysis_setting("m", fields, lmax, mmax, nest, method, precision, *options)
 
@@ -87,7 +87,7 @@ class Rotator(_Original):
             alms = turn(transform_fields(setting, FORWARD, own, polarised))
             return transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
 
-        return without_lone_field(placed_once(setting, work, fields))
+        return without_lone_field(transform_on_one_device(setting, work, fields))
 
     def get_inverse(self) -> Rotator:
         return _recast(_Original.get_inverse(self), Rotator)
@@ -105,4 +105,4 @@ class Rotator(_Original):
         return isinstance(other, _Original) and _recast(self, _Original) == _recast(other, _Original)
 
 
-__getattr__ = partial(borrowed, "healpy.rotator")
+__getattr__ = partial(_from_healpy, "healpy.rotator")

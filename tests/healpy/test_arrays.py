@@ -213,7 +213,7 @@ def test_spectra_on_a_device_keep_healpys_realisation(library):
 
     np.random.seed(5)  # noqa: NPY002
     expected = healpy.synalm([*spectra(3), None], new=True)
-    library.check(whole(library, draw)(library.put(spectra(3))), expected)
+    library.check(draw(library.put(spectra(3))), expected)
 
 
 @with_jax_on_a_gpu

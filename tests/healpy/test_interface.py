@@ -83,7 +83,7 @@ def test_nothing_calls_healpys_transforms(monkeypatch, rng):
 
     def results():
         coarse = ours.harmonic_ud_grade(rotator.rotate_map_alms(maps), 4)
-        return ours.alm2map(rotator.rotate_alm(ours.map2alm(coarse)), 2, pixwin=True)
+        return ours.alm2map(rotator.rotate_alm(ours.map2alm(coarse)), 3, pixwin=True)
 
     expected = results()
     for owner in healpy, healpy.sphtfunc, healpy.Rotator:

@@ -8,8 +8,8 @@ import pytest
 
 import numbasht.healpy as hp
 from numbasht._frameworks.dispatch import dispatch
+from numbasht._frameworks.random import key_numbers
 from numbasht._runtime.call import cached_call
-from numbasht.healpy._key import key_numbers
 from numbasht.kernels.philox import philox
 from tests.helpers.healpy_inputs import LMAX, NSIDE, assert_same, spectra
 from tests.helpers.references import degrees_and_orders

@@ -198,6 +198,11 @@ def outcome(module, name, arguments):
     return result[:2] if name == "map2alm_lsq" else result, data
 
 
+def is_possible(cls, new):
+    """`CLS` come by diagonals. Read by rows they are no covariance, which healpy does not notice."""
+    return bool(np.any(new)) or np.ndim(cls[0]) == 0
+
+
 def assert_alike(own, theirs, tolerance):
     if isinstance(theirs, list | tuple) or getattr(theirs, "dtype", None) == np.dtype(object):
         for our_part, their_part in zip(own, theirs, strict=True):
@@ -228,6 +233,10 @@ def test_what_healpy_accepts_gives_its_answer(name):
         try:
             expected, their_data = outcome(healpy, name, arguments)
         except Exception:
+            return
+        if "cls" in arguments and not is_possible(arguments["cls"], arguments.get("new")):
+            with pytest.raises(ValueError, match="cls must be the spectra of a possible sky"):
+                outcome(ours, name, arguments)
             return
         answered.append(arguments)
         result, our_data = outcome(ours, name, arguments)

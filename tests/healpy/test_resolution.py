@@ -66,12 +66,28 @@ def test_nested_order_and_dtype(rng):
     )
 
 
-def test_degrees_that_the_beam_has_lost_are_zero(rng):
-    sky, beam = rng.normal(size=NPIX), np.r_[np.ones(9), 1e-320, 0, -1]
-    options = {"nside_out": 4, "pixwin": False, "use_pixel_weights": False, "iter": 0}
-    with pytest.warns(RuntimeWarning, match="beam vanishes at 3 degrees"):
-        found = ours.harmonic_ud_grade(sky, beam_window_in=beam, **options)
-    assert_same(found, healpy.harmonic_ud_grade(sky, lmax=8, **options))
+PLAIN = {"nside_out": 4, "pixwin": False, "use_pixel_weights": False, "iter": 0}
+
+
+@pytest.mark.parametrize("lost", [1e-320, 0, -1])
+def test_degrees_that_the_beam_has_lost_cannot_be_restored(rng, lost):
+    sky, beam = rng.normal(size=NPIX), np.r_[np.ones(9), [lost] * 3]
+    with pytest.raises(ValueError, match=r"vanishes at l=9.*pass lmax=8"):
+        ours.harmonic_ud_grade(sky, beam_window_in=beam, **PLAIN)
+    found = ours.harmonic_ud_grade(sky, beam_window_in=beam, beam_window_out=np.arange(12) < 9, **PLAIN)
+    assert_same(found, healpy.harmonic_ud_grade(sky, lmax=8, **PLAIN))
+
+
+def test_a_beam_that_cannot_be_inspected_gives_nan_where_it_has_lost_a_degree(rng):
+    torch = pytest.importorskip("torch")
+    sky, beam = torch.tensor(rng.normal(size=NPIX)), torch.tensor(np.r_[np.ones(11), 0])
+    assert ours.harmonic_ud_grade(sky, beam_window_in=beam, **PLAIN).isnan().all()
+
+
+def test_wide_gaussians_cancel_before_they_underflow(rng):
+    sky = rng.normal(size=(3, NPIX))
+    found = ours.harmonic_ud_grade(sky, fwhm_in=20, fwhm_out=np.hypot(20, 0.5), **PLAIN)
+    assert_same(found, healpy.harmonic_ud_grade(sky, fwhm_out=0.5, **PLAIN), 1e-11)
 
 
 @pytest.mark.parametrize("limits", [(LMAX, 5), (0, 0), (9, 2), (9, 99), (20, 3), (20, 20)])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbasht.healpy as ours
-from numbasht.healpy._products import weighted
+from numbasht.healpy._transforms import weighted
 from numbasht.kernels import philox
 from numbasht.kernels.healpix.pixel_weights import first_orbit
 from tests.conftest import GPU

@@ -155,6 +155,7 @@ def test_the_beam_that_gauss_beam_gives_for_polarisation(rng):
 
 
 TT, EE, BB, TE, EB, TB = spectra(6)
+ONES = np.ones(LMAX + 1)
 SPECTRA = {
     "one": TT,
     "one in a list": [TT],
@@ -165,9 +166,50 @@ SPECTRA = {
     "four fields": [TT, EE, BB, TT, *[TB] * 6],
     "ragged": [TT[:9], EE[:5], BB, None],
     "no temperature": [None, EE, BB[:12], None],
-    "negative": [TT - 0.2, EE, -BB, TE, EB, TB],
-    "not positive definite": [TT, EE, BB, 5 * TE, EB, TB],
+    "fully correlated": [ONES, 4 * ONES, 0 * ONES, 2 * ONES],
+    "the same, rounded": [TT, 3 * TT, 0 * TT, 1.7321 * TT],
+    "negative by rounding": np.r_[-1e-17, TT],
 }
+
+
+def in_order(name, options):
+    """The spectra by diagonals, as `SPECTRA` has them, or by rows, as `new=False` takes them."""
+    cls = SPECTRA[name]
+    if options.get("new") or np.isscalar(cls[0]):
+        return cls
+    fields = {1: 1, 3: 2, 4: 3, 6: 3, 10: 4}[len(cls)]
+    pairs = [(i, i + offset) for offset in range(fields) for i in range(fields - offset)][: len(cls)]
+    rows = [cls[pairs.index(pair)] for pair in sorted(pairs)]
+    return np.array(rows) if isinstance(cls, np.ndarray) else rows
+
+
+IMPOSSIBLE = {
+    "negative": [TT - 0.2],
+    "a negative power": [TT, EE, -BB, TE, EB, TB],
+    "too correlated": [TT, EE, BB, 5 * TE, EB, TB],
+    "correlated with nothing": [0 * TT, EE, BB, TE],
+    "in the other order": [TT, TE, TB, EE, EB, BB],
+}
+
+
+@pytest.mark.parametrize("name", IMPOSSIBLE)
+def test_spectra_that_no_sky_has_are_refused_before_any_number_is_drawn(name):
+    rng = np.random.default_rng(0)
+    for cls in IMPOSSIBLE[name], np.array([IMPOSSIBLE[name]] * 2):
+        with pytest.raises(ValueError, match=r"^cls must .* at l=\d"):
+            ours.synfast(cls, NSIDE, new=True, rng=rng)
+    assert rng.random() == np.random.default_rng(0).random()
+    on_device = pytest.importorskip("torch").tensor(np.array(IMPOSSIBLE[name]))
+    assert ours.synalm(on_device, new=True, rng=0).isnan().any()
+
+
+@pytest.mark.parametrize("lmax", [2, 30])
+def test_the_measured_spectra_of_any_sky_are_possible(rng, lmax):
+    """At the lowest degrees they are singular, as there are fewer orders than fields."""
+    alms = np.array([ours.synalm(np.ones(lmax + 1), rng=rng) for _ in range(5)]) * 10.0 ** rng.uniform(
+        -6, 6, (5, 1)
+    )
+    assert np.isfinite(ours.synalm(healpy.alm2cl(alms), new=True, rng=0)).all()
 
 
 @pytest.mark.parametrize("name", SPECTRA)
@@ -175,9 +217,8 @@ SPECTRA = {
     "options", [{}, {"new": True}, {"lmax": 25, "new": True}, {"lmax": 6, "mmax": 9}], ids=str
 )
 def test_synalm_gives_healpys_realisation(name, options):
-    assert_same(
-        seeded(ours.synalm, SPECTRA[name], **options), seeded(healpy.synalm, SPECTRA[name], **options)
-    )
+    cls = in_order(name, options)
+    assert_same(seeded(ours.synalm, cls, **options), seeded(healpy.synalm, cls, **options))
 
 
 def test_fewer_orders_than_degrees():
@@ -204,9 +245,8 @@ def test_fewer_orders_than_degrees():
     ids=str,
 )
 def test_synfast_gives_healpys_realisation(name, options):
-    assert_same(
-        seeded(ours.synfast, SPECTRA[name], **options), seeded(healpy.synfast, SPECTRA[name], **options)
-    )
+    cls = in_order(name, options)
+    assert_same(seeded(ours.synfast, cls, **options), seeded(healpy.synfast, cls, **options))
 
 
 def test_synfast_options_beyond_healpys(method):

@@ -2,13 +2,15 @@
 
 import io
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import numbasht
 import numbasht.healpy as ours
-from numbasht.healpy import _pixel_weights, _pixel_windows, _products
+from numbasht.healpy import _pixel_weights, _pixel_windows, _transforms
 from numbasht.kernels.healpix.pixel_weights import first_orbit
 from tests.helpers.healpy_inputs import assert_same
 from tests.helpers.references import ducc_adjoint, ducc_synthesis, error, random_alm
@@ -22,7 +24,7 @@ WEIGHT_FILE = "full_weights/healpix_full_weights_nside_0001.fits"
 
 def forget():
     _pixel_weights._kept.cache_clear()
-    _pixel_windows._computed.cache_clear()
+    _pixel_windows._computed_windows.cache_clear()
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def test_changing_a_window_does_not_change_the_next():
 
 @pytest.mark.parametrize("pol", [True, False])
 def test_pixwin_true_is_healpys(data_folder, rng, pol):
-    alms, cls = random_alm(rng, 60, batch=(3,)), np.outer([3, 2, 1, 0.5], np.ones(40))
+    alms, cls = random_alm(rng, 48, batch=(3,)), np.outer([3, 2, 1, 0.5], np.ones(40))
 
     def results(hp):
         np.random.seed(1)  # noqa: NPY002
@@ -79,6 +81,22 @@ def test_pixwin_true_is_healpys(data_folder, rng, pol):
     window = data_folder / "pixel_window_functions/pixel_window_n0016.fits"
     with mock.patch("astropy.utils.data.get_pkg_data_filename", return_value=str(window)):
         assert_same(results(ours), results(healpy), 1e-10)
+
+
+def test_pixwin_true_keeps_the_degrees_that_healpy_drops(data_folder, rng):
+    alms = random_alm(rng, 65, batch=(3,))
+    temperature, polarisation = healpy.pixwin(16, pol=True, lmax=64, datapath=data_folder)
+    windowed = list(map(healpy.almxfl, alms, (temperature, polarisation, polarisation)))
+    assert_same(ours.alm2map(alms, 16, pixwin=True), healpy.alm2map(windowed, 16), 1e-9)
+    with pytest.raises(ValueError, match="pixwin=True needs lmax to be at most 64"):
+        ours.synfast(np.ones(66), 16, lmax=65, pixwin=True)
+
+
+def test_clear_cache_releases_the_tables(data_folder):
+    tables = [weakref.ref(_pixel_windows.pixel_windows(16, datapath)) for datapath in (None, data_folder)]
+    assert all(table() is not None for table in tables)
+    numbasht.clear_cache()
+    assert all(table() is None for table in tables)
 
 
 @pytest.mark.parametrize("nside", [32, 64])
@@ -140,7 +158,7 @@ def test_orbits_are_the_grids_symmetries(nside):
     numbers = np.arange(float(first_orbit(nside, 2 * nside + 1)))
     assert orbits.max() == numbers[-1]
     np.testing.assert_array_equal(
-        _products.weighted(np.ones((1, phi.size)), numbers, nside, False, False)[0], 1 + orbits
+        _transforms.weighted(np.ones((1, phi.size)), numbers, nside, False, False)[0], 1 + orbits
     )
 
 

@@ -1,4 +1,4 @@
-"""Random skies in code that a framework records: fresh at each run, or else a warning."""
+"""Random skies in code that a framework records: fresh at each run, or else an error."""
 
 import warnings
 
@@ -10,8 +10,6 @@ import numbasht.healpy as hp
 CL = np.ones(3, np.float32)
 GENERATORS = [None, np.random.default_rng(0), np.random.PCG64(0)]
 SEEDS = [0, np.int64(0), np.random.SeedSequence(0)]
-
-pytestmark = pytest.mark.filterwarnings("error:the random numbers")
 
 
 @pytest.fixture
@@ -30,15 +28,20 @@ JAX_TRACERS = {
     "jit of grad": lambda jax, draw: jax.jit(jax.grad(lambda cl: draw(cl).sum())).trace(CL),
     "vmap": lambda jax, draw: jax.vmap(lambda _: draw(CL))(np.arange(2)),
     "map": lambda jax, draw: jax.lax.map(lambda _: draw(CL), np.arange(2)),
+    "shard_map": lambda jax, draw: jax.shard_map(
+        lambda _: draw(CL),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:1], "x"),
+        in_specs=jax.sharding.PartitionSpec("x"),
+        out_specs=jax.sharding.PartitionSpec("x"),
+    )(np.arange(2)),
 }
 
 
 @pytest.mark.parametrize("tracer", JAX_TRACERS)
 def test_jax_asks_for_a_key_unless_the_seed_is_fixed(jax, tracer):
     for rng in GENERATORS:
-        with pytest.warns(RuntimeWarning, match="drawn once.*a JAX key") as caught:
+        with pytest.raises(ValueError, match=r"^rng must be a JAX key"):
             JAX_TRACERS[tracer](jax, lambda cl, rng=rng: hp.synfast(cl, 1, rng=rng))
-        assert [warning.filename for warning in caught] == [__file__]
     for rng in SEEDS:
         JAX_TRACERS[tracer](jax, lambda cl, rng=rng: hp.synfast(cl, 1, rng=rng))
 
@@ -74,9 +77,9 @@ def recorded(torch, how, rng):
 
 
 @pytest.mark.parametrize("how", ["export", "make_fx", "trace", "vmap"])
-def test_pytorch_warns_exactly_where_a_sky_would_repeat_unasked(torch, how):
-    with pytest.warns(RuntimeWarning, match="drawn once.*a torch.Generator"):
-        assert torch.equal(*recorded(torch, how, None))
+def test_pytorch_refuses_exactly_where_a_sky_would_repeat_unasked(torch, how):
+    with pytest.raises(ValueError, match=r"^rng must be a torch\.Generator"):
+        recorded(torch, how, None)
     assert torch.equal(*recorded(torch, how, 0))
     assert not torch.equal(*recorded(torch, how, torch.Generator()))
 

@@ -75,10 +75,67 @@ def test_kinds_of_maps(rng, convert):
     assert_same(ours.smoothing(maps, 0.2), healpy.smoothing(np.array(maps, float, order="C"), 0.2))
 
 
-def test_a_complex_map_warns(rng):
-    sky = rng.normal(size=NPIX)
-    with pytest.warns(RuntimeWarning, match="imaginary part is ignored"):
-        assert_same(ours.map2alm(sky + 1j), healpy.map2alm(sky))
+TAKING_MAPS = {
+    "map2alm": ours.map2alm,
+    "map2alm with pixel weights": lambda sky: ours.map2alm(sky, use_pixel_weights=True),
+    "map2alm_spin": lambda sky: ours.map2alm_spin([sky, sky], 1)[0],
+    "map2alm_lsq": lambda sky: ours.map2alm_lsq(sky, 2, 2)[0],
+    "anafast": ours.anafast,
+    "anafast's second map": lambda sky: ours.anafast(sky.real, sky),
+    "smoothing": ours.smoothing,
+    "harmonic_ud_grade": lambda sky: ours.harmonic_ud_grade(sky, 1),
+    "rotate_map_alms": lambda sky: ours.Rotator(coord="GE").rotate_map_alms(sky),
+}
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
+@pytest.mark.parametrize("name", TAKING_MAPS)
+def test_a_complex_map_is_refused_unless_the_host_shows_it_to_be_real(rng, name, library):
+    function, asarray = TAKING_MAPS[name], pytest.importorskip(library).asarray
+    q, u = rng.normal(size=(2, 48))
+    q[0] = ours.UNSEEN
+    with pytest.raises(TypeError, match=r"^(m|maps|map[12]|map_in) must .*real"):
+        function(asarray(q + 1j * u))
+    if library != "jax.numpy":
+        np.testing.assert_array_equal(function(asarray(q + 1e-14j * u)), function(asarray(q)), strict=True)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TAKING_MAPS if name not in ("map2alm_lsq", "anafast's second map")]
+)
+def test_an_xarrays_labels_are_honoured(rng, name):
+    xarray, sky, cells = pytest.importorskip("xarray"), rng.normal(size=48), rng.permutation(48)
+    shuffled = xarray.DataArray(sky[cells], {"cell": cells})
+    np.testing.assert_array_equal(TAKING_MAPS[name](shuffled), TAKING_MAPS[name](sky), strict=True)
+    with pytest.raises(ValueError, match="needs nest=True"):
+        TAKING_MAPS[name](xarray.DataArray(sky, attrs={"healpix_order": "nest"}))
+
+
+def test_fields_in_different_units_are_refused(rng):
+    units, sky = pytest.importorskip("astropy.units"), rng.normal(size=48)
+    with pytest.raises(ValueError, match="maps must be in one unit"):
+        ours.map2alm([sky * units.K, sky * units.K, sky * units.mK])
+    with pytest.raises(ValueError, match="cls must be in one unit"):
+        ours.synalm([np.ones(3) * units.K**2, np.ones(3) * units.mK**2, None], new=True)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("library", ["torch", "pandas", "a file's variable"])
+def test_smoothing_marks_every_kind_of_hole(rng, library, as_list):
+    sky, holes = rng.normal(size=NPIX), rng.random(NPIX) < 0.2
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        held = torch.masked.masked_tensor(torch.tensor(sky), torch.tensor(~holes))
+    elif library == "pandas":
+        held = pytest.importorskip("pandas").Series(sky, dtype="Float64").mask(holes)
+    else:
+        held = type("Variable", (), {"__array__": lambda *_, **__: np.ma.MaskedArray(sky, holes)})()
+    marked = np.where(holes, ours.UNSEEN, sky)
+    found = np.asarray(ours.smoothing([held] * 3 if as_list else held, 0.2))
+    expected = healpy.smoothing([marked] * 3 if as_list else marked, 0.2)
+    assert (found[..., holes] == ours.UNSEEN).all()
+    assert_same(found[..., ~holes], expected[..., ~holes])
 
 
 @pytest.mark.parametrize(
