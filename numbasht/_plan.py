@@ -18,7 +18,7 @@ from numbasht._arrays.holes import masked_entries
 from numbasht._checks import flag, integer, warn
 from numbasht._frameworks.dispatch import dispatch, dispatch_now
 from numbasht._frameworks.host_copies import on_host
-from numbasht._frameworks.labels import aligned, check_labels
+from numbasht._frameworks.labels import maps_and_weights_in_grid_order
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
@@ -31,10 +31,10 @@ from numbasht._runtime.apply import or_leaner
 from numbasht._runtime.call import (
     DTYPES,
     Call,
+    check_resolution,
     constant_when_compiled,
     from_token,
     single_results,
-    warn_if_diverging,
 )
 from numbasht._runtime.program import reserve
 from numbasht.grids import Grid
@@ -67,16 +67,15 @@ class Solution(NamedTuple):
 def _derived(token: str, direction: Direction, iterations: int, grid: str | None) -> Call:
     call = from_token(token)
     arguments = call.operator.problem.arguments | ({"grid": grid} if grid else {})
-    return replace(call, operator=Harmonic.checked(direction, iterations, **arguments))
+    call = replace(call, operator=Harmonic.checked(direction, iterations, **arguments))
+    check_resolution(call)
+    return call
 
 
 @constant_when_compiled
 def _method_call(token: str, direction: Direction, iterations: Any, grid: str | None = None) -> Call:
     """The call of one of a plan's methods, given the token of another."""
-    call = _derived(token, direction, iterations := integer("iter", iterations, 0), grid)
-    if iterations:
-        warn_if_diverging(call)
-    return call
+    return _derived(token, direction, integer("iter", iterations, 0), grid)
 
 
 @contextmanager
@@ -415,8 +414,7 @@ class Plan:
             raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
         maxiter = integer("maxiter", maxiter, 1)
         tol = max(tol, SINGLE_TOLERANCE) if self._problem.single else tol
-        check_labels(self._problem, f)
-        weights = aligned(weights, f)
+        f, weights = maps_and_weights_in_grid_order(self._problem, f, weights)
         masked = masked_entries("f", f, maps := admitted("f", f))
         objective, outcome = self._objective(maps, masked, weights, prior), Outcome()
         with _progress_bar(flag("progress", progress)) as report:

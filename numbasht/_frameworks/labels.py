@@ -275,7 +275,9 @@ def _with_axes_of(f: DataArray, weights: DataArray) -> DataArray:
     for kind in of_maps.keys() & of_weights.keys():
         old, new = of_weights[kind].dims, of_maps[kind].dims
         if len(old) == len(new) == 1 and old[0] not in f.dims and new[0] not in weights.dims:
-            weights = weights.rename({old[0]: new[0]})
+            # The new name may not say what the coordinate is, so a copy keeps that.
+            copy = of_weights[kind].variable.to_base_variable()
+            weights = weights.assign_coords({f"{kind}_label": copy}).rename({old[0]: new[0]})
     if not {*weights.dims} <= {*f.dims}:
         return weights  # Its batch axes broadcast by position, as NumPy's do.
 
@@ -325,12 +327,3 @@ def maps_and_weights_in_grid_order(problem: Problem, f: Any, weights: Any) -> tu
     if _is_labelled(weights) and _is_labelled(f):
         weights = _with_axes_of(f, weights)
     return maps, in_grid_order("weights", weights, problem, exact_size=False)
-
-
-def check_labels(problem: Problem, f: Any) -> None:
-    if in_grid_order("f", f, problem) is not f:
-        raise ValueError("f must be in the grid's order")
-
-
-def aligned(weights: Any, f: Any) -> Any:
-    return _with_axes_of(f, weights) if _is_labelled(weights) and _is_labelled(f) else weights

@@ -169,6 +169,3 @@ def call_with(operator: str, method: Any, names: tuple[str, ...], *values: Any) 
 def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any) -> Call:
     """Return the call for a public function's arguments, which are checked only when they are new."""
     return call_with(operator, method, tuple(arguments), *arguments.values())
-
-
-warn_if_diverging = check_resolution

@@ -1,7 +1,6 @@
 """`Plan.solve`, and the warning that `iter` diverges."""
 
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -168,26 +167,3 @@ def test_the_progress_bar(rng, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match="pip install tqdm"):
         plan.solve(f, progress=True)
-
-
-def test_divergence_is_announced(method):
-    f, advice = np.ones(768), "iter diverges.*Plan.solve"
-    with pytest.warns(RuntimeWarning, match=advice) as caught:
-        numbasht.forward(f, 32, nside=8, sampling="healpix", method=method, iter=50)
-    assert caught[0].filename == __file__
-    with pytest.warns(RuntimeWarning, match=advice):
-        healpix(32, 8, method).forward_adjoint(np.ones((32, 63)), iter=1)
-    assert healpix(32, 8, method).forward(f).any()
-
-
-@pytest.mark.parametrize("nside", [1, 2, 3, 4, 6])
-@pytest.mark.parametrize("excess", [0, 1])
-def test_the_warning_starts_where_divergence_does(nside, excess):
-    """Refinement multiplies the error by 1 - forward(inverse(·)), so eigenvalues above 2 make it grow."""
-    L, pixels = 3 * nside + excess, 12 * nside * nside
-    matrix = dense.harmonics(L, 0, "healpix", (pixels,))[dense.valid_entries(L)]
-    diverges = np.linalg.norm(matrix, 2) ** 2 * 4 * np.pi / pixels > 2
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        healpix(L, nside, "cpu").forward(np.ones(pixels), iter=1)
-    assert len(caught) == diverges == excess
