@@ -1,4 +1,4 @@
-"""Checks of scalar arguments, shared by every public entry point."""
+"""Checks scalar arguments for every public entry point, and sets the largest sizes that are accepted."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ MAX_POINTS = 1 << 33
 
 
 def warn(message: str) -> None:
-    """A RuntimeWarning that points at the first line outside numbasht."""
-    frame, level, package = sys._getframe(), 1, os.path.dirname(__file__) + os.sep
+    """Issue a RuntimeWarning that points at the first line outside numbasht."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:
-    """`value` as a Python integer within the bounds. NumPy integers pass; floats and booleans do not."""
+    """Return `value` as a Python integer within the bounds. NumPy integers pass; floats and bools do not."""
     if type(value) is not int:
         try:
             if isinstance(value, bool):
@@ -43,23 +44,25 @@ def integer(name: str, value: Any, lowest: int | None = None, highest: int | Non
 
 
 class Unsupported(NotImplementedError, ValueError):
-    """A call that the library whose interface this is could serve, and numbasht cannot."""
+    """Raised for a call that numbasht cannot serve, although the library that it stands in for could."""
 
 
 def supported(name: str, value: int, highest: int) -> int:
+    """Return `value`, unless it passes a limit that numbasht has and the library it stands in for lacks."""
     if value > highest:
         raise Unsupported(f"{name} must be at most {highest}; got {value}")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. NumPy's bools pass, and so do the integers 0 and 1."""
     if isinstance(value, bool | np.bool_) or (isinstance(value, int | np.integer) and value in (0, 1)):
         return bool(value)
     raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
-    """One of `options`, in any letter case."""
+    """Return the one of `options` that `value` names, in any letter case."""
     if isinstance(value, str) and value.lower() in options:
         return value.lower()
     error = ValueError if isinstance(value, str) else TypeError
@@ -67,13 +70,13 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
 
 
 def has_complex_dtype(value: Any) -> bool:
-    """For any library's array or scalar."""
-    dtype = getattr(value, "dtype", None)  # NumPy takes microseconds to spell its name
+    """Return whether an array or a scalar of any library is complex."""
+    dtype = getattr(value, "dtype", None)  # Its name is not used, as NumPy takes microseconds to spell it.
     return bool(getattr(dtype, "kind", None) == "c" or getattr(dtype, "is_complex", False))
 
 
 def angle(name: str, value: Any) -> float:
-    """A finite real number, which may come as an array of no axes."""
+    """Return `value` as a finite float. It may come as an array with no axes."""
     if type(value) is float and math.isfinite(value):
         return value
     try:

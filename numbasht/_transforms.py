@@ -11,6 +11,7 @@ from numbasht.grids import Grid
 
 
 def _transform(array: Any, method: Any, sampling: Any, nest: Any, **arguments: Any) -> Any:
+    """Transform `array` on a named sampling or a `Grid`. The other `arguments` are `Harmonic.checked`'s."""
     if not isinstance(sampling, Grid):
         names = "sampling", "nest", *arguments
         return dispatch(call_with("harmonic", method, names, sampling, nest, *arguments.values()), array)

@@ -57,7 +57,8 @@ def _coordinates(array: DataArray) -> dict[str, DataArray]:
 
     A rotated grid has two of each, and those along its own axes are taken.
     """
-    variables, found = array.coords.variables, {}
+    variables = array.coords.variables
+    found = {}
     for kind in _NAMES:
         if names := [name for name in variables if _is_coordinate_of(kind, name, variables[name])]:
             found[kind] = array[min(names, key=lambda name: (name not in array.dims, variables[name].ndim))]
@@ -70,6 +71,7 @@ def _degrees(coordinate: DataArray) -> Floats:
 
 
 def _grid_degrees(problem: Problem, positions: Sequence[Floats]) -> dict[str, Floats]:
+    """Return the grid's "latitude" and "longitude" in degrees, as arrays that broadcast to its shape."""
     grid = problem.grid
     if not isinstance(grid, Scattered):
         theta, phi = by_pixel(grid, problem.nest, grid.thetas), longitudes(grid, problem.nest)
@@ -105,11 +107,9 @@ def _matching(labels: Floats, expected: Floats, tolerance: Floats) -> Integers |
 
 def _other_points(name: str, kind: str, labels: Floats, expected: Floats) -> ValueError:
     def summary(degrees: Floats) -> str:
-        return (
-            f"{degrees.size} from {degrees.flat[0]:.6g}° to {degrees.flat[-1]:.6g}°"
-            if degrees.size
-            else "none"
-        )
+        if not degrees.size:
+            return "none"
+        return f"{degrees.size} from {degrees[0]:.6g}° to {degrees[-1]:.6g}°"
 
     return ValueError(
         f"{name} must be on the grid's points, but its {kind}s ({summary(labels)}) are not the grid's "
@@ -119,6 +119,7 @@ def _other_points(name: str, kind: str, labels: Floats, expected: Floats) -> Val
 
 
 def _dimension(array: DataArray, kind: str, coordinates: dict[str, DataArray]) -> Hashable | None:
+    """Return the dimension along which this kind of coordinate runs, or failing that, the one of its name."""
     if kind in coordinates:
         return coordinates[kind].dims[0]  # type: ignore[no-any-return]
     return next((dimension for dimension in array.dims if _NAMES[kind].fullmatch(str(dimension))), None)
@@ -134,7 +135,7 @@ def _by_rows_and_columns(
     """Return the array with the grid's rows and columns as its last two axes."""
     axes = {kind: _dimension(array, kind, coordinates) for kind in _NAMES}
     unnamed = [dimension for dimension in array.dims if dimension not in axes.values()]
-    if not any(axis is not None for axis in axes.values()):
+    if all(axis is None for axis in axes.values()):
         return array
     for kind, axis in axes.items():
         if axis is not None:
@@ -151,11 +152,11 @@ def _by_rows_and_columns(
 
     for kind, coordinate in coordinates.items():
         labels, wanted = _degrees(coordinate), expected[kind].reshape(-1)
-        has_size = len(labels) == len(wanted)
-        if has_size and _are_close(labels, wanted, TOLERANCE):
+        same_size = len(labels) == len(wanted)
+        if same_size and _are_close(labels, wanted, TOLERANCE):
             continue
         order = None
-        if has_size or (len(labels) > len(wanted) and not exact_size):
+        if same_size or (len(labels) > len(wanted) and not exact_size):
             tolerance = rounding_tolerance(labels) if kind == "latitude" else longitude_tolerance(labels)
             order = _matching(labels[:, None], wanted[:, None], tolerance[:, None])
         if order is None:
@@ -190,21 +191,19 @@ def _point_by_point(
         [_degrees(coordinate.variable.set_dims(sizes)).reshape(-1) for coordinate in coordinates.values()]
     )
     wanted = np.column_stack([np.broadcast_to(expected[kind], shape).reshape(-1) for kind in coordinates])
-    order: Any = slice(None)
+    order = None
     if not _are_close(labels, wanted, TOLERANCE):
         tolerance = rounding_tolerance(labels, step=180 / math.sqrt(count))
-        if (
-            not _are_close(labels, wanted, tolerance)
-            and (order := _matching(labels, wanted, tolerance)) is None
-        ):
-            # Name the longitudes only if the latitudes alone can be matched.
-            column = -1 if _matching(labels[:, :1], wanted[:, :1], tolerance[:, :1]) is not None else 0
-            raise _other_points(name, list(coordinates)[column], labels[:, column], wanted[:, column])
-    if isinstance(order, slice) and list(array.sizes.items())[-len(shape) :] == list(
-        zip(sizes, shape, strict=False)
-    ):
+        if not _are_close(labels, wanted, tolerance):
+            order = _matching(labels, wanted, tolerance)
+            if order is None:
+                latitudes_match = _matching(labels[:, :1], wanted[:, :1], tolerance[:, :1]) is not None
+                column = -1 if latitudes_match else 0
+                raise _other_points(name, list(coordinates)[column], labels[:, column], wanted[:, column])
+    axes_are_last = array.dims[-len(shape) :] == tuple(sizes) and array.shape[-len(shape) :] == shape
+    if order is None and axes_are_last:
         return array
-    return _reordered(array, list(sizes), order, shape)
+    return _reordered(array, list(sizes), slice(None) if order is None else order, shape)
 
 
 def _pixel_numbers(array: DataArray) -> DataArray | None:
@@ -248,8 +247,9 @@ def in_grid_order(
     if grid.nside and len(coordinates) < 2:
         return _by_healpix_index(name, array, problem)
     dimensions = [dimension for coordinate in coordinates.values() for dimension in coordinate.dims]
-    has_axes = len(set(dimensions)) == len(dimensions) == len(coordinates)
-    if has_axes and len(grid.shape) == 2 and not isinstance(grid, Scattered) and not np.ptp(grid.phi0):
+    lie_along_axes = len(set(dimensions)) == len(dimensions) == len(coordinates)
+    has_columns = len(grid.shape) == 2 and not isinstance(grid, Scattered) and not np.ptp(grid.phi0)
+    if lie_along_axes and has_columns:
         return _by_rows_and_columns(name, array, coordinates, _grid_degrees(problem, positions), exact_size)
     if not coordinates:
         return array

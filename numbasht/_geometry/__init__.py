@@ -1,1 +1,1 @@
-"""Grids, and the checked parameters of a transform on one."""
+"""Describes grids, and the checked parameters of a transform on one, as immutable values."""

@@ -1,4 +1,4 @@
-"""Gauss–Legendre nodes and weights, to the last bits and in O(n) time.
+"""Computes Gauss–Legendre nodes and weights, to the last bits and in O(n) time.
 
 Away from the poles they come from Stieltjes's asymptotic series for P_n (Szegő, Orthogonal Polynomials,
 theorem 8.21.5). That series fails for the few nodes nearest a pole, where the polynomial itself is
@@ -13,14 +13,13 @@ from fractions import Fraction
 
 import numpy as np
 from numpy.polynomial.polynomial import polyder, polyval
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from numbasht._geometry.rings import Floats, Integers
 
-# From the 11th node on, the 20th term of the series is below 1e-19 and each pass gains four digits.
+# From the 11th node on, the 20th term of the series is below 1e-19 and each iteration gains four digits.
 _POLAR_NODES = 10
 _SERIES_TERMS = 20
-_PASSES = 4
+_ITERATIONS = 4
 
 # Cancellation in the polynomial costs up to 13 of these digits.
 _DIGITS = 50
@@ -30,7 +29,7 @@ _PI = Fraction("3.14159265358979323846264338327950288")
 
 
 def gauss_legendre(n: int) -> tuple[Floats, Floats, Floats]:
-    """cos θ, sin θ and weight of the n nodes, north first. The south mirrors the north exactly."""
+    """Return cos θ, sin θ and the weight of each of n nodes, north first. The south mirrors the north."""
     numbers = np.arange(1, (n + 1) // 2 + 1)
     polar = np.transpose([_polar_node(n, int(k)) for k in numbers[:_POLAR_NODES]])
     north = np.hstack([polar, _interior_nodes(n, numbers[_POLAR_NODES:])])
@@ -42,7 +41,7 @@ def gauss_legendre(n: int) -> tuple[Floats, Floats, Floats]:
 
 
 def _polar_node(n: int, k: int) -> tuple[float, float, float]:
-    """The k-th node from the pole, by Newton's method in s = sin²(θ/2)."""
+    """Return the k-th node from the pole, found by Newton's method in s = sin²(θ/2)."""
     guess = (k - 0.25) * math.pi / (n + 0.5)
     guess += 1 / (8 * (n + 0.5) ** 2 * math.tan(guess))
     with localcontext(Context(prec=_DIGITS)):
@@ -52,11 +51,13 @@ def _polar_node(n: int, k: int) -> tuple[float, float, float]:
             step = value / slope
             s -= step
             if abs(step) < s * _NEGLIGIBLE:
-                return float(1 - 2 * s), float(2 * (s - s * s).sqrt()), float(2 / ((s - s * s) * slope**2))
+                quarter_sin_squared = s - s * s
+                weight = 2 / (quarter_sin_squared * slope**2)
+                return float(1 - 2 * s), float(2 * quarter_sin_squared.sqrt()), float(weight)
 
 
 def _legendre_polynomial(n: int, s: Decimal) -> tuple[Decimal, Decimal]:
-    """P_n(1 − 2s) and its derivative in s, from the hypergeometric sum."""
+    """Return P_n(1 − 2s) and its derivative in s, from the hypergeometric sum."""
     term, value, slope = Decimal(1), Decimal(1), Decimal(0)
     for j in range(1, n + 1):
         term *= s * ((j - 1 - n) * (j + n)) / (j * j)
@@ -67,8 +68,8 @@ def _legendre_polynomial(n: int, s: Decimal) -> tuple[Decimal, Decimal]:
     return value, slope / s
 
 
-def _interior_nodes(n: int, k: NDArray[np.int64]) -> tuple[Floats, Floats, Floats]:
-    """Nodes number k, as zeros of cos ψ, where P_n(cos θ) is an amplitude times cos ψ.
+def _interior_nodes(n: int, k: Integers) -> tuple[Floats, Floats, Floats]:
+    """Return the nodes with the numbers k, the zeros of P_n(cos θ), which is an amplitude times cos ψ.
 
     The phase is ψ = (n + ½) θ − π/4 + arg S(z), with S a power series in z = (1 − i cot θ) / 2.
     The weight is π sin θ / ψ′, since the Wronskian ties the amplitude to ψ′.
@@ -80,13 +81,15 @@ def _interior_nodes(n: int, k: NDArray[np.int64]) -> tuple[Floats, Floats, Float
     # θ = (k − ¼) π / (n + ½) + a small offset. A 24-bit step keeps the first part exact.
     step = _PI / (4 * n + 2)
     coarse_step = float(np.float32(step))
-    start, remainder = (4 * k - 1) * coarse_step, (4 * k - 1) * float(step - Fraction(coarse_step))
+    start = (4 * k - 1) * coarse_step
+    remainder = (4 * k - 1) * float(step - Fraction(coarse_step))
     offset = remainder
-    for _ in range(_PASSES):
+    for _ in range(_ITERATIONS):
         z = 0.5 - 0.5j / np.tan(start + offset)
         total = polyval(z, series)
         offset = remainder - np.angle(total) / frequency
 
+    # The sum loses the offset's last bits, which a first-order correction puts back.
     theta = start + offset
     rounded_off = offset - (theta - start)
     cos, sin = np.cos(theta), np.sin(theta)

@@ -1,4 +1,4 @@
-"""Which harmonic each entry of an array of coefficients stands for."""
+"""Says which harmonic each entry of an array of coefficients stands for."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NORMS = "ortho", "four-pi", "schmidt"
 
 
 class Square(NamedTuple):
-    """torch-harmonics' form of packed coefficients: [l, m], and at spin 1, S and T for E and B."""
+    """Options for torch-harmonics' layout, a square ``[l, m]``. At spin 1 it holds S and T for E and B."""
 
     norm: str
     csphase: bool
@@ -27,7 +27,7 @@ class Square(NamedTuple):
         return cls(choice("norm", norm, NORMS), flag("csphase", csphase), flag("by_fft", by_fft))
 
     def by_degree(self, problem: Problem) -> Floats:
-        """[component,] l: such a coefficient over numbasht's, but for the phase."""
+        """Return the ratio of these coefficients to numbasht's, but for the phase, by [component,] l."""
         l = np.arange(problem.L)
         squares = np.full(problem.L, 1.0 if self.norm == "ortho" else 4 * np.pi)
         factors = np.sqrt(squares / (2 * l + 1 if self.norm == "schmidt" else 1))
@@ -35,7 +35,10 @@ class Square(NamedTuple):
 
 
 def degrees_and_orders(problem: Problem) -> tuple[Integers, Integers]:
-    """New arrays, of the shape of one component."""
-    L, rows = problem.L, problem.mmax + 1
-    m, l = np.triu_indices(rows, m=L) if problem.packed else np.meshgrid(np.arange(1 - L, L), np.arange(L))
+    """Return the l and the m of each entry, as new arrays in the shape of one component."""
+    L = problem.L
+    if problem.packed:
+        m, l = np.triu_indices(problem.mmax + 1, m=L)
+    else:
+        m, l = np.meshgrid(np.arange(1 - L, L), np.arange(L))
     return l, m

@@ -1,4 +1,4 @@
-"""Scattered points, and the oversampled rings from which they are interpolated."""
+"""Describes scattered points, and the oversampled rings from which they are interpolated."""
 
 from __future__ import annotations
 
@@ -14,33 +14,37 @@ import numpy as np
 from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.rings import Circle, Colatitudes, Floats, Integers
 
-TAPS = 16  # cells that a point reaches in each direction; those beyond the kernel's width weigh nothing
-HALO = TAPS // 2  # rows of cells beyond each pole
+# A point reaches this many cells along each axis. Those beyond the kernel's width have no weight.
+TAPS = 16
+HALO = TAPS // 2  # This many rows of cells lie beyond each pole.
 
-# The Kaiser–Bessel kernel's width in cells, by oversampling, for epsilon = 1e-3, 1e-4, ….
+# For each oversampling, these are the Kaiser–Bessel kernel's widths in cells for epsilon = 1e-3, 1e-4, ….
 _WIDTHS = {
     1.25: (6, 8, 10, 12, 14, 15),
     1.5: (5, 7, 8, 9, 11, 12, 13, 15, 16),
     2.0: (4, 5, 7, 8, 9, 10, 11, 12, 13, 14, 15),
 }
-_SINGLE_DIGITS, _SINGLE_OVERSAMPLING = 5, (1.5, 2.0)  # with less, the sharpening magnifies the rounding
-_CELLS_PER_TAP_ROW = 0.3  # a point's time for each row of its taps, over a cell's share of the FFTs
+_SINGLE_DIGITS = 5
+_SINGLE_OVERSAMPLING = 1.5, 2.0  # With less, dividing by the kernel's transform magnifies the rounding.
+_CELLS_PER_TAP_ROW = 0.3  # One row of a point's taps takes as long as the FFTs do for this many cells.
 _alive: weakref.WeakValueDictionary[str, Positions] = weakref.WeakValueDictionary()
 
 
 class Positions:
-    """Points that a `Grid` holds. Calls name them by `digest`, so that no cache keeps them alive."""
+    """The points that a `Grid` holds. Calls name them by `digest`, so that no cache keeps them alive."""
 
     def __init__(self, theta: Floats, phi: Floats, digest: str) -> None:
-        self.theta, self.phi, self.digest = theta, phi, digest
+        self.theta, self.phi = theta, phi
+        self.digest = digest
 
     @classmethod
     def of(cls, theta: Floats, phi: Floats) -> Positions:
-        """It takes the arrays, which must be in C order, for its own."""
+        """Return the one object for these points. It keeps the arrays, which must be in C order."""
         content = hashlib.sha256(repr(theta.shape).encode())
         for angles in theta, phi:
             content.update(angles.reshape(-1).data)
-        return _alive.setdefault(content.hexdigest(), cls(theta, phi, content.hexdigest()))
+        digest = content.hexdigest()
+        return _alive.setdefault(digest, cls(theta, phi, digest))
 
     @classmethod
     def named(cls, digest: str) -> Positions:
@@ -48,6 +52,7 @@ class Positions:
 
 
 def even_fast_length(at_least: float) -> int:
+    """Return the shortest even length, of at least this, whose FFT is fast."""
     from scipy.fft import next_fast_len
 
     return 2 * int(next_fast_len(math.ceil(at_least / 2), real=True))
@@ -55,35 +60,45 @@ def even_fast_length(at_least: float) -> int:
 
 @dataclass(frozen=True)
 class Scattered(RingGrid):
-    """Its `shape` is the points', and its rings are the oversampled ones, with a halo round their array.
+    """Scattered points. `shape` is theirs, but the rings are the oversampled ones, whose pixels are *cells*.
 
-    The positions are those that `held` names, or else a call's operands. With `split`, each of those is the
-    sum of a complex number's two parts, as JAX may have only single precision.
+    The positions are the `Positions` whose digest is `held`, or else a call's operands. With `split`, each of
+    those is the sum of a complex number's two parts, as JAX may have only single precision.
     """
 
     L: int
     epsilon: float
     held: str | None = None
     split: bool = False
-    single: bool = False  # the precision of the cells
+    single: bool = False  # Whether the cells are in single precision.
 
     @property
     def description(self) -> dict[str, Any]:
-        own = {"epsilon": self.epsilon, "split": self.split} | ({"held": self.held} if self.held else {})
-        return {"kind": self.sampling, "shape": list(self.shape), **own}
+        fields = {
+            "kind": self.sampling,
+            "shape": list(self.shape),
+            "epsilon": self.epsilon,
+            "split": self.split,
+        }
+        return fields | {"held": self.held} if self.held else fields
 
     @cached_property
     def _kernel(self) -> tuple[float, int]:
-        digits, widths = math.ceil(-math.log10(self.epsilon) - 1e-9), _WIDTHS.items()
+        """The oversampling and the kernel's width that reach `epsilon` in the least time."""
+        digits = math.ceil(-math.log10(self.epsilon) - 1e-9)
         if self.single:
-            digits, widths = (
-                min(digits, _SINGLE_DIGITS),
-                {own: _WIDTHS[own] for own in _SINGLE_OVERSAMPLING}.items(),
-            )
-        choices = [(sigma, own[digits - 3]) for sigma, own in widths if digits - 3 < len(own)]
-        return min(
-            choices, key=lambda each: 2 * (each[0] * self.L) ** 2 + _CELLS_PER_TAP_ROW * each[1] * self.size
-        )
+            digits = min(digits, _SINGLE_DIGITS)
+        choices = [
+            (oversampling, _WIDTHS[oversampling][digits - 3])
+            for oversampling in (_SINGLE_OVERSAMPLING if self.single else _WIDTHS)
+            if digits - 3 < len(_WIDTHS[oversampling])
+        ]
+
+        def cost(choice: tuple[float, int]) -> float:
+            oversampling, width = choice
+            return 2 * (oversampling * self.L) ** 2 + _CELLS_PER_TAP_ROW * width * self.size
+
+        return min(choices, key=cost)
 
     @property
     def width(self) -> int:
@@ -91,6 +106,7 @@ class Scattered(RingGrid):
 
     @property
     def beta(self) -> float:
+        """The Kaiser–Bessel kernel's shape parameter."""
         oversampling, width = self._kernel
         return math.pi * math.sqrt((width * (1 - 0.5 / oversampling)) ** 2 - 0.8)
 
@@ -108,7 +124,10 @@ class Scattered(RingGrid):
 
     @property
     def stride(self) -> int:
-        """From one ring to the next: an odd number of cache lines, so that a point's rows share no set."""
+        """The distance from one ring to the next, in cells.
+
+        It is an odd number of cache lines, so that a point's rows do not compete for one set of the cache.
+        """
         return 8 * (-(-(self.circle.points + TAPS) // 8) | 1)
 
     @property

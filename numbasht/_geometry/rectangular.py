@@ -1,4 +1,4 @@
-"""Grids of shape (ntheta, nphi) whose colatitudes follow a rule, on which analysis is exact."""
+"""The grids of shape (ntheta, nphi) whose colatitudes follow a known rule, so that analysis is exact."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from numbasht._geometry.rings import (
 
 @dataclass(frozen=True)
 class Rectangular(RingGrid):
-    """Its `rings` run from north to south, whichever way a map holds them."""
+    """A grid whose rings are all alike. `rings` runs from north to south, whichever way a map holds them."""
 
     first_phi: float = 0.0
     south_first: bool = False
@@ -32,8 +32,8 @@ class Rectangular(RingGrid):
 
     @property
     def description(self) -> dict[str, Any]:
-        own = {"phi0": self.first_phi, "south_first": self.south_first, "westward": self.westward}
-        return {"kind": self.sampling, "shape": list(self.shape), **own}
+        orientation = {"phi0": self.first_phi, "south_first": self.south_first, "westward": self.westward}
+        return {"kind": self.sampling, "shape": list(self.shape), **orientation}
 
     @cached_property
     def lengths(self) -> Integers:
@@ -53,6 +53,7 @@ class Rectangular(RingGrid):
 
     @property
     def band_limit_in_theta(self) -> int:
+        """The largest L for which the rule is exact, if the rings are long enough."""
         return self.shape[0]
 
     def largest_band_limit(self, mmax: int, spin: int = 0, refined: bool = False) -> int:
@@ -75,7 +76,7 @@ class GaussLegendre(Rectangular):
 
 
 class Equiangular(Rectangular):
-    """Equal steps that go on round the meridian, analysed as ducc0's `analysis_2d` does."""
+    """Rings in equal steps that go on round the meridian. Analysis gives what ducc0's `analysis_2d` does."""
 
     @property
     def circle(self) -> Circle:
@@ -98,6 +99,7 @@ class Equiangular(Rectangular):
     def quadrature(self, L: int) -> Quadrature:
         from scipy.fft import next_fast_len
 
+        # With both poles and enough rings, Clenshaw and Curtis's weights are exact as they stand.
         if self.circle.on_pole.sum() == 2 and len(self.rings) >= 2 * L:
             return Quadrature(self.rings, self.weights)
         fine = Circle(4 * next_fast_len(L), False)
@@ -109,6 +111,8 @@ class Equiangular(Rectangular):
 
 
 class DriscollHealy(Equiangular):
+    """The rings of sampling "dh", which are enough for a weighted sum with no resampling."""
+
     @property
     def band_limit_in_theta(self) -> int:
         return self.shape[0] // 2
@@ -118,21 +122,25 @@ class DriscollHealy(Equiangular):
 
 
 class McEwenWiaux(Equiangular):
-    """MW and MWSS rings, analysed as s2fft does: by way of the MWSS rings, on twice as many."""
+    """MW and MWSS rings. As in s2fft, analysis resamples to the MWSS rings, and then to twice as many."""
 
     def quadrature(self, L: int) -> Quadrature:
-        own_L = self.band_limit_in_theta
-        symmetric, fine = Circle(2 * own_L, False), Circle(4 * own_L, False)
+        grid_L = self.band_limit_in_theta
+        symmetric = Circle(2 * grid_L, False)
+        fine = Circle(4 * grid_L, False)
         response = np.zeros((2, fine.ring_count))
         for ring in np.flatnonzero(self.circle.on_pole):
             spike = np.arange(len(self.rings)) == ring
             on_symmetric = interpolate(spike.astype(float), self.circle, symmetric, odd=True)
             response[int(self.rings.cos[ring] < 0)] = interpolate(on_symmetric, symmetric, fine, odd=True)
-        return self._resampled(fine, 2 * own_L - 1, response)
+        return self._resampled(fine, 2 * grid_L - 1, response)
 
 
 class Interior(Rectangular):
-    """Equal steps from pole to pole, less one pole or both. Fejér's second rule gives the poles no weight."""
+    """Rings in equal steps from pole to pole, less one pole or both.
+
+    They take Fejér's second rule, which gives the poles no weight.
+    """
 
     @property
     def _steps(self) -> int:
@@ -140,16 +148,19 @@ class Interior(Rectangular):
 
     @property
     def _kept(self) -> slice:
-        return slice(first := int(self.sampling != "f2_north"), first + self.shape[0])
+        """The grid's rings, among all of those from pole to pole."""
+        first = 0 if self.sampling == "f2_north" else 1
+        return slice(first, first + self.shape[0])
 
     @cached_property
     def rings(self) -> Colatitudes:
-        every = Circle(2 * self._steps, False).colatitudes()
-        return Colatitudes(every.cos[self._kept], every.sin[self._kept])
+        pole_to_pole = Circle(2 * self._steps, False).colatitudes()
+        return Colatitudes(pole_to_pole.cos[self._kept], pole_to_pole.sin[self._kept])
 
     @cached_property
     def weights(self) -> Floats:
-        steps, spectrum = self._steps, np.zeros(2 * self._steps)
+        steps = self._steps
+        spectrum = np.zeros(2 * steps)
         spectrum[1:steps:2] = 1 / np.arange(1, steps, 2)
         square_wave = abs(np.fft.rfft(spectrum).imag[self._kept])
         return self.phi_step * 4 / steps * self.rings.sin * square_wave
@@ -159,8 +170,8 @@ class Interior(Rectangular):
         return self._steps // 2
 
 
-# The rules that a file's latitudes may follow. "north_pole" ends half a step short of the south pole, and
-# "f2_north" a whole step.
+# A file's latitudes may follow these rules. "north_pole" ends half a step short of the south pole, and
+# "f2_north" a whole step short.
 RULES: dict[str, type[Rectangular]] = {
     "gl": GaussLegendre,
     **dict.fromkeys(("cc", "f1", "north_pole", "south_pole"), Equiangular),

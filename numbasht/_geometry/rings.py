@@ -1,4 +1,4 @@
-"""Sets of colatitudes, and the quadratures that sum over them."""
+"""Describes sets of colatitudes, and the quadratures that sum over them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ Integers = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Colatitudes:
-    """Rings in any order. Only those that agree in every column of `traits` can share their work."""
+    """The colatitudes of rings in any order.
+
+    `traits` are further columns, such as the rings' lengths. A ring and its mirror image in the equator share
+    their work only if they agree in all of those.
+    """
 
     cos: Floats
     sin: Floats
@@ -26,19 +30,21 @@ class Colatitudes:
 
     @cached_property
     def partners(self) -> Integers:
-        """Each ring's exact mirror image in the equator, or -1."""
-        partners, waiting = np.full(len(self), -1), defaultdict[tuple[float, ...], list[int]](list)
+        """The index of each ring's exact mirror image in the equator, or -1 if it has none."""
+        partners = np.full(len(self), -1)
+        unpaired = defaultdict[tuple[float, ...], list[int]](list)
         columns = (column.tolist() for column in (self.cos, self.sin, *self.traits))
-        for ring, (cos, *rest) in enumerate(zip(*columns, strict=True)):
-            if cos and (images := waiting.get((-cos, *rest))):
+        for ring, (cos, *others) in enumerate(zip(*columns, strict=True)):
+            if cos and (images := unpaired.get((-cos, *others))):
                 partners[ring] = image = images.pop()
                 partners[image] = ring
             else:
-                waiting[cos, *rest].append(ring)
+                unpaired[cos, *others].append(ring)
         return partners
 
     @property
     def mirrored(self) -> bool:
+        """Whether every ring off the equator has a mirror image."""
         return bool(np.all((self.partners >= 0) | (self.cos == 0)))
 
 
@@ -51,6 +57,7 @@ class Circle:
 
     @property
     def ring_count(self) -> int:
+        """The number of samples from the north pole to the south."""
         return (self.points - self.shifted) // 2 + 1
 
     @property
@@ -70,7 +77,7 @@ class Circle:
         )
 
     def sine_weights(self, degree: int) -> Floats:
-        """Weights for ∫ g sin θ dθ, from the Fourier series of |sin θ| cut off at `degree`."""
+        """Return weights for ∫ g sin θ dθ, from the Fourier series of |sin θ| cut off at `degree`."""
         k = np.arange(0, degree + 1, 2)
         terms = np.where((k == 0) | (2 * k == self.points), 2.0, 4.0) / (1.0 - k * k)
         spectrum = np.zeros(2 * self.points)
@@ -110,12 +117,15 @@ class Quadrature:
 
 
 def interpolate(values: Floats, source: Circle, target: Circle, odd: int) -> Floats:
-    """Continue ring values (the last axis) round the circle, poles as given, and evaluate on other rings."""
+    """Interpolate values on the rings of `source`, along the last axis, to the rings of `target`.
+
+    The values are continued past the poles as an even or an `odd` function. Those on a pole stay as given.
+    """
     half_step_samples = np.zeros((*values.shape[:-1], 2 * source.points))
     half_step_samples[..., -source.half_steps] = -values if odd else values
     half_step_samples[..., source.half_steps] = values
     fewer = min(source.points, target.points)
     spectrum = np.fft.rfft(half_step_samples)[..., : fewer // 2 + 1] / source.points
     if fewer % 2 == 0:
-        spectrum[..., -1] /= 2  # the Nyquist term is shared with its negative frequency
+        spectrum[..., -1] /= 2  # The Nyquist term is shared with its negative frequency.
     return np.fft.irfft(spectrum, 2 * target.points, norm="forward")[..., target.half_steps]

@@ -1,4 +1,4 @@
-"""Grids from a sampling's name or from plain data, and back. Only this module knows what a name means."""
+"""Makes grids from a sampling's name or from plain data, and the reverse."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numbasht._geometry.points import Scattered
 from numbasht._geometry.rectangular import RULES, DriscollHealy, McEwenWiaux, Rectangular
 
 SAMPLINGS = ("mw", "mwss", "dh", "gl", "healpix", "cc", "f1")
-_SHAPED = ("gl", "cc", "f1")  # on the others, L or nside fixes the shape
+_SHAPED = ("gl", "cc", "f1")  # These take a `shape`. On the others, L or nside fixes it.
 _RECTANGULAR = RULES | {"dh": DriscollHealy, "mw": McEwenWiaux, "mwss": McEwenWiaux}
 
 
@@ -35,6 +35,7 @@ def make_grid(
     shape: tuple[int, int] | None = None,
     ring_weights: bool = False,
 ) -> RingGrid:
+    """Return the grid that a sampling's name stands for."""
     name = choice("sampling", sampling, SAMPLINGS)
     if shape is not None:
         if name not in _SHAPED:
@@ -51,7 +52,7 @@ def make_grid(
 
 
 def arguments_of(grid: RingGrid, L: int) -> dict[str, Any]:
-    """Those of `make_problem` that give this grid: its sampling's name, if that says it all."""
+    """Return the arguments of `make_problem` that give this grid, by its sampling's name if that will do."""
     name = grid.sampling
     if isinstance(grid, Healpix):
         return {"sampling": name, "nside": grid.nside, "ring_weights": grid.weighted}
@@ -68,7 +69,8 @@ def points(shape: Any, L: int, epsilon: Any, held: Any = None, split: Any = Fals
         raise ValueError(f"theta must hold at most {MAX_POINTS} points; got shape {shape}")
     if isinstance(epsilon, bool) or not isinstance(epsilon, numbers.Real):
         raise TypeError(f"epsilon must be a number; got {epsilon!r}")
-    if not 0.999999e-13 <= (epsilon := float(epsilon)) <= 1.000001e-3:  # float32 may have rounded it
+    epsilon = float(epsilon)
+    if not 0.999999e-13 <= epsilon <= 1.000001e-3:  # It may have been rounded to float32.
         raise ValueError(f"epsilon must be from 1e-13 to 1e-3; got {epsilon}")
     epsilon = min(max(epsilon, 1e-13), 1e-3)
     return Scattered("points", shape, L, epsilon, held and str(held), flag("split", split))
@@ -77,15 +79,17 @@ def points(shape: Any, L: int, epsilon: Any, held: Any = None, split: Any = Fals
 def rectangular(
     kind: Any, shape: Any, phi0: Any = 0.0, south_first: Any = False, westward: Any = False
 ) -> Rectangular:
-    kind, shape = choice("kind", kind, tuple(_RECTANGULAR)), grid_shape(shape)
+    kind = choice("kind", kind, tuple(_RECTANGULAR))
+    shape = grid_shape(shape)
     if shape[0] < 2 and kind not in ("gl", "f1", "f2", "mw", "south_pole"):
         raise ValueError(f"shape must have at least 2 rings for {kind}; got {shape}")
-    orientation = angle("phi0", phi0) + 0.0, flag("south_first", south_first)
-    return _RECTANGULAR[kind](kind, shape, *orientation, westward=flag("westward", westward))
+    phi0 = angle("phi0", phi0) + 0.0  # Adding zero removes -0.0, so equal grids have equal descriptions.
+    south_first = flag("south_first", south_first)
+    return _RECTANGULAR[kind](kind, shape, phi0, south_first, westward=flag("westward", westward))
 
 
 def described(L: int, kind: Any, **fields: Any) -> RingGrid:
-    """From a grid's `description`."""
+    """Return the grid whose `description` has this `kind` and these fields."""
     if kind == "rings":
         return Tabulated.of(**fields)
     if kind == "points":

@@ -166,6 +166,6 @@ def call_with(operator: str, method: Any, names: tuple[str, ...], *values: Any) 
     return _new_call(operator, placement, names, *values)
 
 
-def cached_call(operator: str, method: Any, warns: bool = True, **arguments: Any) -> Call:
+def cached_call(operator: str, method: Any, **arguments: Any) -> Call:
     """Return the call for a public function's arguments, which are checked only when they are new."""
     return call_with(operator, method, tuple(arguments), *arguments.values())
