@@ -51,8 +51,8 @@ def _lower_median(steps: Floats) -> float:
     return float(np.quantile(steps, 0.5, method="lower"))
 
 
-def _cell_reaches(theta: Floats) -> tuple[Floats, Floats, bool]:
-    """Return how far each row's cell reaches to the north and to the south, and whether the rows have a gap.
+def _cell_edges(theta: Floats) -> tuple[Floats, Floats, bool]:
+    """Return θ at the top and at the bottom of each row's cells, and whether the rows have a gap.
 
     Cells meet half way between rows. Beside a gap, and at either end, a cell is as tall as those near it.
     """
@@ -69,26 +69,28 @@ def _cell_reaches(theta: Floats) -> tuple[Floats, Floats, bool]:
     ordinary = np.pad(np.where(is_wide, 0, steps), 1)
     is_gap = is_wide & (steps > _GAP_RATIO * np.maximum(ordinary[:-2], ordinary[2:]))
 
-    southward = np.where(is_gap, before, steps) / 2
-    northward = np.where(is_gap, after, steps) / 2
-    return np.r_[southward[0], northward], np.r_[southward, northward[-1]], bool(is_gap.any())
+    middles = (theta[1:] + theta[:-1]) / 2
+    bottoms = np.where(is_gap, theta[:-1] + before / 2, middles)
+    tops = np.where(is_gap, theta[1:] - after / 2, middles)
+    first_top = 2 * theta[0] - bottoms[0]
+    last_bottom = 2 * theta[-1] - tops[-1]
+    return np.r_[first_top, tops], np.r_[bottoms, last_bottom], bool(is_gap.any())
 
 
 def covers_globe(theta: Floats) -> bool:
     """Return whether the rows leave no gap, between them or across a pole."""
-    northward, southward, has_gap = _cell_reaches(theta)
+    tops, bottoms, has_gap = _cell_edges(theta)
     usual_step = _lower_median(np.diff(theta))
     across_poles = 2 * np.array([theta[0], np.pi - theta[-1]])
-    beside_poles = np.maximum([2 * northward[0], 2 * southward[-1]], usual_step)
+    beside_poles = np.maximum((bottoms - tops)[[0, -1]], usual_step)
     return not has_gap and bool((across_poles <= _GAP_RATIO * beside_poles).all())
 
 
 def cell_areas(theta: Floats) -> Floats:
     """Return the area of each row's cells, over 2π."""
-    northward, southward, _ = _cell_reaches(theta)
-    top = (theta - northward).clip(min=0)
-    bottom = (theta + southward).clip(max=np.pi)
-    return 2 * np.sin((top + bottom) / 2) * np.sin((bottom - top) / 2)
+    tops, bottoms, _ = _cell_edges(theta)
+    tops, bottoms = tops.clip(min=0), bottoms.clip(max=np.pi)
+    return 2 * np.sin((tops + bottoms) / 2) * np.sin((bottoms - tops) / 2)
 
 
 def _exact_band_limit(cos: Floats, weights: Floats) -> int:

@@ -76,6 +76,17 @@ def test_other_ways_to_hold_the_same_points(method, rng):
     assert error(plan.inverse_adjoint(f * GRID.weights), alm) < 1e-13
 
 
+@pytest.mark.gpu
+def test_labels_on_device_arrays(rng):
+    cupy = pytest.importorskip("cupy")
+    plan, (values, depth) = packed(3, GRID, method="cuda"), rng.uniform(size=(2, 12, 14))
+    f, weights = labelled(cupy.asarray(values))[::-1].T, labelled(cupy.asarray(depth))
+    for held in f, f.stack(point=("lon", "lat")):
+        assert error(plan.forward(held).get(), plan.forward(values)) < 1e-14
+    for held in weights, weights[::-1].T.data:
+        assert error(plan.solve(f, weights=held).flm.get(), plan.solve(values, weights=depth).flm) < 1e-9
+
+
 def test_a_wind_keeps_its_labels_in_a_list_or_along_an_axis(rng):
     plan, eb = packed(L, "gl", 1, shape=(12, 14)), random_alm(rng, L, 1)
     south, east = map(labelled, true_map(eb, L, 1, LAT, 14))
