@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import numbasht
+from numbasht._geometry.problem import make_problem
+from numbasht._operators.spherical import refinement_step
 from tests.helpers import dense
 from tests.helpers.references import mirrored, noise
 
@@ -124,8 +126,9 @@ def by_matrices(name, options, iterations, values):
         synthesis = synthesis[:, pytest.importorskip("healpy").nest2ring(nside, np.arange(shape[0]))]
     if sampling == "healpix":
         analysis = first = synthesis.conj().T * 4 * np.pi / shape[0]
+        step = refinement_step(make_problem(L, spin, nside, sampling))
         for _ in range(iterations):
-            analysis = analysis + first - analysis @ synthesis @ first
+            analysis = analysis + step * (first - analysis @ synthesis @ first)
     else:  # Many matrices invert synthesis here, so take the plainest call's and check that it is one.
         pixels = np.eye(np.prod(shape)).reshape(-1, *shape)
         analysis = numbasht.forward(pixels, L, spin, None, sampling, "cpu").reshape(len(pixels), -1) * kept.T

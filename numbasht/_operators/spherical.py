@@ -14,15 +14,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from numbasht._checks import flag, integer
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Backend, Launch
+from numbasht._devices.cpu.backend import CpuBackend, default_config
 from numbasht._geometry.layouts import Square
 from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem, Space, make_problem
-from numbasht._operators.base import FORWARD, Direction, Ends, Operator, Repeated
+from numbasht._geometry.rings import Floats
+from numbasht._memo import memoised
+from numbasht._operators import damping
+from numbasht._operators.base import FORWARD, INVERSE, Direction, Ends, Operator, Repeated
 from numbasht._operators.routes import Route, SphereTables
-from numbasht.kernels import ring_fft
+from numbasht.kernels import refinement, ring_fft
 from numbasht.kernels.arrays import Numbers, numbers
 
 
@@ -228,7 +234,7 @@ class Harmonic(Operator):
         return launches
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        """a += first - forward(inverse(a)).
+        """a += step * (first - forward(inverse(a))).
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
@@ -244,9 +250,14 @@ class Harmonic(Operator):
         slabs = self._routes(tables)[0].legendre.slabs(maps)
         round_trip.append(coefficients.sweep(amplitudes, total, maps, slabs, adjoint=True))
 
+        step = refinement_step(self.problem)
+        size = tables.groups.table.channel_size
+
         def improve(current: Memory) -> list[Launch]:
             sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
-            return [sweep, *round_trip, coefficients.refine(estimate, current, first, amplitudes, maps)]
+            args = refinement.Correction(estimate, current, first, amplitudes, step, size)
+            box = size, 1, maps * self.problem.signs
+            return [sweep, *round_trip, tables.backend.each(refinement.correct, args, box)]
 
         return [*improve(first), Repeated(tables.backend.fused(improve(estimate)), self.iterations - 1)]
 
@@ -307,3 +318,36 @@ class Harmonic(Operator):
             stages.append([coefficients.sweep(inner, amplitudes, maps, slabs, adjoint)])
         stages += [self._through_rings(tables, buffers, pixels, maps), to_caller]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]
+
+
+def refinement_step(problem: Problem) -> float:
+    """Return the step length of `iter`. It is the same for every layout, precision and device."""
+    if problem.grid.nside:
+        return damping.healpix_step(problem)
+    packed = replace(problem, packed=True, single=False, spin_count=1)
+    spins = {abs(spin) for spin in problem.spins}
+    return min(_measured_step(replace(packed, spin=spin, real=spin == 0)) for spin in spins)
+
+
+@memoised(256)
+def _measured_step(problem: Problem) -> float:
+    """Run round trips of a packed problem on the CPU, with tables of their own, to find its step."""
+    backend = CpuBackend(default_config())
+    tables = SphereTables(problem, backend)
+    flm = np.zeros(problem.coefficients.shape, complex)
+    flm_numbers = numbers(Memory(flm.ctypes.data, flm.nbytes, flm))
+    pixels = numbers(backend.allocate(8 * problem.maps.parts))
+    launches = [
+        *Harmonic(problem, INVERSE).launches(tables, Ends(flm_numbers, pixels, 1)),
+        *Harmonic(problem, FORWARD, knows_unseen=False).launches(tables, Ends(pixels, flm_numbers, 1)),
+    ]
+    # An order m > 0 also stands for -m, so the matrix is symmetric only with this scaling.
+    scales = np.where(np.arange(flm.shape[-1]) < problem.L, 1.0, np.sqrt(2))
+
+    def multiply(vector: Floats) -> Floats:
+        flm[...] = vector.view(complex).reshape(flm.shape) / scales
+        for launch in launches:
+            launch(backend.host_stream)
+        return (flm * scales).ravel().view(float)
+
+    return damping.measured_step(multiply, problem.coefficients.parts)

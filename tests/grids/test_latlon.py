@@ -10,6 +10,7 @@ import xarray
 
 import numbasht
 from numbasht import grids
+from numbasht._operators.spherical import refinement_step
 from tests.helpers.references import error, noise, random_alm, random_flm
 
 STEP = 7.2  # which float32 cannot hold
@@ -61,10 +62,8 @@ def test_complex_maps_from_any_longitude(any_method, rng, lat, spin):
     if len(lat) == 3:  # a band, whose rings alias
         short = numbasht.Plan(4, spin, sampling=grids.latlon(lat, [10, -110, 130]), method=any_method)
         first = short.forward(f[:, :3])
-        assert (
-            error(short.forward(f[:, :3], iter=1), first + short.forward(f[:, :3] - short.inverse(first)))
-            < 1e-13
-        )
+        correction = refinement_step(short._problem) * short.forward(f[:, :3] - short.inverse(first))
+        assert error(short.forward(f[:, :3], iter=1), first + correction) < 1e-13
     for there, back in (plan.inverse, plan.inverse_adjoint), (plan.forward_adjoint, plan.forward):
         np.testing.assert_allclose(np.vdot(f, there(flm)), np.vdot(back(f), flm), rtol=1e-12)
 

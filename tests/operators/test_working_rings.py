@@ -7,6 +7,7 @@ import numbasht
 from numbasht import grids
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import refinement_step
 from numbasht._planner import configure
 from numbasht._runtime import selection
 from numbasht.kernels.ring_change.working_rings import cheapest
@@ -76,7 +77,7 @@ def refined(plan, f, count):
     """Through the pixels."""
     flm = plan.forward(f)
     for _ in range(count):
-        flm = flm + plan.forward(f - plan.inverse(flm))
+        flm = flm + refinement_step(plan._problem) * plan.forward(f - plan.inverse(flm))
     return flm
 
 
