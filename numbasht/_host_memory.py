@@ -1,39 +1,56 @@
-"""How much more host memory this process may take."""
+"""Ask the system how much memory this process may take, and what its control groups allow."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _ROOT = Path("/")
-# For control groups of version 2 and 1: the folder, the file with the limit, and the entry for memory in use.
-_CONTROLLERS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
 
-def _room_in_control_groups() -> Iterator[int]:
-    """A container or a Slurm job is limited by its own group, and by each one above it."""
-    for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
-        _, controller, own = line.split(":", 2)
-        if controller in _CONTROLLERS:
-            mount, limit, used = _CONTROLLERS[controller]
-            group = Path(own.lstrip("/"))
-            for folder in (_ROOT / "sys/fs/cgroup" / mount / each for each in (group, *group.parents)):
-                with suppress(OSError, ValueError, KeyError):
-                    figures = dict(
-                        entry.split() for entry in (folder / "memory.stat").read_text().splitlines()
-                    )
-                    yield int((folder / limit).read_text()) - int(figures[used])
+def _control_groups(controller: str) -> list[Path]:
+    """Return the folders of this process's control groups for "cpu" or "memory", in cgroup v1 and v2.
+
+    A container or a Slurm job is limited by its own group, and by each one above it.
+    """
+    folders = []
+    with suppress(OSError, ValueError):
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # Version 2 names no controller.
+                mount = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+                group = Path(path.lstrip("/"))
+                folders += [mount / level for level in (group, *group.parents)]
+    return folders
+
+
+@cache
+def cpu_quota() -> int | None:
+    """Return the CPUs' worth of time that the control groups allow, rounded up, or None for no limit."""
+    quotas = []
+    for folder in _control_groups("cpu"):
+        for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with suppress(OSError, ValueError):  # With no limit, version 2 says "max" and version 1 says -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return min(quotas, default=None)
 
 
 def free_host_bytes() -> int:
-    """What can be allocated without swapping, as far as the system says."""
-    found = []
+    """Return how much can be allocated without swapping, as far as the system says."""
+    bounds = []
     with suppress(OSError, ValueError, IndexError):
-        found.append(1024 * int((_ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
-    with suppress(OSError, ValueError):
-        found.extend(_room_in_control_groups())
+        bounds.append(1024 * int((_ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+    for folder in _control_groups("memory"):
+        for limit_file, in_use in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):
+            with suppress(OSError, ValueError, KeyError):
+                limit = int((folder / limit_file).read_text())
+                figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                bounds.append(limit - int(figures[in_use]))
     with suppress(OSError, ValueError, AttributeError):
-        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return max(0, min(found, default=2**62))
+        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return max(0, min(bounds, default=2**62))

@@ -63,7 +63,7 @@ class Notebook:
             raise NotImplementedError("minutes on a small machine")
         self.call = timed_call(name, nside, place)
         self.call()
-        self.call()  # a result's block is pinned on its second use
+        self.call()
 
     def time_call(self, name: str, nside: int, place: str) -> None:
         self.call()

@@ -1,9 +1,12 @@
-"""Finds an array's library, device and stream, and allocates its like. No library is imported here."""
+"""Find an array's library, address, device and stream, and allocate a result of the same kind.
+
+No array library is imported here: an array can only come from one that is loaded already.
+"""
 
 from __future__ import annotations
 
 import sys
-from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +14,23 @@ import numpy as np
 from numbasht._checks import integer
 from numbasht._memo import memoised
 
-BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this stands for it
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # the driver's names for the two default streams
+BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has no such type, so this stands for it.
+# These are the driver's handles for the two default streams. Any other stream's is an address.
+_LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
 _LOWEST_POINTER = 4096
 _TENSOR_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?BHILQbhilqefdFD"} | {"bfloat16": BFLOAT16}
 
 
-Kind = tuple[tuple[int, ...], np.dtype[Any], int | None]  # a shape, a dtype, and a GPU or None
+# An array's kind is its shape, its dtype, and its GPU or None.
+Kind = tuple[tuple[int, ...], np.dtype[Any], int | None]
 
 
 class View(NamedTuple):
-    """Where an array lies. `strides` is None if it is in C order."""
+    """A view says where an array lies. `strides` is in bytes, or is None for C order.
+
+    PyTorch negates and conjugates lazily, so a tensor's memory may hold other values than the tensor.
+    """
 
     address: int
     shape: tuple[int, ...]
@@ -33,9 +42,13 @@ class View(NamedTuple):
 
 
 class Library:
-    """Any array with the CUDA array interface. Its results are Numba's device arrays."""
+    """A library knows how to read one kind of device array, and how to make more.
+
+    This base class serves any array with the CUDA array interface. Its results are Numba's device arrays.
+    """
 
     def ordinal(self, array: Any) -> int:
+        """Return the number of the GPU that holds the array."""
         from numbasht._devices.cuda import driver
 
         address = array.__cuda_array_interface__["data"][0]
@@ -45,17 +58,18 @@ class Library:
         interface = array.__cuda_array_interface__
         if interface.get("mask") is not None:
             raise TypeError("device arrays with a mask are not supported; fill the masked entries with 0")
-        (address, read_only), shape = interface["data"], tuple(interface["shape"])
-        dtype, strides = np.dtype(interface["typestr"]), interface.get("strides")
-        if _is_numba(array):  # its interface calls a broadcast array contiguous
-            strides = array.strides
+        address, read_only = interface["data"]
+        shape = tuple(interface["shape"])
+        dtype = np.dtype(interface["typestr"])
+        # Numba's interface calls a broadcast array contiguous.
+        strides = array.strides if _is_numba(array) else interface.get("strides")
         return View(address or 0, shape, dtype, _unless_contiguous(shape, strides, dtype), not read_only)
 
     def address(self, array: Any) -> int:
         return self.view(array).address
 
     def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
-        """The address and kind, if it is quick to see that the values lie there, aligned and in C order."""
+        """Return the address and kind if it is quick to see that the array is aligned and in C order."""
         return None
 
     def stream(self, array: Any) -> int:
@@ -64,55 +78,68 @@ class Library:
     def empty(
         self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
     ) -> Any:
-        """An array for `stream` to write. `owner` is the object that keeps the stream alive, if any."""
+        """Return a new array on `like`'s device, for `stream` to write. `owner` keeps that stream alive."""
         from numba import cuda
 
         with cuda.gpus[self.ordinal(like)]:
             if _is_numba(like) and stream == self.stream(like):
-                own = like.stream
-            elif own := stream and cuda.external_stream(stream):
-                own.owner = owner  # the result's later copies go on this stream
+                numba_stream = like.stream
+            elif numba_stream := stream and cuda.external_stream(stream):
+                numba_stream.owner = owner  # The result's later copies go on this stream.
             try:
-                return cuda.device_array(shape, dtype, stream=own)
+                return cuda.device_array(shape, dtype, stream=numba_stream)
             except Exception as error:
                 if "OUT_OF_MEMORY" not in str(error):
                     raise
-                nbytes, free = np.prod(shape) * dtype.itemsize, cuda.current_context().get_memory_info().free
+                nbytes = np.prod(shape) * dtype.itemsize
+                free = cuda.current_context().get_memory_info().free
                 raise MemoryError(f"the result needs {nbytes} bytes of GPU memory; {free} are free") from None
 
 
-class Own:
-    """GPU memory that numbasht knows all about."""
+class _Internal(Library):
+    """numbasht's internal arrays describe themselves, so their library only passes the questions on."""
 
-    library: Library
-    shape: tuple[int, ...]
-
-    def note_written(self) -> None:
-        pass
-
-
-class _Lender(Library):
-    def ordinal(self, array: Borrowed) -> int:
+    def ordinal(self, array: Own) -> int:
         return array.ordinal
 
-    def view(self, array: Borrowed) -> View:
-        return array.view
+    def view(self, array: Own) -> View:
+        return array.locate()
 
-    def stream(self, array: Borrowed) -> int:
-        return 0
+    def stream(self, array: Own) -> int:
+        return array.stream
+
+    def empty(
+        self, like: Own, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int = 0, owner: object = None
+    ) -> Own:
+        return like.new_empty(shape, dtype)
 
 
-class Borrowed(Own):
-    """A framework lends it for one call."""
+class Own:
+    """This is GPU memory that numbasht passes to itself as an array, and that no user ever sees."""
 
-    library = _Lender()
+    library = _Internal()
+    stream = 0
 
     def __init__(self, view: View, ordinal: int) -> None:
-        self.view, self.ordinal, self.shape = view, ordinal, view.shape
+        self._view = view
+        self.shape = view.shape
+        self.ordinal = ordinal
+
+    def locate(self) -> View:
+        return self._view
+
+    def new_empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Own:
+        raise NotImplementedError("a call on borrowed memory must be given `out`")
+
+    def note_written(self) -> None:
+        """Take note that a call has just queued its writes to this array."""
+
+
+Borrowed = Own
 
 
 class _NumPy(Library):
-    """Only for `library_of_type`."""
+    """Only `library_of_type` gives this one. Elsewhere, a host array has no library."""
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -137,15 +164,15 @@ class _CuPy(Library):
         return int(array.data.device_id)
 
     def view(self, array: Any) -> View:
-        return View(
-            array.data.ptr, array.shape, array.dtype, None if array.flags.c_contiguous else array.strides
-        )
+        strides = None if array.flags.c_contiguous else array.strides
+        return View(array.data.ptr, array.shape, array.dtype, strides)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def plain(self, array: Any, writable: bool = False) -> tuple[int, Kind] | None:
-        data, dtype = array.data, array.dtype
+        data = array.data
+        dtype = array.dtype
         if (address := data.ptr) and array._c_contiguous and not address % (dtype.itemsize or 1):
             return address, (array.shape, dtype, data.device_id)
         return None
@@ -163,24 +190,18 @@ class _CuPy(Library):
         ):
             return cupy.empty(shape, dtype)
         # Its pool keeps memory by stream, so the result must be allocated on the one that writes it.
-        with like.device, self._borrowed(cupy.cuda, stream, like.data.device_id):
+        with like.device, self._wrapped_stream(cupy.cuda, stream, like.data.device_id):
             return cupy.empty(shape, dtype)
 
     @staticmethod
-    def _borrowed(cuda: Any, stream: int, ordinal: int) -> Any:
+    def _wrapped_stream(cuda: Any, stream: int, ordinal: int) -> Any:
         if not hasattr(cuda, "ExternalStream"):
-            return cuda.Stream.from_external(_ForeignStream(stream))
+            return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
         # In CuPy 14 this class's constructor warns, and what `from_external` gives can destroy the stream.
-        borrowed = object.__new__(cuda.ExternalStream)
-        borrowed.ptr, borrowed.device_id = stream, ordinal
-        return borrowed
-
-
-class _ForeignStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+        wrapped = object.__new__(cuda.ExternalStream)
+        wrapped.ptr = stream
+        wrapped.device_id = ordinal
+        return wrapped
 
 
 class _Torch(Library):
@@ -188,7 +209,8 @@ class _Torch(Library):
         return int(array.get_device())
 
     def view(self, array: Any) -> View:
-        dtype, shape = torch_dtype(array), tuple(array.shape)
+        dtype = torch_dtype(array)
+        shape = tuple(array.shape)
         check_memory(array)
         strides = None if array.is_contiguous() else tuple(dtype.itemsize * step for step in array.stride())
         writable = not array.requires_grad
@@ -211,37 +233,40 @@ class _Torch(Library):
         return None
 
     def stream(self, array: Any) -> int:
-        # What `torch.cuda.current_stream` wraps, at a tenth of the cost.
+        # `torch.cuda.current_stream` wraps this function, and takes ten times as long.
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()))
 
     def empty(
         self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int, owner: object = None
     ) -> Any:
         torch = sys.modules["torch"]
-        streams, device = torch.cuda, like.device
+        cuda = torch.cuda
+        device = like.device
         try:
             if stream == self.stream(like):
                 return torch.empty(shape, dtype=as_torch(dtype), device=device)
-            foreign = streams.ExternalStream(stream, device) if stream else streams.default_stream(device)
-            with streams.stream(foreign):
+            foreign = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+            with cuda.stream(foreign):
                 return torch.empty(shape, dtype=as_torch(dtype), device=device)
-        except streams.OutOfMemoryError as error:
+        except cuda.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
 
 
-_OTHER, _CUPY, _TORCH = Library(), _CuPy(), _Torch()
+_OTHER = Library()
+_CUPY = _CuPy()
+_TORCH = _Torch()
 
 
 def _is_numba(array: object) -> bool:
     return hasattr(array, "__cuda_ndarray__")
 
 
-@cache
+@memoised(64)
 def as_torch(dtype: np.dtype[Any]) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)  # NumPy takes microseconds to spell a name
+    return getattr(sys.modules["torch"], dtype.name)  # NumPy takes microseconds to spell a name.
 
 
-@cache
+@memoised(64)
 def _from_torch(dtype: Any) -> np.dtype[Any]:
     if (found := _TENSOR_DTYPES.get(str(dtype).removeprefix("torch."))) is None:
         raise TypeError(f"tensors must hold booleans, integers or floats of 16 to 64 bits; got {dtype}")
@@ -258,6 +283,7 @@ def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any
 
 
 def is_instance(array: object, package: str, name: str) -> bool:
+    """Return whether `array` is of the class `package.name`, without importing that package."""
     return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get(package), name, ()))
 
 
@@ -278,7 +304,7 @@ def torch_dtype(tensor: Any) -> np.dtype[Any]:
 
 
 def has_memory(tensor: Any) -> bool:
-    """Whether a dense tensor's entries lie at its address. A wrapper's or a lazy zero's lie nowhere."""
+    """Return whether a dense tensor's entries lie at its address. A wrapper or a lazy zero has none."""
     try:
         storage = tensor.untyped_storage()
         held = storage.data_ptr() and storage.nbytes()
@@ -300,13 +326,13 @@ def check_memory(tensor: Any) -> None:
 
 
 def shape_of(array: Any) -> tuple[int, ...]:
-    """A device array may have nothing but its interface."""
+    """Return the shape, even of a device array that has nothing but the CUDA array interface."""
     library = None if hasattr(array, "shape") else device_library(array)
     return tuple((library.view(array) if library else array).shape)
 
 
 def device_library(array: Any) -> Library | None:
-    """None for an array in host memory."""
+    """Return the library of a device array, or None for an array in host memory."""
     if isinstance(array, np.ndarray):
         return None
     if is_cupy(array):
@@ -324,7 +350,7 @@ def device_library(array: Any) -> Library | None:
 
 @memoised(64)
 def library_of_type(kind: type) -> Library | None:
-    """For the types whose `plain` can say yes. A subclass may mean something else by its memory."""
+    """Return the library for exactly this type, if its `plain` may be trusted. A subclass's may not."""
     if kind is np.ndarray:
         return _NumPy()
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
@@ -334,7 +360,7 @@ def library_of_type(kind: type) -> Library | None:
 
 
 def host_view(array: Any) -> View:
-    """Of a NumPy array or a CPU tensor."""
+    """Return the view of a NumPy array or a CPU tensor."""
     if not isinstance(array, np.ndarray):
         return _TORCH.view(array)
     strides = None if array.flags.c_contiguous else array.strides
@@ -342,7 +368,7 @@ def host_view(array: Any) -> View:
 
 
 def note_written(array: Any) -> None:
-    """So that PyTorch refuses a gradient that needs what the array held before."""
+    """Record that a call wrote `array`, so that PyTorch refuses a gradient that needs its old values."""
     if isinstance(array, Own):
         array.note_written()
     elif is_tensor(array) and not array.is_inference():
@@ -365,7 +391,7 @@ def _raw_handle(stream: Any) -> Any:
 
 
 def stream_handle(stream: Any) -> int:
-    """Of a CuPy, PyTorch or Numba stream, of anything with `__cuda_stream__`, or a handle itself."""
+    """Return the handle of a CuPy, PyTorch or Numba stream, of a `__cuda_stream__`, or of a bare handle."""
     try:
         handle = integer("stream", _raw_handle(stream), 0, 2**63 - 1)
     except TypeError:
@@ -376,13 +402,12 @@ def stream_handle(stream: Any) -> int:
 
 
 def is_single(dtype: Any) -> bool | None:
-    """Whether the argument `dtype` asks for single precision, or None if it leaves that to the input."""
+    """Return whether the argument `dtype` asks for single precision, or None if it follows the input."""
     if dtype is None:
         return None
     try:
-        name = np.dtype(
-            str(dtype).removeprefix("torch.") if is_instance(dtype, "torch", "dtype") else dtype
-        ).name
+        is_torch = is_instance(dtype, "torch", "dtype")
+        name = np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype).name
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype must be float32 or float64; got {dtype!r}") from None
     if name not in ("float32", "float64", "complex64", "complex128"):

@@ -1,4 +1,4 @@
-"""Array code written once for NumPy, CuPy, PyTorch and JAX.
+"""The few array operations that differ between NumPy, CuPy, PyTorch and JAX, so that code is written once.
 
 No library is imported here: an array can only come from one that is loaded already.
 """
@@ -17,12 +17,12 @@ from numbasht._arrays.door import admitted, host_array
 
 Array = Any
 
-# Package, its array class, and its module of NumPy-like functions.
+# Each entry names a package, its array class, and its module of NumPy-like functions.
 _LIBRARIES = (("cupy", "ndarray", "cupy"), ("torch", "Tensor", "torch"), ("jax", "Array", "jax.numpy"))
 
 
 def namespace(array: object) -> Any:
-    """The module whose functions act on `array`: cupy, torch, jax.numpy, or numpy for anything else."""
+    """Return the module whose functions act on `array`: cupy, torch, jax.numpy, or else numpy."""
     for package, array_class, functions in () if type(array) is np.ndarray else _LIBRARIES:
         if isinstance(array, getattr(sys.modules.get(package), array_class, ())):
             return sys.modules[functions]
@@ -30,22 +30,24 @@ def namespace(array: object) -> Any:
 
 
 def device_of(array: Array) -> AbstractContextManager[object]:
-    """A context for work on `array`. CuPy alone computes on the current device, not on its operands'."""
+    """Return a context for work on `array`. CuPy alone computes on the current device, not the array's."""
     return array.device if _belongs_to("cupy", array) else nullcontext()
 
 
 def constant(values: ArrayLike, beside: Array) -> Array:
-    """Host `values` as the same kind of array as `beside`, and on its device."""
-    xp, values = namespace(beside), np.asarray(values)
+    """Return host `values` as the same kind of array as `beside`, and on its device."""
+    xp = namespace(beside)
+    values = np.asarray(values)
     if _belongs_to("torch", beside):
-        return xp.as_tensor(values.copy(), device=beside.device)  # it refuses negative strides
+        return xp.as_tensor(values.copy(), device=beside.device)  # PyTorch refuses negative strides.
     with device_of(beside):
         return xp.asarray(values)
 
 
 def as_complex(name: str, value: Any) -> Array:
-    """The argument `name` as a complex array of its own kind, in single precision only if it came so."""
-    xp = namespace(value := admitted(name, value))
+    """Return the argument `name` as a complex array of its library, in single precision if it came so."""
+    value = admitted(name, value)
+    xp = namespace(value)
     if xp is np:
         if hasattr(value, "__cuda_array_interface__"):
             raise TypeError(f"{name} must be a NumPy, CuPy, PyTorch or JAX array; got {type(value).__name__}")
@@ -58,7 +60,7 @@ def as_complex(name: str, value: Any) -> Array:
 
 
 def in_precision(array: Array, single: bool) -> Array:
-    """Double precision is the best that JAX is configured for. A complex array stays complex."""
+    """Return `array`, real or complex, in that precision. For JAX, double is the best that is enabled."""
     xp = namespace(array)
     if _belongs_to("torch", array):
         real, complex_ = (xp.float32, xp.complex64) if single else (xp.float64, xp.complex128)
@@ -73,22 +75,22 @@ def as_double(array: Array) -> Array:
 
 
 def narrowed_if(single: bool, array: Array) -> Array:
-    """Its own dtype will do for kernels in double precision."""
+    """Return `array` in single precision if `single`. Kernels in double precision take it as it is."""
     return in_precision(array, True) if single else array
 
 
 def take(array: Array, index: Array) -> Array:
-    """`array[..., index]` in C order, for an integer `index` of the same kind that is within bounds."""
+    """Return `array[..., index]` in C order. `index` is an integer array of that library, within bounds."""
     if _belongs_to("torch", array):
         return array[..., index].contiguous()
     return namespace(array).take(array, index, axis=-1)
 
 
 def indices(first: int, stop: int, beside: Array) -> Array:
-    """A range of integers made on `beside`'s device, so that no table is copied there or compiled in."""
+    """Return a range of integers made on `beside`'s device, so that none is copied there or compiled in."""
     if _belongs_to("torch", beside):
         return namespace(beside).arange(first, stop, device=beside.device)
-    return first + namespace(beside).arange(stop - first)  # given a start, an older JAX makes a table
+    return first + namespace(beside).arange(stop - first)  # Given a start, an older JAX makes a table.
 
 
 def join(parts: Sequence[Array], axis: int = -2) -> Array:
@@ -97,7 +99,7 @@ def join(parts: Sequence[Array], axis: int = -2) -> Array:
 
 
 def zeros(shape: tuple[int, ...], beside: Array) -> Array:
-    """Of `beside`'s library, device and dtype."""
+    """Return zeros of `beside`'s library, device and dtype."""
     xp = namespace(beside)
     with device_of(beside):
         if hasattr(beside, "new_zeros"):

@@ -24,8 +24,9 @@ from numba.core.registry import cpu_target
 from numbasht._compiler.binding import Build, Kernel, blank
 from numbasht._compiler.language import F64, I64, numba_type
 from numbasht._compiler.translation import Function, Translator
+from numbasht._threads import postponing_ctrl_c
 
-Compiled = Callable[[int, int, int], None]  # of the arguments' address, the task's number and the thread's
+Compiled = Callable[[int, int, int], None]  # It takes the arguments' address, the task and the thread.
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 _compiled: dict[Kernel, Compiled] = {}
@@ -40,6 +41,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class _CpuTranslator(Translator):
+    """This translator uses Numba's CPU target, with arithmetic that raises no exceptions."""
+
     def interpret(self, identity: Any, code: Any) -> Any:
         return interpreter.Interpreter(identity).interpret(code)
 
@@ -59,10 +62,15 @@ def _translator(single: bool) -> Translator:
 
 
 def _entry(context: Any, task: Function, stored: Any, name: str) -> Any:
-    """A module with the C function that reads the arguments, `stored` in double, and calls `task`."""
-    module, pointer = context.create_module(name), context.get_data_type(stored).as_pointer()
+    """Return a module with the C function that loads the arguments and calls `task`.
+
+    In memory the arguments have the type `stored`, whose floats are doubles even for a single-precision task.
+    """
+    module = context.create_module(name)
+    pointer = context.get_data_type(stored).as_pointer()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, I64, I64]), name)
-    builder, (address, *numbers) = ir.IRBuilder(function.append_basic_block()), function.args
+    builder = ir.IRBuilder(function.append_basic_block())
+    address, *numbers = function.args
     words = context.get_arg_packer([stored]).as_arguments(
         builder, [context.unpack_value(builder, stored, address)]
     )
@@ -88,24 +96,27 @@ def _simplified(function: Function) -> Any:
 
 
 def _linked(kernel: Kernel, args: Any) -> Any:
-    source, translator = kernel.build(), _translator(kernel.single)
+    """Return one module with the kernel and every function that it calls."""
+    source = kernel.build()
+    translator = _translator(kernel.single)
     with translator.translating():
         task = Function(translator, source, (numba_type(args), types.int64, types.int64))
         module = llvm.parse_assembly(str(_entry(translator.context, task, numba_type(args), kernel.name)))
     for part in task, *task.reach():
-        own = _simplified(part) if isinstance(part, Function) else part._get_module_for_linking()
-        module.link_in(own, preserve=True)
+        part_module = _simplified(part) if isinstance(part, Function) else part._get_module_for_linking()
+        module.link_in(part_module, preserve=True)
     for value in *module.functions, *module.global_variables:
         if not value.is_declaration and value.name != kernel.name:
-            value.linkage = "internal"  # so that none is left once it is inlined
+            value.linkage = "internal"  # LLVM then drops it once it is inlined.
     module.verify()
     return module
 
 
 def compile_kernel(kernel: Kernel, args: Any) -> bytes:
-    """An object file for this processor, given an example of the kernel's arguments."""
-    with global_compiler_lock:
-        module, codegen = _linked(kernel, args), cpu_target.target_context.codegen()
+    """Return an object file for this processor, given an example of the kernel's arguments."""
+    with global_compiler_lock, postponing_ctrl_c():
+        module = _linked(kernel, args)
+        codegen = cpu_target.target_context.codegen()
         builder = codegen._pass_builder()
         builder.getModulePassManager().run(module, builder)
         return bytes(codegen._tm.emit_object(module))
@@ -117,28 +128,37 @@ def warm_up() -> None:
         pass
 
 
+@cache
+def _host() -> tuple[str, ...]:
+    """Return the triple, the name and the features of the processor that Numba compiles for."""
+    with postponing_ctrl_c():
+        return tuple(cpu_target.target_context.codegen().magic_tuple())
+
+
 def build(kernel: Kernel, args: Any) -> Build:
+    """Return the recipe for a kernel's entry in the disk cache."""
     versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
-    host = cpu_target.target_context.codegen().magic_tuple()
-    key = kernel.identity, versions, host, int(config.OPT)
+    key = kernel.identity, versions, _host(), int(config.OPT)
     return Build("cpu", key, kernel, compile_kernel, (blank(args),))
 
 
 def _load(name: str, code: bytes) -> Compiled:
-    """Into an engine of its own, where no names clash."""
+    """Load an object file into an execution engine of its own, where no names clash."""
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     function = _PROTOTYPE(engine.get_function_address(name))
-    engine.detach()  # never to be freed: launches hold bare addresses, and threads sleep inside a kernel
+    engine.detach()  # It must never be freed: launches hold bare addresses, and threads sleep in a kernel.
     return function
 
 
 def compiled(kernel: Kernel, args: Any, obtain: Callable[[Build], bytes]) -> Compiled:
-    """The C function for `kernel`, given an example of its arguments."""
+    """Return the C function for `kernel`, given an example of its arguments."""
     if kernel not in _compiled:
         with global_compiler_lock:
             if kernel not in _compiled:
-                _compiled[kernel] = _load(kernel.name, obtain(build(kernel, args)))
+                code = obtain(build(kernel, args))
+                with postponing_ctrl_c():
+                    _compiled[kernel] = _load(kernel.name, code)
     return _compiled[kernel]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,19 @@ from numba.extending import models, register_model
 
 from numbasht._compiler.language import F64, I32, I64, Reals, bits_of, compiles, inline
 from numbasht._compiler.translation import Translator
+from numbasht._threads import postponing_ctrl_c
 
 
 class Registers(NamedTuple):
-    lanes: int  # in double precision
+    lanes: int  # A register holds this many doubles.
     number: int
 
 
+@cache
 def host_registers() -> Registers:
-    features = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
+    """Return the shape of the vector registers that kernels are compiled for."""
+    with postponing_ctrl_c():
+        features = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
     for feature, registers in ("+avx512f", (8, 32)), ("+avx", (4, 16)), ("+neon", (2, 32)):
         if feature in features.split(","):
             return Registers(*registers)
@@ -54,7 +59,7 @@ def write_lanes(builder: Any, pointer: Any, index: Any, value: Any) -> None:
 
 
 def load_vector(pointer: Reals, index: int, lanes: int) -> Any:
-    """`lanes` must be a bare constant."""
+    """Return `lanes` numbers from `pointer[index]` on, as a vector. `lanes` must be a bare constant."""
     return np.array([pointer[index + lane] for lane in range(lanes)])
 
 
@@ -80,7 +85,7 @@ def _store_vector(context: Any, builder: Any, signature: Any, args: Any) -> None
 
 
 def prefetch(pointer: Any) -> None:
-    """A hint to bring a cache line into a CPU's L2."""
+    """Ask a CPU to bring this cache line into its L2. A GPU does nothing."""
 
 
 @compiles(prefetch, lambda pointer: types.void(pointer))
@@ -96,13 +101,13 @@ def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
-    """a b + c, where b is a vector, and a and c are vectors or floats."""
+    """Return a b + c, where b is a vector, and a and c are vectors or floats."""
     return a * b + c
 
 
 @inline
 def times(factor: Any, vector: Any) -> Any:
-    """Adding -0.0 changes nothing, so it compiles to a bare product."""
+    """Return a float times a vector. Adding -0.0 changes nothing, so this compiles to a bare product."""
     return multiply_add(factor, vector, -0.0)
 
 
@@ -115,10 +120,8 @@ def spread(builder: Any, value: Any, vector: Any) -> Any:
 
 def vector_multiply_add(builder: Any, *operands: Any) -> Any:
     vector = operands[0].type
-    kind, name = (
-        ir.FunctionType(vector, [vector] * 3),
-        f"llvm.fmuladd.v{vector.count}f{bits_of(vector.element)}",
-    )
+    kind = ir.FunctionType(vector, [vector] * 3)
+    name = f"llvm.fmuladd.v{vector.count}f{bits_of(vector.element)}"
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
@@ -131,7 +134,7 @@ TRANSPOSED_SIDE = 4
 
 
 def transpose_tile(source: Reals, target: Reals, stride: int) -> None:
-    """Of `TILE` by `TILE` numbers. On both sides, rows are `stride` apart."""
+    """Transpose a square of `TRANSPOSED_SIDE` rows. On both sides, rows are `stride` numbers apart."""
     for i in range(TRANSPOSED_SIDE):
         target[i * stride : i * stride + TRANSPOSED_SIDE] = source[i : i + TRANSPOSED_SIDE * stride : stride]
 

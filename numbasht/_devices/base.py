@@ -1,4 +1,4 @@
-"""What every device provides to the stages: memory, copies, and launches of element kernels."""
+"""The interface that both kinds of device give to the stages of a transform: memory, copies and launches."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._compiler.binding import Kernel, Memory, Parameter
-from numbasht._devices.recycling import Pin
 from numbasht._threads import new_lock
+
+_SINGLE_DTYPES = {"f": np.float32, "c": np.complex64}
 
 
 class Launch(Protocol):
-    """A launch with its arguments bound."""
+    """A launch is a kernel with its arguments bound. Calling it queues the kernel on a stream.
+
+    On the CPU the stream is ignored, and the kernel has finished when the call returns.
+    """
 
     name: str
 
@@ -25,28 +29,37 @@ class Launch(Protocol):
 
 
 class Backend(ABC):
-    """One plan's share of a device. Its methods are for use inside `exclusive`, but for `start`."""
+    """A backend holds what one plan has on one device: its tables, its workspace and its bound launches.
+
+    Tables are constant, and live as long as the plan. The workspace is the buffers between stages, which
+    every call overwrites. So a call must use these methods inside `exclusive`, or else through `start`.
+    """
 
     name: str
-    ordinal: int | None
-    config: Any  # the planner's choices, which only the stages read
-    batch_bytes: int  # of workspace, beyond which a batch goes in chunks
-    host_stream: int  # for work on host arrays
-    pin: Pin | None = None  # makes host memory quicker to copy, while its result lives
+    ordinal: int | None  # This is the GPU's number, or None for the CPU.
+    config: Any  # The planner chose it, and only the stages read it.
+    batch_bytes: int  # A batch that needs more workspace than this goes in chunks.
+    host_stream: int  # Calls on host arrays are queued on this stream.
 
     def __init__(self, single: bool) -> None:
-        self.single, self.real_bytes, self.complex_bytes = (True, 4, 8) if single else (False, 8, 16)
-        self.table_bytes = self.workspace_bytes = 0
-        self.programs: dict[Hashable, Any] = {}  # bound launches, dropped when their workspace is retired
+        self.single = single
+        self.real_bytes = 4 if single else 8
+        self.complex_bytes = 2 * self.real_bytes
+        self.table_bytes = 0
+        self.workspace_bytes = 0
         self._workspace: dict[str, Memory] = {}
-        self.lock, self.running = new_lock(), new_lock(reentrant=False)
+        # Bound launches hold the workspace's addresses, so they are dropped whenever a buffer is.
+        self.programs: dict[Hashable, Any] = {}
+        self.lock = new_lock()
+        # `lock` lets its holder in again, so this one detects a signal handler that interrupts a call.
+        self.running = new_lock(reentrant=False)
 
     @property
     def nbytes(self) -> int:
         return self.table_bytes + self.workspace_bytes
 
     def workspace(self, name: str, nbytes: int) -> Memory:
-        """The buffer of that name, grown if need be. Its contents last only as long as `exclusive`."""
+        """Return the buffer of that name, grown if need be. Its contents last only as long as `exclusive`."""
         if name in self._workspace and self._workspace[name].nbytes < nbytes:
             self.workspace_bytes -= self._workspace.pop(name).nbytes
             self.programs.clear()
@@ -61,14 +74,15 @@ class Backend(ABC):
         self.programs.clear()
 
     def table(self, nbytes: int) -> Memory:
+        """Allocate a table for a kernel to fill."""
         memory = self.allocate(nbytes)
         self.table_bytes += nbytes
         return memory
 
     def upload(self, array: NDArray[Any], double: bool = False) -> Memory:
-        """A table with these contents, in the backend's precision unless it must stay `double`."""
-        narrow = self.single and not double and {"f": np.float32, "c": np.complex64}.get(array.dtype.kind)
-        return self._upload(np.ascontiguousarray(array, narrow or None))
+        """Return a table with these contents, in the backend's precision unless it must stay `double`."""
+        dtype = _SINGLE_DTYPES.get(array.dtype.kind) if self.single and not double else None
+        return self._upload(np.ascontiguousarray(array, dtype))
 
     def kernel(self, factory: Callable[..., Callable[..., None]], *constants: Any) -> Kernel:
         return Kernel(factory, constants, self.single)
@@ -78,25 +92,31 @@ class Backend(ABC):
         return cpu if self.ordinal is None else cuda
 
     def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
-        """Launches that make a result quicker to write, and may spoil what it holds."""
+        """Return launches that make `target` quicker to write. They may overwrite what it holds."""
         return []
 
     def fused(self, launches: list[Launch]) -> list[Launch]:
-        """The same work, in fewer launches if that makes it quicker to start."""
+        """Return the same work as fewer launches, if that makes it quicker to start."""
         return launches
 
     def start(self, launches: list[Launch], stream: int) -> bool:
-        """A whole turn, for a holder of `lock`. False if it would need `exclusive`, and nothing was done."""
+        """Queue the launches on `stream`, with less overhead than `exclusive`. The caller must hold `lock`.
+
+        Return False, having done nothing, if this stream needs `exclusive` after all.
+        """
         for launch in launches:
             launch(stream)
         return True
 
     def keep_for_graph(self, program: object) -> None:  # noqa: B027
-        """If this turn is being captured, for as long as its graph lives."""
+        """If the current call is being captured in a CUDA graph, keep `program` alive as long as that."""
 
     @abstractmethod
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
-        """Sole use of the workspace, for work on `stream`, after all the work of earlier holders."""
+        """Return a context that has sole use of the workspace, for work on `stream`.
+
+        The device runs that work after all the work that was queued in earlier such contexts.
+        """
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -108,15 +128,12 @@ class Backend(ABC):
     def _upload(self, array: NDArray[Any]) -> Memory: ...
 
     @abstractmethod
-    def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None: ...
+    def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
+        """Queue a copy from the host. The caller may change the host's memory as soon as this returns."""
 
     @abstractmethod
-    def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> Any:
-        """An event that follows the copy, or None if it is complete."""
-
     def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
-        if under_way := self.start_copy_out(host_address, memory, nbytes, stream):
-            under_way.wait()
+        """Copy to the host what `stream` has written, and wait for it."""
 
     @abstractmethod
     def fill_tables(self, launches: list[Launch]) -> None:
@@ -132,9 +149,11 @@ class Backend(ABC):
         slow: bool = False,
         transposing: bool = False,
         double: bool = False,
+        nanoseconds: float = 2.0,
     ) -> Launch:
-        """`body(args, column, row, layer)` over a box.
+        """Return a launch that calls `body(args, column, row, layer)` at every point of a box.
 
-        A `slow` body has a long loop of its own. A `transposing` one uses an array whose rows are adjacent.
-        A `double` one keeps that precision on a backend for single.
+        A `slow` body has a long loop of its own. A `transposing` one uses an array in which successive rows,
+        not columns, are adjacent. A `double` one keeps double precision on a backend for single.
+        `nanoseconds` is a CPU thread's time for one point, from which the number of threads is chosen.
         """

@@ -1,11 +1,15 @@
-"""Blocks of memory that are kept for the next call, as getting a new one takes longer than filling it."""
+"""Pools of memory blocks that are kept for the next call, since getting a new one is slower than filling it.
+
+Large host results come from such a pool. Their pages are ordinary ones, and are never pinned: other libraries
+copy from pinned memory in the background, so a caller who then changed the array would corrupt the copy.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import weakref
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,15 +18,15 @@ from numpy.typing import NDArray
 
 from numbasht._compiler.binding import Memory
 
-Pin = Callable[[Memory], Callable[[], None]]
-
-WORTH_KEEPING = 4 << 20  # bytes; the C library recycles smaller blocks itself
+WORTH_KEEPING = 4 << 20  # This is in bytes. The C library recycles smaller blocks itself.
 HOST_BYTES = 4 << 30
-_PAGE, _MOST_BLOCKS = 4096, 64
-_OFFSET = 16  # as malloc's. JAX would share an array that is better aligned, where it is asked to copy it
+_MOST_BLOCKS = 64
+
+_pools: list[Pool] = []
 
 
 def chosen_limit() -> int | None:
+    """Return the bound that the user has set on each cache and pool, if there is one."""
     setting = os.environ.get("NUMBASHT_CACHE_BYTES", "")
     if setting and not setting.isdecimal():
         raise ValueError(f"NUMBASHT_CACHE_BYTES must be a whole number of bytes; got {setting!r}")
@@ -30,11 +34,15 @@ def chosen_limit() -> int | None:
 
 
 class Pool:
-    """Idle blocks, the oldest first. Finalizers call it on any thread, so it takes no lock."""
+    """A pool holds idle blocks, and drops the oldest when it is full.
+
+    Finalizers use it on any thread and at any moment, so it must take no lock.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._idle: list[Memory] = []
+        self.times_cleared = 0
         _pools.append(self)
 
     @property
@@ -42,13 +50,17 @@ class Pool:
         return sum(block.nbytes for block in self._idle[:])
 
     def limit(self) -> int:
-        return self._most_bytes if (chosen := chosen_limit()) is None else min(chosen, self._most_bytes)
+        chosen = chosen_limit()
+        return self._most_bytes if chosen is None else min(chosen, self._most_bytes)
+
+    def has(self, nbytes: int) -> bool:
+        return any(block.nbytes == nbytes for block in self._idle[:])
 
     def take(self, nbytes: int) -> Any:
-        """An idle block of that size, or None."""
+        """Remove and return the newest idle block of exactly that size, or return None."""
         for block in self._idle[::-1]:
             if block.nbytes == nbytes:
-                with suppress(ValueError):  # another thread took it
+                with suppress(ValueError):  # Another thread took it first.
                     self._idle.remove(block)
                     return block
         return None
@@ -60,100 +72,39 @@ class Pool:
             del self._idle[:1]
 
     def clear(self) -> None:
+        self.times_cleared += 1
         self._idle.clear()
-
-
-_pools: list[Pool] = []
 
 
 def idle_bytes() -> int:
     return sum(pool.nbytes for pool in _pools)
 
 
-class HostBlock(Memory):
-    """Whole pages of the process's own memory, so a forked child gets a copy."""
-
-    def __init__(self, nbytes: int) -> None:
-        pages = np.empty(nbytes + 3 * _PAGE, np.uint8)
-        super().__init__(-(-pages.ctypes.data // _PAGE) * _PAGE + _OFFSET, nbytes, pages)
-        self.pin: Callable[[], None] | None = (
-            None  # keeps it registered with the driver, and waits for copies
-        )
-        self.may_be_read = False  # by a copy that its last owner queued
-        self.era = _era
-
-
-_results, _era = Pool(HOST_BYTES), 0
-_pinned: list[weakref.ref[HostBlock]] = []
-
-
-def _pinned_blocks() -> list[HostBlock]:
-    return [block for reference in _pinned[:] if (block := reference())]
-
-
 def clear() -> None:
-    """Blocks that are in use will not come back either."""
-    global _era
-    _era += 1
+    """Empty every pool. The blocks of results that are still alive will not come back either."""
     for pool in _pools:
         pool.clear()
 
 
-def _before_fork() -> None:
-    """A fork would copy the idle pinned blocks, and on an old Linux part the others from their pages."""
-    global _era
-    _era += 1
-    _results.clear()
+results = Pool(HOST_BYTES)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+def _give_back(block: Memory, limit: int, times_cleared: int) -> None:
+    if times_cleared == results.times_cleared:
+        results.keep(block, limit)
 
 
-def _give_back(block: HostBlock, limit: int) -> None:
-    if block.era == _era:
-        block.may_be_read = block.pin is not None
-        _results.keep(block, limit)
-
-
-def settle(blocks: Sequence[Any] | None = None) -> None:
-    """Other libraries' copies from pageable memory are over on return, and from a pinned result they are not.
-
-    This waits for the whole GPU, so a caller that is about to queue work does it first, for all idle blocks.
-    """
-    chosen: Sequence[Any] = _results._idle[:] if blocks is None else blocks
-    for block in chosen:
-        if block.may_be_read:
-            block.pin()
-            block.may_be_read = False
-
-
-def has_idle_result(nbytes: int) -> bool:
-    return any(block.nbytes == nbytes for block in _results._idle[:])
-
-
-def new_result(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, pin: Pin | None) -> NDArray[Any]:
-    """An array whose block comes back when its last view is gone.
-
-    A block is pinned only on its second use, as that takes longer than it saves on results that are kept.
-    """
-    if nbytes < WORTH_KEEPING or nbytes > (limit := _results.limit()):
+def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an empty host array. If it is large, its pages go to the pool when its last view is gone."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < WORTH_KEEPING or nbytes > (limit := results.limit()):
         return np.empty(shape, dtype)
-    if (block := _results.take(nbytes)) is None:
-        block = HostBlock(nbytes)
-    elif pin and not block.pin and nbytes + sum(each.nbytes for each in _pinned_blocks()) <= 2 * HOST_BYTES:
-        with suppress(RuntimeError, MemoryError):  # the system may forbid it
-            block.pin = pin(Memory(block.address - _OFFSET, nbytes + _OFFSET, block.owner))
-            _pinned.append(weakref.ref(block, _pinned.remove))
-    settle([block])
-    lease: Any = (ctypes.c_char * nbytes).from_address(block.address)
-    lease.block = block
-    weakref.finalize(lease, _give_back, block, limit).atexit = False
-    return np.ndarray(shape, dtype, lease)
-
-
-def is_pinned(address: int, nbytes: int) -> bool:
-    for reference in _pinned[:]:
-        if (block := reference()) and 0 <= address - block.address <= block.nbytes - nbytes:
-            return block.era == _era
-    return False
+    block = results.take(nbytes)
+    if block is None:
+        pages = np.empty(nbytes, np.uint8)
+        block = Memory(pages.ctypes.data, nbytes, pages)
+    # Every view of the result refers to this buffer, so it dies with the last of them.
+    buffer: Any = (ctypes.c_char * nbytes).from_address(block.address)
+    buffer.block = block
+    weakref.finalize(buffer, _give_back, block, limit, results.times_cleared).atexit = False
+    return np.ndarray(shape, dtype, buffer)

@@ -1,4 +1,8 @@
-"""The one lookup from a call to its tables: a live plan's, or else those kept in a cache."""
+"""Find the tables for a call that does not bring its own, and keep them for the next such call.
+
+The one-call functions share a cache, which drops the least recently used tables beyond a bound for each
+device. A call that JAX or PyTorch traced from a `Plan` uses that plan's tables for as long as it lives.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import Any
 
 from numbasht._devices import recycling
 from numbasht._devices.base import Backend
-from numbasht._devices.cuda import captures
+from numbasht._devices.cuda import queued_work, transfers
 from numbasht._memo import clear_memos, memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
@@ -16,11 +20,11 @@ from numbasht._runtime.call import Call
 from numbasht._threads import new_lock
 
 _HOST_BYTES = 4 << 30
-_GPU_SHARE = 8  # an eighth of the card
+_GPU_SHARE = 8  # A GPU's tables may fill an eighth of the card.
 _MOST_ENTRIES = 128
 
-_entries: dict[str, Tables] = {}  # least recently used first
-_of_plans: dict[str, list[weakref.ref[Tables]]] = {}
+_entries: dict[str, Tables] = {}  # The least recently used come first.
+_live_plans: dict[str, list[weakref.ref[Tables]]] = {}
 _lock = new_lock()
 
 
@@ -28,7 +32,10 @@ remembered = memoised
 
 
 def _default_limit(backends: list[Backend]) -> int:
-    """The two newest with tables always fit, or a loop over I, Q and U would plan twice in each round."""
+    """Return the bound on the bytes of these backends, which are of one device and come newest first.
+
+    The two newest that have tables always fit, or a loop over I, Q and U would plan twice in each round.
+    """
     device = getattr(backends[0], "device", None)
     share = _HOST_BYTES if device is None else device.memory_bytes // _GPU_SHARE
     with_tables = [rank for rank, backend in enumerate(backends) if backend.table_bytes][:2]
@@ -37,13 +44,15 @@ def _default_limit(backends: list[Backend]) -> int:
 
 def _trim(newest: Tables) -> None:
     """Keep the entries on `newest`'s device that fit, the most recently used first."""
-    limit, ordinal = recycling.chosen_limit(), newest.backend.ordinal
+    limit = recycling.chosen_limit()
+    ordinal = newest.backend.ordinal
+    dropped = []  # They are freed on return, so that no thread holds the lock while it waits for a GPU.
     with _lock:
         here = [(key, entry.backend) for key, entry in _entries.items() if entry.backend.ordinal == ordinal]
         here.reverse()
         if here and limit is None:
             limit = _default_limit([backend for _, backend in here])
-        room, dropped = limit or 0, []  # freed on return, so that no thread waits on the lock for a GPU
+        room = limit or 0
         for rank, (key, backend) in enumerate(here):
             if backend.nbytes > room or rank >= _MOST_ENTRIES:
                 dropped.append(_entries.pop(key))
@@ -53,6 +62,7 @@ def _trim(newest: Tables) -> None:
 
 @memoised(256)
 def key_of(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.Config]:
+    """Return the key and the configuration of the tables for `count` arrays on that device."""
     operator = call.operator
     config = selection.config_named(call.config) or selection.default_config(
         operator.problem, ordinal, max(1, count) * operator.transforms
@@ -61,14 +71,21 @@ def key_of(call: Call, ordinal: int | None, count: int) -> tuple[str, selection.
 
 
 def offer(call: Call, tables: Tables) -> None:
-    """A traced call is only text. While a plan lives, those of equal plans use its tables."""
-    references = _of_plans.setdefault(key_of(call, call.ordinal, 1)[0], [])
-    references.append(weakref.ref(tables, references.remove))
+    """Let traced calls use a plan's tables. Such a call is only text, so it cannot refer to the plan."""
+    key, _ = key_of(call, call.ordinal, 1)
+    references = _live_plans.setdefault(key, [])
+
+    def withdraw(reference: weakref.ref[Tables]) -> None:
+        references.remove(reference)
+        if not references:
+            _live_plans.pop(key, None)
+
+    references.append(weakref.ref(tables, withdraw))
 
 
-def kept(call: Call, key: str) -> Tables | None:
-    """A live plan's tables, or the cache's, which become its most recent."""
-    for reference in _of_plans.get(key, ())[:] if call.config else ():
+def lookup(call: Call, key: str) -> Tables | None:
+    """Return a live plan's tables, or else the cache's, which then become its most recent."""
+    for reference in _live_plans.get(key, ())[:] if call.config else ():  # Only a plan's calls name a config.
         if tables := reference():
             return tables
     with _lock:
@@ -78,18 +95,17 @@ def kept(call: Call, key: str) -> Tables | None:
 
 
 def with_tables(call: Call, ordinal: int | None, count: int, work: Callable[[Tables], Any]) -> Any:
-    """`work` on the tables for `count` arrays. If memory runs out, the cache makes room for a second try."""
+    """Return `work(tables)` for `count` arrays. If memory runs out, empty the cache and try once more."""
     key, config = key_of(call, ordinal, count)
     with _lock:
-        if (tables := kept(call, key)) is None:
-            recycling.chosen_limit()  # a bad setting is refused before any work
-            tables = _entries[key] = call.operator.make_tables(
-                selection.make_backend(ordinal, config, call.operator.problem.single)
-            )
-        is_a_plans = _entries.get(key) is not tables
-    if is_a_plans:
+        if (tables := lookup(call, key)) is None:
+            recycling.chosen_limit()  # This refuses a bad setting before any work is done.
+            backend = selection.make_backend(ordinal, config, call.operator.problem.single)
+            tables = _entries[key] = call.operator.make_tables(backend)
+        belong_to_a_plan = _entries.get(key) is not tables
+    if belong_to_a_plan:
         return work(tables)
-    before = tables.backend.nbytes
+    bytes_before = tables.backend.nbytes
     try:
         try:
             return work(tables)
@@ -102,7 +118,7 @@ def with_tables(call: Call, ordinal: int | None, count: int, work: Callable[[Tab
             _entries[key] = tables
         return work(tables)
     finally:
-        if tables.backend.nbytes != before or not before:
+        if tables.backend.nbytes != bytes_before or not bytes_before:
             _trim(tables)
 
 
@@ -112,9 +128,9 @@ def cached_bytes() -> int:
 
 
 def clear_cache() -> None:
-    """Drop the plans that the one-call functions keep, and the blocks kept for results.
+    """Give back the memory that numbasht keeps between calls: cached plans, tables and idle buffers.
 
-    A `Plan` that you made holds its own memory until it is deleted.
+    Compiled kernels stay loaded. A `Plan` that you made holds its own memory until it is deleted.
 
     Examples
     --------
@@ -124,8 +140,9 @@ def clear_cache() -> None:
     with _lock:
         _entries.clear()
     clear_memos()
-    captures.release_destroyed()
+    queued_work.release_destroyed_graphs()
+    transfers.release_buffers()
     recycling.clear()
 
 
-clear_cache.__module__ = "numbasht"  # for its pickles
+clear_cache.__module__ = "numbasht"  # Pickles and the docs then name the public path.

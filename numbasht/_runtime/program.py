@@ -1,4 +1,12 @@
-"""An operator's launches are bound once for each size and form of batch, and replayed on new addresses."""
+"""Bind an operator's launches once, and replay them on each call's arrays.
+
+Binding lays out every kernel's arguments, which takes far longer than launching. So the bound launches are
+kept in the backend as a `Program`, in which the addresses of the call's arrays are left open as `Parameter`s.
+A program serves one operator, one number of maps, and one `Form` of each array.
+
+A batch that is too large for the workspace goes through a program in chunks. `reserve` chooses their size,
+and `replay` runs them.
+"""
 
 from __future__ import annotations
 
@@ -15,60 +23,69 @@ from numbasht._operators.base import Ends, Operator, Repeated, Tables
 from numbasht._operators.precision import launches_between
 from numbasht.kernels.arrays import Operand, numbers
 
-_MOST_PROGRAMS, _MOST_UNROLLED = 64, 4
-_MOST_MAPS = 1 << 14  # in a chunk, which keeps the number of blocks in a launch within 32 bits
+_MOST_PROGRAMS = 64
+_MOST_UNROLLED = 4
+_MOST_MAPS = 1 << 14  # A chunk with no more maps than this keeps a launch's number of blocks within 32 bits.
 
 
 class Form(NamedTuple):
-    """How a batch of arrays reaches the kernels, which read C order, real or complex as its space says."""
+    """This says how one of a call's arrays reaches the kernels, which take only contiguous C order."""
 
-    single: bool
-    staged: bool = False  # through the workspace
-    shared: bool = False  # one array for the whole batch
+    single: bool  # The kernels see it in single precision.
+    staged: bool = False  # It is copied through a buffer of the workspace, and not used where it lies.
+    shared: bool = False  # One array serves every map of the batch.
 
 
-FORMS = {flags: Form(*flags) for flags in product((False, True), repeat=3)}  # quicker than making one
+FORMS = {flags: Form(*flags) for flags in product((False, True), repeat=3)}  # A lookup beats making one.
 
-# An address; a small operand's bytes; or `move(end, first, maps, stream)`, which provides part of an input,
-# or takes part of the result away and may give an event for that.
+# Where an array is takes one of three types:
+# - an int is the address at which the kernels use it;
+# - bytes are the contents of a small operand;
+# - a function `copy(buffer, first, maps, stream)` puts `maps` maps of an input, from number `first`, into the
+#   buffer, or takes them from the buffer to the result.
 Place = Any
 
 
 class Batch(NamedTuple):
-    places: Sequence[Place]  # of the source, the operands and the target
+    """These are a call's arrays, in the order: the source, any operands, and the target."""
+
+    places: Sequence[Place]
     forms: tuple[Form, ...]
     maps: int
     stream: int
 
 
-class _End(NamedTuple):
-    memory: Any  # a Parameter, or if it is staged, Memory
-    map_bytes: int
-    shared: bool
+# A program has a slot for each array: the `Parameter` that takes its address, or its buffer if it is staged;
+# the bytes of one map; and whether it is shared.
+_Slot = tuple[Any, int, bool]
 
 
 class Program(NamedTuple):
     launches: list[Launch]
-    inlets: list[_End]  # the source and the operands
-    outlet: _End
+    inputs: list[_Slot]  # These are the source and the operands.
+    target: _Slot
 
 
 def _staging_bytes(operator: Operator, backend: Backend) -> int:
+    """Return the size of the buffers that stage one map. A CPU writes its results where they lie."""
     inputs = sum(space.parts for space in (operator.source, *operator.operands))
     return 8 * (inputs if backend.ordinal is None else inputs + operator.target.parts)
 
 
 def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -> int:
-    own = operator.missing_table_bytes(tables) + operator.workspace_bytes(tables, maps)
-    return own + maps * staged * _staging_bytes(operator, tables.backend)
+    needed = operator.missing_table_bytes(tables) + operator.workspace_bytes(tables, maps)
+    if staged:
+        needed += maps * _staging_bytes(operator, tables.backend)
+    return needed
 
 
-def _too_large(backend: Backend, needed: int, free: int) -> MemoryError:
+def _out_of_memory(backend: Backend, needed: int, free: int) -> MemoryError:
     where = "host" if backend.ordinal is None else f"GPU {backend.ordinal}"
     return MemoryError(f"this transform needs {needed} bytes of {where} memory; {free} are free")
 
 
 def _remember(backend: Backend, key: tuple[Hashable, ...], value: object) -> None:
+    """Keep a program or a chunk size, unless the key starts with None: that operator serves only one call."""
     if key[0] is not None:
         if len(backend.programs) >= _MOST_PROGRAMS:
             backend.programs.clear()
@@ -78,33 +95,37 @@ def _remember(backend: Backend, key: tuple[Hashable, ...], value: object) -> Non
 def reserve(
     operator: Operator, tables: Tables, count: int, staged: bool, stream: int, other_bytes: int = 0
 ) -> int:
-    """How many maps of a batch to take at once, or a MemoryError if even one does not fit.
+    """Return how many of `count` maps to take at once, or raise MemoryError if even one does not fit.
 
-    `staged` says whether they are converted or copied on the way. `other_bytes` must fit as well.
+    Nothing is allocated yet. `staged` says whether the maps are converted or copied on the way, and
+    `other_bytes` must fit on the device as well.
     """
-    backend, key = tables.backend, (operator.key, count, staged)
+    backend = tables.backend
+    key = operator.key, count, staged
     if not other_bytes and (chunk := backend.programs.get(key)):
         return chunk
-    # Chunks set the order of a GPU's sums, so they must not depend on where the input lies.
+    # Chunks set the order of a GPU's sums, so there they must not depend on where the input lies.
     staging = _staging_bytes(operator, backend) if staged or backend.ordinal is not None else 0
     map_bytes = operator.workspace_bytes(tables, 1) + staging
-    most = min(_MOST_MAPS, max(1, backend.batch_bytes // (map_bytes or 1)))
-    chunk = whole = -(-count // -(-count // most))
+    most_maps = min(_MOST_MAPS, max(1, backend.batch_bytes // (map_bytes or 1)))
+    chunks = -(-count // most_maps)
+    chunk = preferred_chunk = -(-count // chunks)
     with backend.exclusive(stream):
         free = backend.workspace_bytes
-        if _needed_bytes(operator, tables, chunk, staged) + other_bytes > free:  # asking the system is slow
+        # Asking the system is slow, so skip that if the present workspace is enough.
+        if _needed_bytes(operator, tables, chunk, staged) + other_bytes > free:
             free += backend.free_bytes()
         while (needed := _needed_bytes(operator, tables, chunk, staged) + other_bytes) > free:
             if chunk == 1:
-                raise _too_large(backend, needed, free)
+                raise _out_of_memory(backend, needed, free)
             chunk = -(-chunk // 2)
-        if chunk == whole:
+        if chunk == preferred_chunk:  # Otherwise the next call may find more memory free.
             _remember(backend, key, chunk)
     return chunk
 
 
 def _unrolled(launches: list[Launch]) -> list[Launch]:
-    """So that a few refinements are fused with the rest."""
+    """Write out short loops, such as a few refinements, so that they can be fused with the other launches."""
     unrolled: list[Launch] = []
     for launch in launches:
         if isinstance(launch, Repeated) and launch.times <= _MOST_UNROLLED:
@@ -119,21 +140,23 @@ def program_key(operator: Operator, maps: int, forms: tuple[Form, ...]) -> tuple
 
 
 def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]) -> Program:
-    backend, ends, operands = tables.backend, [], []
+    """Make and remember a program. This builds any missing tables, and grows the workspace."""
+    backend = tables.backend
     spaces = operator.source, *operator.operands, operator.target
-    for number, (space, (single, staged, shared)) in enumerate(zip(spaces, forms, strict=True)):
-        nbytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
-        memory = (
-            backend.workspace("target" if number == len(forms) - 1 else f"input {number}", nbytes)
-            if staged
-            else Parameter()
-        )
-        ends.append(_End(memory, space.parts * (4 if single else 8), shared))
-        operands.append(Operand(numbers(memory, single), 0 if shared else space.parts))
-    source, *others, target = operands
-    launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(others)))
-    touch = [] if operator.in_place else backend.first_touch(memory, ends[-1].map_bytes * maps)
-    program = Program(backend.fused(touch + _unrolled(launches)), ends[:-1], ends[-1])
+    buffer_names = [*(f"input {number}" for number in range(len(spaces) - 1)), "target"]
+    slots: list[_Slot] = []
+    arrays = []
+    for space, name, (single, staged, shared) in zip(spaces, buffer_names, forms, strict=True):
+        # On a backend for double precision, a buffer is made large enough for either.
+        buffer_bytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
+        memory = backend.workspace(name, buffer_bytes) if staged else Parameter()
+        slots.append((memory, space.parts * (4 if single else 8), shared))
+        arrays.append(Operand(numbers(memory, single), 0 if shared else space.parts))
+    source, *operands, target = arrays
+    launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(operands)))
+    target_memory, target_map_bytes, _ = slots[-1]
+    touch = [] if operator.in_place else backend.first_touch(target_memory, target_map_bytes * maps)
+    program = Program(backend.fused(touch + _unrolled(launches)), slots[:-1], slots[-1])
     _remember(backend, program_key(operator, maps, forms), program)
     backend.keep_for_graph(program)
     return program
@@ -142,64 +165,69 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
 def _bind_to_fit(
     operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
 ) -> tuple[int, Program]:
-    """Others can take memory that was free when it was reserved."""
-    backend, first_try = tables.backend, True
+    """Return a number of maps and its program, with fewer maps if others have taken the reserved memory."""
+    backend = tables.backend
+    with suppress(MemoryError):
+        return maps, _bind(operator, tables, maps, forms)
     while True:
+        backend.release_workspace()
         with suppress(MemoryError):
             return maps, _bind(operator, tables, maps, forms)
-        backend.release_workspace()
-        if maps == 1 and not first_try:
-            raise _too_large(
-                backend, _needed_bytes(operator, tables, 1, forms[0].staged), backend.free_bytes()
-            )
-        maps, first_try = maps if first_try else -(-maps // 2), False
+        if maps == 1:
+            backend.release_workspace()
+            needed = _needed_bytes(operator, tables, 1, forms[0].staged)
+            raise _out_of_memory(backend, needed, backend.free_bytes())
+        maps = -(-maps // 2)
 
 
 def rerun(backend: Backend, key: Hashable, source: int, target: int, stream: int) -> bool:
-    """`replay` for one chunk between two addresses, or False if that needs more than a program's launches."""
+    """Run a kept program from one address to another. Return False, with nothing done, if it cannot."""
     with backend.lock:
         if (program := backend.programs.get(key)) is None or backend.running.locked():
             return False
         with backend.running:
-            launches, (inlet,), outlet = program
-            inlet.memory.value, outlet.memory.value = source, target
+            launches, ((source_parameter, _, _),), (target_parameter, _, _) = program
+            source_parameter.value = source
+            target_parameter.value = target
             return backend.start(launches, stream)
 
 
+def _provide(backend: Backend, place: Place, slot: _Slot, first: int, maps: int, stream: int) -> None:
+    """Make one chunk of an input available to the program that has this slot."""
+    memory, map_bytes, shared = slot
+    if type(place) is int:
+        memory.value = place if shared else place + first * map_bytes
+    elif type(place) is not bytes:
+        memory.contents = None
+        place(memory, 0 if shared else first, 1 if shared else maps, stream)
+    elif place != memory.contents:  # A small operand is often the same as last time, and is still there.
+        memory.contents = None  # The copy may be interrupted.
+        backend.copy_in(memory, np.frombuffer(place, "B").ctypes.data, map_bytes, stream)
+        memory.contents = place
+
+
 def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None:
-    """Enqueue a batch. A result for the host leaves while the next chunk comes in, and is waited for."""
-    backend, first, (places, forms, count, stream), leaving = tables.backend, 0, batch, None
+    """Queue a batch, `chunk` maps at a time, binding programs as they are needed."""
+    backend = tables.backend
+    places, forms, count, stream = batch
+    target = places[-1]
     with backend.exclusive(stream):
         if backend.running.locked():
             raise RuntimeError("this thread is already in a call on this plan, as a signal handler would be")
         with backend.running:
-            try:
-                while first < count:
-                    maps = chunk if first + chunk <= count else count - first
-                    if (program := backend.programs.get(program_key(operator, maps, forms))) is None:
-                        if leaving:  # its buffer may be about to go
-                            leaving.wait()
-                        chunk, program = maps, _ = _bind_to_fit(operator, tables, maps, forms)
-                    launches, inlets, (outlet, map_bytes, _) = program
-                    for place, (memory, nbytes, shared) in zip(places, inlets, strict=False):
-                        if type(place) is int:
-                            memory.value = place if shared else place + first * nbytes
-                        elif type(place) is not bytes:
-                            memory.contents = None
-                            place(memory, *((0, 1) if shared else (first, maps)), stream)
-                        elif place != memory.contents:
-                            memory.contents = None  # in case the copy is interrupted
-                            backend.copy_in(memory, np.frombuffer(place, "B").ctypes.data, nbytes, stream)
-                            memory.contents = place
-                    if type(place := places[-1]) is int:
-                        outlet.value = place + first * map_bytes
-                    if leaving:
-                        leaving.hold_back(stream)
-                    for launch in launches:
-                        launch(stream)
-                    if type(place) is not int:
-                        leaving = place(outlet, first, maps, stream)
-                    first += maps
-            finally:
-                if leaving:
-                    leaving.wait()
+            first = 0
+            while first < count:
+                maps = chunk if first + chunk <= count else count - first
+                if (program := backend.programs.get(program_key(operator, maps, forms))) is None:
+                    maps, program = _bind_to_fit(operator, tables, maps, forms)
+                    chunk = maps
+                launches, input_slots, (target_memory, target_map_bytes, _) = program
+                for place, slot in zip(places, input_slots, strict=False):
+                    _provide(backend, place, slot, first, maps, stream)
+                if type(target) is int:
+                    target_memory.value = target + first * target_map_bytes
+                for launch in launches:
+                    launch(stream)
+                if type(target) is not int:
+                    target(target_memory, first, maps, stream)
+                first += maps

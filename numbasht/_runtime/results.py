@@ -1,4 +1,4 @@
-"""Where a call's result goes: a new array of the input's kind, or the caller's own."""
+"""Check the array that is to take a call's result, and tell a program how to write to it."""
 
 from __future__ import annotations
 
@@ -18,11 +18,15 @@ from numbasht._runtime.inputs import check_address
 from numbasht._runtime.program import FORMS, Form, Place
 from numbasht._runtime.strided import map_stride, may_overlap, scatterer
 
-_WORTH_CHECKING = 64 << 20  # bytes of new host arrays; asking the system takes longer than a small transform
+# Asking the system takes longer than a small transform, so results up to this many bytes are assumed to fit.
+_WORTH_CHECKING = 64 << 20
 
 
 class Fields(NamedTuple):
-    """As `out`: some of the fields of each item of a batch, which are numbasht's own and need no checks."""
+    """This marks an `out` that numbasht made itself, and that needs no checks.
+
+    It may be a slice with some of the fields of each item of a batch, such as Q and U out of I, Q and U.
+    """
 
     array: Any
 
@@ -30,6 +34,7 @@ class Fields(NamedTuple):
 def check_out(
     out: Any, array: Any, library: Library | None, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> None:
+    """Refuse an `out` that cannot take a result of this shape and dtype from the input `array`."""
     if library is not None:
         alike = memory.device_library(out) is library and (
             0 in shape or library.ordinal(out) == library.ordinal(array)
@@ -39,7 +44,7 @@ def check_out(
     else:
         alike = isinstance(out, np.ndarray) and not is_masked(out)
     if not alike:
-        kinds = (f"{type(each).__module__}.{type(each).__name__}" for each in (array, out))
+        kinds = (f"{kind.__module__}.{kind.__name__}" for kind in (type(array), type(out)))
         raise TypeError("out must be the input's kind of array, on its device: a {}; got a {}".format(*kinds))
     view, source = map(memory.host_view if library is None else library.view, (out, array))
     check_address("out", view)
@@ -55,8 +60,8 @@ def check_out(
 
 
 def new_host_bytes(nbytes: int) -> int:
-    """Those that a result of this size must find free."""
-    return nbytes if nbytes > _WORTH_CHECKING and not recycling.has_idle_result(nbytes) else 0
+    """Return the bytes that must be free for a host result of this size: none if it is small or recycled."""
+    return nbytes if nbytes > _WORTH_CHECKING and not recycling.results.has(nbytes) else 0
 
 
 def check_host_memory(nbytes: int) -> None:
@@ -64,26 +69,32 @@ def check_host_memory(nbytes: int) -> None:
         raise MemoryError(f"this transform needs {nbytes} bytes of host memory; {free} are free")
 
 
-def whole(backend: Backend, space: Space, address: int, single: bool, on_host: bool) -> tuple[Place, Form]:
+def contiguous_target(
+    backend: Backend, space: Space, address: int, single: bool, on_host: bool
+) -> tuple[Place, Form]:
+    """Return the place and form of a result in C order. A GPU stages one that is on the host."""
     if not on_host or backend.ordinal is None:
         return address, FORMS[single, False, False]
-    nbytes = space.parts * (4 if single else 8)
+    map_bytes = space.parts * (4 if single else 8)
 
-    def copy(end: Memory, first: int, maps: int, stream: int) -> Any:
-        return backend.start_copy_out(address + first * nbytes, end, maps * nbytes, stream)
+    def download(buffer: Memory, first: int, maps: int, stream: int) -> None:
+        backend.copy_out(address + first * map_bytes, buffer, maps * map_bytes, stream)
 
-    return copy, FORMS[single, True, False]
+    return download, FORMS[single, True, False]
 
 
-def spaced(backend: Backend, space: Space, view: View, on_host: bool) -> tuple[Place, Form]:
-    single, nbytes = view.dtype.char in "fF", space.size * view.dtype.itemsize
+def strided_target(backend: Backend, space: Space, view: View, on_host: bool) -> tuple[Place, Form]:
+    """Return the place and form of a result whose maps are each contiguous, and evenly spaced."""
+    single = view.dtype.char in "fF"
     if view.strides is None:
-        return whole(backend, space, view.address, single, on_host)
+        return contiguous_target(backend, space, view.address, single, on_host)
+    map_bytes = space.size * view.dtype.itemsize
 
-    def copy_each(end: Memory, first: int, maps: int, stream: int) -> None:
+    def download(buffer: Memory, first: int, maps: int, stream: int) -> None:
         for number in range(maps):
             address = view.address + (first + number) * map_stride(space, view)
-            backend.copy_out(address, Memory(end.address + number * nbytes, nbytes), nbytes, stream)
+            one_map = Memory(buffer.address + number * map_bytes, map_bytes)
+            backend.copy_out(address, one_map, map_bytes, stream)
 
-    crosses = on_host and backend.ordinal is not None
-    return copy_each if crosses else scatterer(backend, space, view), FORMS[single, True, False]
+    needs_download = on_host and backend.ordinal is not None
+    return download if needs_download else scatterer(backend, space, view), FORMS[single, True, False]

@@ -1,4 +1,8 @@
-"""Which backend a transform runs on, and with which configuration."""
+"""Choose the device that a transform runs on, and its launch configuration.
+
+A caller's `method` becomes a placement: "cpu", "cuda", "auto" for whichever is quicker, or "gpu" for a GPU at
+any size if there is one. A device is then named by its ordinal, which is None for the CPU.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
 
 Config = CudaConfig | CpuConfig
 
-# s2fft's names for its back ends are here too. "gpu" is a GPU at any size, if there is one.
+# Each method has a placement. Those after the first three are s2fft's names for its back ends.
 _METHODS = {
     "auto": "auto",
     "cpu": "cpu",
@@ -35,12 +39,13 @@ _METHODS = {
     "jax_healpy": "auto",
     "torch": "auto",
 }
-METHODS, PLACEMENTS = tuple(_METHODS), ("auto", "cpu", "cuda", "gpu")
-_named_configs: dict[str | None, Config] = {}
+METHODS = tuple(_METHODS)
+PLACEMENTS = "auto", "cpu", "cuda", "gpu"
+_named_configs: dict[str | None, Config] = {}  # Each field has few values, so there are few configs.
 
 
 def placement_of(method: Any) -> str:
-    """One of `PLACEMENTS`."""
+    """Return the placement for `method`. `NUMBASHT_METHOD` decides where the caller left the choice open."""
     placement = (type(method) is str and _METHODS.get(method)) or _METHODS[choice("method", method, METHODS)]
     if placement in ("auto", "gpu") and (replacement := os.environ.get("NUMBASHT_METHOD")):
         replaced = _METHODS[choice("NUMBASHT_METHOD", replacement, METHODS)]
@@ -49,16 +54,17 @@ def placement_of(method: Any) -> str:
 
 
 def gpu_pays(problem: Problem, maps: int) -> bool:
-    """For host arrays. With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256.
+    """Return whether a GPU is quicker than the CPU for this many maps in host arrays.
 
-    That a card with slower float64 needs as many times more work is an estimate.
+    With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256. We estimate that a card
+    whose float64 is some times slower needs as many times more work.
     """
     multiples = problem.L * problem.pixel_work * maps >> 26
     return multiples > 0 and (problem.single or multiples >= devices.float64_slowdown())
 
 
 def choose_ordinal(placement: str, device: int | None) -> int | None:
-    """The GPU that a placement takes, or None for the CPU."""
+    """Return the GPU that a placement takes, or None for the CPU."""
     if placement == "cpu":
         if device is not None:
             raise ValueError(f"device must be None with method 'cpu'; got {device}")
@@ -70,9 +76,8 @@ def choose_ordinal(placement: str, device: int | None) -> int | None:
 
 
 def sizes_of(problem: Problem, batch: int) -> Sizes:
-    return Sizes(
-        problem.L, problem.mmax + 1, (len(problem.grid.rings) + 1) // 2, batch * problem.signs, problem.single
-    )
+    ring_pairs = (len(problem.grid.rings) + 1) // 2
+    return Sizes(problem.L, problem.mmax + 1, ring_pairs, batch * problem.signs, problem.single)
 
 
 def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
@@ -81,7 +86,7 @@ def planned_config(problem: Problem, device: Device, batch: int) -> CudaConfig:
 
 @memoised(256)
 def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
-    """The winner of an earlier tuning of this very problem and batch, or else the planner's choice."""
+    """Return the winner of an earlier tuning of this very problem and batch, or else the planner's choice."""
     if ordinal is None:
         return cpu.default_config()
     device = devices.open_device(ordinal)
@@ -89,7 +94,7 @@ def default_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
 
 
 def tuned_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
-    """`default_config`, after tuning if that was never done. A CPU has nothing to tune."""
+    """Return the fastest configuration, tuning now if that was never done. A CPU has nothing to tune."""
     if ordinal is None:
         return cpu.default_config()
     device = devices.open_device(ordinal)
@@ -100,8 +105,12 @@ def tuned_config(problem: Problem, ordinal: int | None, batch: int) -> Config:
 
 
 def name_of(config: Config) -> str:
-    """What a token holds, as a config's fields may change in any release, and suit only one card."""
-    _named_configs[name := hashlib.sha256(repr(config).encode()).hexdigest()[:12]] = config
+    """Return a name by which this process can find `config` again.
+
+    Saved calls hold only the name, as a config's fields may change in any release, and suit only one card.
+    """
+    name = hashlib.sha256(repr(config).encode()).hexdigest()[:12]
+    _named_configs[name] = config
     return name
 
 
@@ -109,6 +118,7 @@ config_named = _named_configs.get
 
 
 def make_backend(ordinal: int | None, config: Any, single: bool = False) -> Backend:
+    """Return a new backend, after checking that `config`, which may be a user's, suits the device."""
     if not isinstance(config, CpuConfig | CudaConfig):
         raise TypeError(f"config must be another plan's config; got {config!r}")
     if isinstance(config, CpuConfig) != (ordinal is None):

@@ -1,7 +1,8 @@
-"""A call on an array that needs no conversion, once an earlier one like it has bound its program.
+"""The quick way for a repeated call on an array that needs no conversion.
 
-A small transform takes less time than `apply`'s checks, and all but a few depend only on the array's shape,
-dtype and device. This makes those few. It refuses nothing: whatever it is unsure of goes to `apply`.
+A small transform takes less time than `apply`'s checks, and most of those depend only on the array's shape,
+dtype and device. So their outcome is memoised here, and a program that an earlier call bound is run at once.
+Nothing is refused here: whatever is in doubt goes the long way, through `apply`.
 """
 
 from __future__ import annotations
@@ -20,17 +21,23 @@ from numbasht._runtime.program import FORMS, program_key, rerun
 
 
 class _Shortcut(NamedTuple):
-    program: Hashable
-    tables: str  # their key in the cache
-    result: memory.Kind
+    program_key: Hashable
+    tables_key: str
+    result_kind: memory.Kind
     source_bytes: int
     result_bytes: int
 
 
 @memoised(1024)
 def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: bool) -> _Shortcut | None:
-    operator, (shape, dtype, ordinal) = call.operator, kind
-    source, target, single = operator.source, operator.target, dtype.char in "fF"
+    """Work out what does not change between calls on this kind of array, or return None if `apply` must run.
+
+    `_operator_key` is only for the memo: an operator and its leaner form are equal as calls.
+    """
+    operator = call.operator
+    source, target = operator.source, operator.target
+    shape, dtype, ordinal = kind
+    single = dtype.char in "fF"
     batch = source.batch_of(shape)
     if operator.operands or dtype != source.dtype(single) or not (count := math.prod(batch)):
         return None
@@ -38,10 +45,10 @@ def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: boo
     result_dtype = target.dtype(result_single)
     result_bytes = count * target.size * result_dtype.itemsize
     if ordinal is None:
-        is_small = call.placement == "auto" and not selection.gpu_pays(
-            operator.problem, count * operator.transforms
-        )
-        if result_bytes >= WORTH_KEEPING or not (is_small or call.placement == "cpu"):
+        transforms = count * operator.transforms
+        is_too_small = call.placement == "auto" and not selection.gpu_pays(operator.problem, transforms)
+        stays_on_cpu = is_too_small or call.placement == "cpu"
+        if result_bytes >= WORTH_KEEPING or not stays_on_cpu:  # `apply` recycles the pages of large results.
             return None
     elif call.placement == "cpu":
         return None
@@ -56,19 +63,20 @@ def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: boo
     )
 
 
-def again(call: Call, array: Any, out: Any, stream: Any, tables: Tables | None) -> Any:
-    """The result, or None if nothing has been done."""
-    kind_of_array: type = type(array)
-    library = memory.library_of_type(kind_of_array)
+def try_shortcut(call: Call, array: Any, out: Any, stream: Any, tables: Tables | None) -> Any:
+    """Return the call's result, or None if nothing was done and it must go the long way."""
+    array_type: type = type(array)
+    library = memory.library_of_type(array_type)
     if library is None or (plain := library.plain(array)) is None:
         return None
     source, kind = plain
     if (shortcut := _shortcut(call, call.operator.key, kind, tables is not None)) is None:
         return None
-    program, key, result_kind, source_bytes, result_bytes = shortcut
-    if tables is None and (tables := plans.kept(call, key)) is None:
+    program, tables_key, result_kind, source_bytes, result_bytes = shortcut
+    if tables is None and (tables := plans.lookup(call, tables_key)) is None:
         return None
-    backend, (shape, dtype, ordinal) = tables.backend, result_kind
+    backend = tables.backend
+    shape, dtype, ordinal = result_kind
     if backend.ordinal != ordinal or (ordinal is None and stream is not None):
         return None
     handle = library.stream(array) if stream is None else memory.stream_handle(stream)
@@ -80,12 +88,12 @@ def again(call: Call, array: Any, out: Any, stream: Any, tables: Tables | None) 
         except MemoryError:
             return None
         return result if rerun(backend, program, source, library.address(result), handle) else None
-    if type(out) is not kind_of_array or (plain := library.plain(out, writable=True)) is None:
+    if type(out) is not array_type or (plain := library.plain(out, writable=True)) is None:
         return None
     target, kind = plain
     if stream is None and library.stream(out) != handle:
         return None
-    if kind != result_kind or -result_bytes < target - source < source_bytes:
+    if kind != result_kind or -result_bytes < target - source < source_bytes:  # The second is an overlap.
         return None
     if not rerun(backend, program, source, target, handle):
         return None

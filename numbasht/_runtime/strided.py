@@ -1,4 +1,7 @@
-"""Arrays that are not in the kernels' own form: where they lie, and the launch that gathers them."""
+"""Copy arrays that the kernels cannot use where they lie, because of their strides or their type of number.
+
+A gather converts part of an input into a contiguous buffer. A scatter writes a buffer to a strided result.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _KINDS = {
 
 
 def _axes(view: View) -> list[tuple[int, int]]:
-    """Sizes and strides, fastest first, with axes merged where they can be."""
+    """Return each axis's size and stride, fastest first, with axes merged where they can be."""
     if view.strides is None:
         return [(math.prod(view.shape), view.dtype.itemsize)]
     axes: list[tuple[int, int]] = []
@@ -37,8 +40,9 @@ def _axes(view: View) -> list[tuple[int, int]]:
 
 
 def _extent(view: View) -> tuple[int, int]:
-    """The lowest address of an array that is not empty, and the first one past it."""
-    low, high = view.address, view.address + view.dtype.itemsize
+    """Return the lowest address of an array that is not empty, and the first one past it."""
+    low = view.address
+    high = view.address + view.dtype.itemsize
     for size, stride in _axes(view):
         if stride < 0:
             low += (size - 1) * stride
@@ -48,18 +52,20 @@ def _extent(view: View) -> tuple[int, int]:
 
 
 def may_overlap(first: View, second: View) -> bool:
-    (low, high), (other_low, other_high) = _extent(first), _extent(second)
+    low, high = _extent(first)
+    other_low, other_high = _extent(second)
     return low < other_high and other_low < high and 0 not in first.shape and 0 not in second.shape
 
 
 def copies_in_single(backend: Backend, dtype: np.dtype[Any]) -> bool:
-    """The precision to which an input is converted, where it cannot be read as it lies."""
+    """Return whether an input that has to be converted anyway is converted to single precision."""
     return backend.single and dtype.char not in "dD"
 
 
 def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
-    """What stages part of this array."""
-    dtype, axes = view.dtype, _axes(view)
+    """Return the function that gathers a chunk of this array into a buffer, or refuse the array."""
+    dtype = view.dtype
+    axes = _axes(view)
     kind = _KINDS.get(dtype, gathering.BRAIN_FLOAT if dtype.name == "bfloat16" else None)
     if kind is None:
         raise TypeError(
@@ -78,13 +84,14 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
     sizes, strides = zip(*axes, *[(1, 0)] * (gathering.MAX_AXES - len(axes)), strict=True)
     lowest = Memory(_extent(view)[0], 0)
     sign = -1.0 if view.negated else 1.0
+    # The kernel has a pointer of each type that it may read, and all point to the same bytes.
     source = lowest, lowest, lowest, view.address - lowest.address, sizes, strides
     double = not copies_in_single(backend, dtype)
-    form = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
+    number_format = kind, part_bytes, parts, sign, -sign if view.conjugated else sign
 
     def gather(target: Memory, first: int, maps: int, stream: int) -> None:
         args = gathering.Gathering(
-            *source, *form, target, 1 + space.is_complex, first * space.size, space.size
+            *source, *number_format, target, 1 + space.is_complex, first * space.size, space.size
         )
         backend.each(gathering.gather, args, (space.size, 1, maps), double=double)(stream)
 
@@ -92,19 +99,21 @@ def gatherer(backend: Backend, space: Space, view: View) -> Callable[[Memory, in
 
 
 def map_stride(space: Space, view: View) -> int:
-    """Of a slice of a batch, whose maps are whole and evenly spaced."""
-    *own, (_, stride) = _axes(view)
-    assert own == [(space.size, view.dtype.itemsize)] * (space.size > 1)
+    """Return the bytes from one map to the next, in a batch whose maps are contiguous and evenly spaced."""
+    *map_axes, (_, stride) = _axes(view)
+    assert map_axes == [(space.size, view.dtype.itemsize)] * (space.size > 1)
     return stride
 
 
 def scatterer(backend: Backend, space: Space, view: View) -> Callable[[Memory, int, int, int], None]:
-    """What takes staged results to such a slice."""
-    stride, single = map_stride(space, view), view.dtype.char in "fF"
+    """Return the function that copies a chunk from a buffer to such a batch."""
+    stride = map_stride(space, view)
+    single = view.dtype.char in "fF"
+    gap = stride // (4 if single else 8) - space.parts
 
     def scatter(source: Memory, first: int, maps: int, stream: int) -> None:
-        ends = numbers(Memory(view.address + first * stride, 0), single), numbers(source, single)
-        args = vectors.Copy(*ends, space.parts, False, stride // (4 if single else 8) - space.parts)
+        target = Memory(view.address + first * stride, 0)
+        args = vectors.Copy(numbers(target, single), numbers(source, single), space.parts, False, gap)
         backend.each(vectors.copy, args, (space.parts, 1, maps), double=not single)(stream)
 
     return scatter

@@ -1,4 +1,4 @@
-"""How long each launch of an operator takes, for the tuner and the benchmarks."""
+"""Time each launch of an operator, for the tuner and the benchmarks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOISE_PERIOD = 1 << 16
 def _one_run(backend: Backend, launches: list[Launch], stream: int) -> list[float]:
     if isinstance(backend, CudaBackend):
         events = [backend.device.new_event(timing=True) for _ in range(len(launches) + 1)]
-        for launch in launches:  # keeps the card busy, so that the host's launch time stays out of the spans
+        for launch in launches:  # This keeps the card busy, so that the host's launch time is not counted.
             launch(stream)
         events[0].record(stream)
         for launch, event in zip(launches, events[1:], strict=True):
@@ -36,11 +36,10 @@ def _one_run(backend: Backend, launches: list[Launch], stream: int) -> list[floa
 
 
 def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
-    """Zeros would draw less power than real data, and run faster."""
+    """Fill memory with copies of a short run of noise. Zeros would draw less power, and run faster."""
     width = backend.real_bytes
-    noise = (
-        np.random.default_rng(0).normal(size=min(memory.nbytes // width, _NOISE_PERIOD)).astype(f"f{width}")
-    )
+    period = min(memory.nbytes // width, _NOISE_PERIOD)
+    noise = np.random.default_rng(0).normal(size=period).astype(f"f{width}")
     backend.copy_in(memory, noise.ctypes.data, noise.nbytes, stream)
     rest = Memory(memory.address + noise.nbytes, 0)
     whole, remainder = divmod(memory.nbytes // width - noise.size, noise.size)
@@ -53,13 +52,12 @@ def _fill_with_noise(backend: Backend, memory: Memory, stream: int) -> None:
 def launch_times(
     operator: Operator, tables: Tables, maps: int = 1, repeats: int = 5
 ) -> list[tuple[str, float]]:
-    """Each launch's name and median time in seconds, on noise in the backend's precision."""
-    backend, stream = tables.backend, tables.backend.host_stream
+    """Return each launch's name and median time in seconds, on noise in the backend's precision."""
+    backend = tables.backend
+    stream = backend.host_stream
     with backend.exclusive(stream):
-        source, target = (
-            backend.allocate(backend.real_bytes * space.parts * maps)
-            for space in (operator.source, operator.target)
-        )
+        source = backend.allocate(backend.real_bytes * operator.source.parts * maps)
+        target = backend.allocate(backend.real_bytes * operator.target.parts * maps)
         _fill_with_noise(backend, source, stream)
         launches = operator.launches(tables, Ends(numbers(source), numbers(target), maps))
         runs = [_one_run(backend, launches, stream) for _ in range(repeats + 1)][1:]

@@ -25,16 +25,16 @@ if TYPE_CHECKING:
     from numbasht._devices.cuda.driver import Device
 
 FORMAT = 1
-_WORTH_CHANGING = 0.98  # a smaller gain is within the noise
+_WORTH_CHANGING = 0.98  # A smaller gain is within the noise.
 
 
 def _key(problem: Problem, device: Device, batch: int) -> tuple[object, ...]:
-    """The cache adds a digest of the kernels, so any change to them retires what was remembered."""
+    """Return a record's key. The disk cache adds a digest of the kernels, so any change retires it."""
     return "tuned", FORMAT, __version__, device.name, problem, batch
 
 
 def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | None:
-    """An earlier winner, unless it is missing, stale or damaged."""
+    """Return the winner of an earlier tuning, or None if its record is missing, stale or damaged."""
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         stored = json.loads(disk_cache.read("cuda", _key(problem, device, batch)) or b"")
         if stored["format"] == FORMAT:
@@ -44,8 +44,9 @@ def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | Non
 
 
 def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) -> float:
-    """The card's time for one map's inverse and, if the grid allows it, forward transform."""
-    sphere, total = SphereTables(problem, CudaBackend(device, config, problem.single)), 0.0
+    """Return the card's time for one map's inverse and, if the grid allows it, forward transform."""
+    sphere = SphereTables(problem, CudaBackend(device, config, problem.single))
+    total = 0.0
     for direction in (INVERSE,) if problem.no_analysis else (INVERSE, FORWARD):
         operator = Harmonic(problem, direction)
         maps = reserve(operator, sphere, batch, True, device.host_stream)
@@ -57,7 +58,7 @@ def seconds(problem: Problem, device: Device, batch: int, config: CudaConfig) ->
 def search(
     problem: Problem, device: Device, batch: int, start: CudaConfig, report: Callable[[int, int], None]
 ) -> tuple[CudaConfig, float, float]:
-    """Vary one field at a time. Returns the winner, its time, and the time of `start`."""
+    """Vary one field of `start` at a time, and return the winner, its time, and the time of `start`."""
     trials: list[dict[str, Any]] = [
         {name: value}
         for name, values in candidates(limits_of(device)).items()
@@ -65,26 +66,26 @@ def search(
         if value != getattr(start, name)
     ]
     report(0, len(trials))
-    best, first = start, seconds(problem, device, batch, start)
-    shortest = first
+    best = start
+    best_time = start_time = seconds(problem, device, batch, start)
     for done, trial in enumerate(trials, 1):
         config = dataclasses.replace(best, **trial)
         with suppress(MemoryError):
-            if (time := seconds(problem, device, batch, config)) < _WORTH_CHANGING * shortest:
-                best, shortest = config, time
+            if (time := seconds(problem, device, batch, config)) < _WORTH_CHANGING * best_time:
+                best = config
+                best_time = time
         report(done, len(trials))
-    return best, shortest, first
+    return best, best_time, start_time
 
 
 def _progress_bar(done: int, total: int) -> None:
+    bar = "#" * done + "." * (total - done)
     end = "\n" if done == total else ""
-    print(
-        f"\rtuning [{'#' * done}{'.' * (total - done)}] {done}/{total}", end=end, file=sys.stderr, flush=True
-    )
+    print(f"\rtuning [{bar}] {done}/{total}", end=end, file=sys.stderr, flush=True)
 
 
 def tune(problem: Problem, device: Device, batch: int, start: CudaConfig) -> tuple[CudaConfig, float, float]:
-    """`search` with a progress bar. The winner is remembered."""
+    """Run `search` behind a progress bar, and keep the winner in the disk cache."""
     result = search(problem, device, batch, start, _progress_bar)
     content = json.dumps({"format": FORMAT, "config": dataclasses.asdict(result[0])})
     disk_cache.write("cuda", _key(problem, device, batch), content.encode())

@@ -28,7 +28,7 @@ from numbasht._memo import memoised
 from numbasht._operators.base import Direction
 from numbasht._runtime import selection
 from numbasht._runtime.call import DTYPES, Call, cached_call, checked_call, constant_when_compiled
-from numbasht._runtime.crossing import crossing, leave_early
+from numbasht._runtime.pipeline import run_pipelined
 from numbasht.healpy._coefficients import Triangle
 from numbasht.healpy._inputs import check_field_count, checked_nside, truth, whole
 
@@ -208,7 +208,7 @@ def new_fields(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any], zeroed
     if library := memory.device_library(like):
         result = library.empty(like, shape, dtype, library.stream(like))
     else:
-        result = new_result(shape, dtype, math.prod(shape) * dtype.itemsize, None)
+        result = new_result(shape, dtype)
         if memory.is_tensor(like):
             result = sys.modules["torch"].from_numpy(result)
     if zeroed:
@@ -260,7 +260,6 @@ def transform_scalar_and_spin(
     else:
         # Likewise, the scalar map is copied to the host while the GPU makes the other two.
         step(scalar, 0, scalar_window, scalar_result)
-        leave_early(scalar_result)
         step(with_spin, spin, spin_window, spin_result)
     return result
 
@@ -338,7 +337,7 @@ def run_on_one_device(
         np.broadcast_to(host_array("an array", array), (*batch, *array.shape[-2:])) for array in arrays
     ]
     with suppress(MemoryError):
-        results = crossing(work, on_host, ordinal, first.shape[-2] * _map_bytes(setting))
+        results = run_pipelined(work, on_host, ordinal, first.shape[-2] * _map_bytes(setting))
         return [*map(sys.modules["torch"].from_numpy, results)] if is_plain_tensor else results
     # The GPU is short of memory. One transform at a time holds less, and can take the fields in chunks.
     return work(*arrays)

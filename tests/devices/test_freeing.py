@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbasht
+from numbasht._devices.cuda import transfers
 from tests.helpers import references
 from tests.helpers.array_libraries import CuPy, Emulated
 from tests.helpers.emulated_streams import queued
@@ -43,22 +44,34 @@ def test_freeing_waits_for_the_plans_work_and_no_other(library, rng, how):
         assert error(library.get(flm), analysed(f)) < 1e-14
 
 
-@pytest.mark.parametrize("by", ["the same thread", "another thread", "an interrupted table"])
-def test_freeing_in_the_middle_of_a_turn(library, by):
-    backend, device = numbasht.Plan(L, method="cuda", **GRID)._tables.backend, library.device
+def queue_a_round_trip(backend, stream):
+    """Return the host array that gets 0, 1, 2, 3 back through the workspace."""
     sent, received = np.arange(4.0), np.zeros(4)
-    stream = device.table_stream if by == "an interrupted table" else 0x30000
+    address = backend.workspace("buffer", 32).address
+    backend.device.copy_in(address, sent.ctypes.data, 32, stream)
+    backend.device.copy_out(received.ctypes.data, address, 32, stream)
+    return received
+
+
+@pytest.mark.parametrize("work", ["the call's", "an interrupted table's"])
+def test_freeing_in_the_middle_of_a_call(library, work):
+    backend, device = numbasht.Plan(L, method="cuda", **GRID)._tables.backend, library.device
     with backend.exclusive(0x30000):
-        free, address = device.free_bytes(), backend.workspace("buffer", 32).address
-        device.copy_in(address, sent.ctypes.data, 32, stream)
-        device.copy_out(received.ctypes.data, address, 32, stream)
-        if by == "another thread":
-            (thread := threading.Thread(target=backend.release_workspace)).start()
-            thread.join()
-        else:
-            backend.release_workspace()
-        assert device.free_bytes() == free
-        np.testing.assert_array_equal(received, sent)
+        free = device.free_bytes()
+        received = queue_a_round_trip(backend, 0x30000 if work == "the call's" else device.table_stream)
+        backend.release_workspace()
+        assert device.free_bytes() == free and received.tolist() == [0, 1, 2, 3]
+
+
+def test_memory_that_another_thread_drops_is_freed_when_the_call_ends(library):
+    backend, device = numbasht.Plan(L, method="cuda", **GRID)._tables.backend, library.device
+    free = device.free_bytes()
+    with library.held_up(library.new_stream()), backend.exclusive(0x30000):
+        received = queue_a_round_trip(backend, 0x30000)
+        (thread := threading.Thread(target=backend.release_workspace)).start()
+        thread.join()
+        assert device.free_bytes() == free - 32
+    assert device.free_bytes() == free and received.tolist() == [0, 1, 2, 3]
 
 
 def test_the_emulation_notices_memory_that_is_freed_too_soon(library):
@@ -71,8 +84,8 @@ def test_the_emulation_notices_memory_that_is_freed_too_soon(library):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("in_a_turn", [False, True])
-def test_a_real_stream_is_idle_before_the_driver_is_asked_to_free(monkeypatch, rng, in_a_turn):
+@pytest.mark.parametrize("in_a_call", [False, True])
+def test_a_real_stream_is_idle_before_the_driver_is_asked_to_free(monkeypatch, rng, in_a_call):
     from cuda.bindings import driver
 
     library, f, statuses, free = CuPy(), noise(rng, 12, real=True), [], driver.cuMemFree
@@ -93,9 +106,9 @@ def test_a_real_stream_is_idle_before_the_driver_is_asked_to_free(monkeypatch, r
     with backend.exclusive(handle):
         launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc  # keeps the stream busy for 0.2 s
         assert launch(ctypes.c_void_p(handle), ctypes.CDLL(None).usleep, ctypes.c_void_p(200_000)) == 0
-        if in_a_turn:
+        if in_a_call:
             backend.release_workspace()
-    if not in_a_turn:
+    if not in_a_call:
         plan.forward(array, out=flm, stream=stream)
         del plan, backend
     assert statuses and set(statuses) == {driver.CUresult.CUDA_SUCCESS}
@@ -103,13 +116,13 @@ def test_a_real_stream_is_idle_before_the_driver_is_asked_to_free(monkeypatch, r
 
 
 @pytest.mark.gpu
-def test_the_waits_for_a_whole_gpu():
+def test_clear_cache_frees_the_staging_buffers():
     from cuda.bindings import driver
 
     device = CuPy().device
+    numbasht.forward(np.ones(12 * 256**2), 1, 0, 256, "healpix", "cuda", True)
+    addresses = [buffer.address for buffer, _ in transfers._idle_buffers[device]]
     with device:
-        device.wait_for_all_streams()
-        address = (pinned := device.allocate_pinned(4096)).address
-        assert not driver.cuMemHostGetFlags(address)[0]
-        del pinned
-        assert driver.cuMemHostGetFlags(address)[0]
+        assert addresses and not any(driver.cuMemHostGetFlags(address)[0] for address in addresses)
+        numbasht.clear_cache()
+        assert all(driver.cuMemHostGetFlags(address)[0] for address in addresses)

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht import _threads
+from numbasht import _host_memory, _threads
 from numbasht._devices.cpu import teams
-from numbasht._devices.cuda import pool
 from tests.helpers.references import error, noise, random_flm
 from tests.helpers.scripts import run_script
 
@@ -62,6 +61,7 @@ def test_calls_from_several_threads_give_what_serial_calls_do(method, eager_thre
 
 def test_the_default_number_of_threads(monkeypatch):
     monkeypatch.setattr(_threads, "_chosen", None)
+    monkeypatch.setattr(_threads, "cpu_quota", lambda: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 4, 5}, raising=False)
     for ours, openmp, expected in ("", "", 3), ("", "6,2", 6), ("5", "6", 5), ("many", "0", 3):
         monkeypatch.setenv("NUMBASHT_NUM_THREADS", ours)
@@ -74,6 +74,36 @@ def test_the_default_number_of_threads(monkeypatch):
             numbasht.set_num_threads(wrong)
 
 
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "12800000 100000"}, 64),
+        ("0::/pod/task", {"pod/cpu.max": "250000 100000", "pod/task/cpu.max": "800000 100000"}, 3),
+        ("3:cpu,cpuacct:/docker/id", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"}, 4),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("3:cpuset:/", {}, 64),
+    ],
+    ids=str,
+)
+def test_a_containers_cpu_quota_bounds_the_default(tmp_path, monkeypatch, membership, files, threads):
+    files = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_host_memory, "_ROOT", tmp_path)
+    monkeypatch.setattr(_threads, "cpu_quota", _host_memory.cpu_quota.__wrapped__)
+    monkeypatch.setattr(_threads, "_chosen", None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)), raising=False)
+    for name in "NUMBASHT_NUM_THREADS", "OMP_NUM_THREADS":
+        monkeypatch.delenv(name, raising=False)
+    assert _threads.num_threads() == threads
+    monkeypatch.setenv("NUMBASHT_NUM_THREADS", "7")
+    assert _threads.num_threads() == 7
+
+
 def test_work_is_shared_and_a_helpers_error_reaches_the_caller():
     meeting, caller = threading.Barrier(3, timeout=60), threading.current_thread()
 
@@ -84,20 +114,20 @@ def test_work_is_shared_and_a_helpers_error_reaches_the_caller():
             raise MemoryError("in a helper")
 
     with pytest.raises(MemoryError, match="in a helper"):
-        pool.share(work, range(3), 3)
+        _threads.share(work, range(3), 3)
 
 
 def test_the_pool_does_not_grow_with_use_and_can_do_without_threads(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    done, before = [], pool._pool._size
+    done, before = [], len(_threads._helpers)
     for _ in range(200):
-        pool.share(done.extend, range(5), 3)
-    assert pool._pool._size == max(before, 2)
-    monkeypatch.setattr(pool, "_pool", pool._Pool())
+        _threads.share(done.extend, range(5), 3)
+    assert len(_threads._helpers) == max(before, 2)
+    monkeypatch.setattr(_threads, "_helpers", [])
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    pool.share(done.extend, range(5), 3)
+    _threads.share(done.extend, range(5), 3)
     assert sorted(done) == sorted([*range(5)] * 201)
 
 
@@ -132,6 +162,45 @@ def test_ctrl_c_stops_solve(method, rng, press_ctrl_c, monkeypatch):
 
 
 @needs_fork
+def test_ctrl_c_inside_llvmlite_is_only_a_keyboard_interrupt(compiled_kernels):
+    """Just after llvmlite frees a string, an exception would make it free that again."""
+    script = """
+        import signal
+        import numpy as np, numbasht
+        from llvmlite.binding import ffi
+        from numbasht._compiler import cpu
+        from numbasht._compiler.binding import Kernel
+        from numbasht._devices.cpu import native
+
+        def free_and_press(string):
+            free(string)
+            if pressing:
+                signal.raise_signal(signal.SIGINT)
+
+        def outcome(work):
+            try:
+                work()
+            except KeyboardInterrupt:
+                return "interrupted"
+            return "finished"
+
+        free, ffi.lib.LLVMPY_DisposeString = ffi.lib.LLVMPY_DisposeString, free_and_press
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        plan = lambda: numbasht.Plan(2, 0, 1, "healpix", "cpu")
+        transform = lambda: plan().forward(np.ones(12))
+        compile_one = lambda: cpu.compile_kernel(Kernel(native.touch), native.Pages(None, 0, 0))
+        for work in plan, transform, compile_one:
+            for pressing in True, False, True:
+                print(outcome(work))
+        pressing = False
+        print(transform()[0, 1].real.round(6))
+    """
+    first_time_only = ["interrupted", "finished", "finished"]
+    every_time = ["interrupted", "finished", "interrupted"]
+    assert run_script(script).split() == [*first_time_only, *first_time_only, *every_time, "3.544908"]
+
+
+@needs_fork
 def test_ctrl_c_leaves_no_helper_writing(press_ctrl_c):
     started, interrupted, finished = threading.Event(), threading.Event(), []
 
@@ -146,7 +215,7 @@ def test_ctrl_c_leaves_no_helper_writing(press_ctrl_c):
         finished.append(True)
 
     with pytest.raises(KeyboardInterrupt):
-        pool.share(work, range(2), 2)
+        _threads.share(work, range(2), 2)
     assert finished
 
 
@@ -288,6 +357,7 @@ def test_threads_that_are_coroutines_are_not_used(eager_threads, rng, monkeypatc
 
     flm = random_flm(rng, 32)
     expected = numbasht.inverse(flm, 32, method="cpu")
-    monkeypatch.setattr(teams, "_teams", teams._Teams())
+    monkeypatch.setattr(teams, "_idle_teams", [])
+    monkeypatch.setattr(teams, "_team_count", 0)
     monkeypatch.setattr(threading.Thread, "start", start_in_place)
     np.testing.assert_array_equal(numbasht.inverse(flm, 32, method="cpu"), expected)

@@ -10,8 +10,7 @@ import pytest
 
 import numbasht
 from numbasht._devices import recycling
-from tests.helpers.emulated_streams import queued
-from tests.helpers.references import error, noise
+from tests.helpers.array_libraries import CuPy, Numba, Torch
 from tests.helpers.scripts import run_script
 
 NSIDE = 256
@@ -28,12 +27,11 @@ def is_constant(f, value):
     return np.allclose(f, value, rtol=1e-14, atol=0)
 
 
-def test_a_block_is_used_again_and_pinned_for_a_gpu(method):
+def test_a_block_is_used_again(method):
     addresses = set()
     for value in range(1, 5):
         f = constant(value, method)
         assert is_constant(f, value)
-        assert recycling.is_pinned(f.ctypes.data, NBYTES) == (method == "cuda" and value > 1)
         addresses.add(f.ctypes.data)
         assert (
             abs(numbasht.forward(f, 1, 0, NSIDE, "healpix", method, True) - value * np.sqrt(4 * np.pi))
@@ -42,7 +40,52 @@ def test_a_block_is_used_again_and_pinned_for_a_gpu(method):
         del f
     assert len(addresses) == 1 and recycling.idle_bytes() == NBYTES
     numbasht.clear_cache()
-    assert recycling.idle_bytes() == 0 and not recycling.is_pinned(addresses.pop(), NBYTES)
+    assert recycling.idle_bytes() == 0
+
+
+def test_a_result_that_outlives_clear_cache_does_not_come_back():
+    f = constant(1, "cpu")
+    numbasht.clear_cache()
+    del f
+    assert recycling.idle_bytes() == 0
+
+
+def upload_with(name, f):
+    """Start the upload that this library's users would write, and return what reads it back."""
+    if name == "Numba":
+        return pytest.importorskip("numba.cuda").to_device(f, stream=Numba().new_stream()).copy_to_host
+    if name == "Torch":
+        return Torch().xp.from_numpy(f).to("cuda", non_blocking=True).cpu
+    cupy = CuPy().xp
+    if name == "CuPy's asarray":
+        return cupy.asarray(f).get
+    (on_gpu := cupy.empty_like(f)).set(f)
+    return on_gpu.get
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["CuPy's asarray", "CuPy's set", "Numba", "Torch"])
+def test_changing_a_result_does_not_change_an_upload_of_it(name):
+    """From pinned memory, an upload would still be running when the result is changed."""
+    alm = np.array([np.sqrt(4 * np.pi), 0, 0, 0, 0, 0], complex)
+    for _ in range(6):
+        f = numbasht.healpy.alm2map(alm, 512, method="cuda")
+        read_back = upload_with(name, f)
+        f[-100000:] = 0
+        CuPy().xp.cuda.runtime.deviceSynchronize()
+        assert is_constant(np.asarray(read_back()), 1)
+        del f, read_back
+
+
+@pytest.mark.gpu
+def test_a_user_may_pin_a_result_or_copy_it_to_pinned_memory():
+    cuda, torch = pytest.importorskip("numba.cuda"), Torch().xp
+    for _ in range(3):
+        f = constant(1, "cuda")
+        assert torch.from_numpy(f).pin_memory().data_ptr() != f.ctypes.data
+        with cuda.pinned(f):
+            assert is_constant(cuda.to_device(f).copy_to_host(), 1)
+        del f
 
 
 VIEWS = {
@@ -115,29 +158,6 @@ def test_a_result_is_private_after_a_fork(method):
         print(*(constant(value).mean().round(9) for value in (3, 4, 5)))
     """
     assert run_script(script, method).split() == ["1.0", "2.0", "3.0", "4.0", "5.0"]
-
-
-def test_a_chunk_leaves_before_the_next_overwrites_it(rng, monkeypatch):
-    monkeypatch.setattr(recycling, "WORTH_KEEPING", 1)
-    monkeypatch.setattr("numbasht._devices.cuda.transfers._SLICE_BYTES", 64)
-    flm = noise(rng, (3, 2, 3))
-    expected = numbasht.inverse(flm, 2, 0, 1, "healpix", "cpu").copy()
-    with queued() as device:
-        plan = numbasht.Plan(2, 0, 1, "healpix", "cuda")
-        plan._tables.backend.batch_bytes = 1
-        assert error(plan.inverse(flm), expected) < 1e-14 and device.queues[device.download_stream].done > 0
-
-
-def test_a_queued_upload_of_a_dropped_result_reads_what_it_held(monkeypatch):
-    monkeypatch.setattr(recycling, "WORTH_KEEPING", 1)
-    with queued() as device:
-        constant(0, "cuda", 1)
-        f, copy = constant(1, "cuda", 1), np.zeros(12)
-        device.copy_out(copy.ctypes.data, f.ctypes.data, f.nbytes, 0x50000)  # as from pinned memory
-        del f
-        assert is_constant(constant(2, "cuda", 1), 2)
-        device.wait(0x50000)
-    assert is_constant(copy, 1)
 
 
 def test_jax_copies_a_result_as_it_does_any_large_array():

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import numbasht.healpy as hp
-from numbasht._runtime import crossing
+from numbasht._runtime import pipeline
 from numbasht.healpy import _transforms
 from tests.helpers.references import error, noise
-from tests.runtime.test_crossing import device  # noqa: F401
+from tests.runtime.test_pipeline import device  # noqa: F401
 
 LMAX, NALM, NPIX = 2, 6, 12
 CLS = np.outer([2, 1, 1, 0.5], np.ones(LMAX + 1))
@@ -42,7 +42,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(_transforms, "_SMALLEST_BYTES_TO_KEEP_ON_GPU", 1)
-    monkeypatch.setattr(crossing, "_PART_BYTES", 2 * 8 * 3 * NPIX)
+    monkeypatch.setattr(pipeline, "_PART_BYTES", 2 * 8 * 3 * NPIX)
 
 
 def as_arrays(result):
@@ -57,10 +57,10 @@ def test_only_results_come_down(device, rng, monkeypatch, name, batch):  # noqa:
     values, down, to_host = (
         noise(rng, (*batch, fields, size), real=size == NPIX),
         [],
-        crossing.transfers.to_host,
+        pipeline.transfers.to_host,
     )
     expected = as_arrays(function(values, method="cpu"))
-    monkeypatch.setattr(crossing.transfers, "to_host", lambda *args: down.append(args[3]) or to_host(*args))
+    monkeypatch.setattr(pipeline.transfers, "to_host", lambda *args: down.append(args[3]) or to_host(*args))
     results = as_arrays(function(values, method="cuda"))
     assert max(map(error, results, expected)) < 1e-14
     assert sum(down) == sum(each.nbytes for each in results)
@@ -72,8 +72,8 @@ def test_tensors_complex_maps_and_a_full_card(device, rng, monkeypatch):  # noqa
     assert error(hp.map2alm(torch.tensor(f.real), iter=0, method="cuda").numpy(), expected) < 1e-14
     assert error(hp.map2alm(f.real + 1e-15j, iter=0, method="cuda"), expected) < 1e-14
 
-    def refuse(trip, nbytes):
+    def refuse(device, nbytes):
         raise MemoryError
 
-    monkeypatch.setattr(crossing._Trip, "allocate", refuse)
+    monkeypatch.setattr(pipeline, "_allocate", refuse)
     assert error(hp.map2alm(f.real, iter=0, method="cuda"), expected) < 1e-14

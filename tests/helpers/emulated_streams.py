@@ -107,10 +107,6 @@ class QueuedDevice(EmulatedDevice):
     def wait(self, stream):
         self.queues[stream].run()
 
-    def wait_for_all_streams(self):
-        for queue in list(self.queues.values()):
-            queue.run()
-
     def _blocks_at(self, addresses):
         """Weak references to those that are on the device."""
         blocks = list(self._blocks.items())
@@ -131,7 +127,9 @@ class QueuedDevice(EmulatedDevice):
         return super().allocate(nbytes)
 
     def copy_in(self, target, source, nbytes, stream):
-        self.copy_out(target, ctypes.string_at(source, nbytes), nbytes, stream)
+        """Pageable memory is read at once, and a pinned buffer only when the copy runs."""
+        is_pinned = self._blocks_at([source])
+        self.copy_out(target, source if is_pinned else ctypes.string_at(source, nbytes), nbytes, stream)
 
     def copy_out(self, target, source, nbytes, stream):
         blocks = self._blocks_at([end for end in (target, source) if isinstance(end, int)])

@@ -173,9 +173,6 @@ class EmulatedDevice(nullcontext):
     def wait(self, stream):
         pass
 
-    def wait_for_all_streams(self):
-        pass
-
     def free_bytes(self):
         return self.memory_bytes - sum(block.size for block in self._blocks.values())
 
@@ -185,9 +182,6 @@ class EmulatedDevice(nullcontext):
         return Memory(block.ctypes.data, nbytes, block)
 
     allocate_pinned = allocate
-
-    def pin(self, memory):
-        return self.wait_for_all_streams
 
     def copy_in(self, target, source, nbytes, stream):
         ctypes.memmove(target, source, nbytes)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._devices.cuda import captures
+from numbasht._devices.cuda import queued_work
 from tests.helpers import references
 from tests.helpers.array_libraries import CuPy, Emulated, Torch
 from tests.helpers.emulated_streams import queued
@@ -91,7 +91,7 @@ def test_a_graph_shares_no_workspace_and_gives_its_own_back(library, rng):
     held = plan.nbytes
     with capturing(library, stream, array) as graph:
         flm = plan.forward(graph.array)
-    capture, own = weakref.ref(captures._captures[-1]), plan._tables.backend._workspace
+    capture, own = weakref.ref(queued_work._captures[-1]), plan._tables.backend._workspace
     assert capture().workspace[0].keys() == own.keys() and plan.nbytes == held
     assert all(buffer.address != own[name].address for name, buffer in capture().workspace[0].items())
     numbasht.clear_cache()
@@ -129,6 +129,37 @@ def test_calls_that_wait_are_refused_and_spoil_nothing(library, rng):
     assert error(replayed(library, graph, stream, f, flm), analysed(f)) < 1e-14
 
 
+def _constant_map(method="cuda", nside=512):
+    return numbasht.inverse([[np.sqrt(4 * np.pi)]], 1, 0, nside, "healpix", method, True)
+
+
+HOST_WORK = {
+    "dropping a result": lambda kept: kept.clear(),
+    "a call that recycles a result": lambda kept: (kept.clear(), _constant_map(), _constant_map()),
+    "a call on the CPU": lambda kept: (kept.clear(), _constant_map("cpu")),
+    "a call on a result": lambda kept: numbasht.forward(kept[0], 1, 0, 512, "healpix", "cuda", True),
+    "a healpy function": lambda kept: numbasht.healpy.smoothing(kept[0], 0.1, lmax=2, iter=0, method="cuda"),
+    "clearing the cache": lambda kept: (kept.clear(), numbasht.clear_cache()),
+    "a first call": lambda kept: (numbasht.clear_cache(), _constant_map()),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", HOST_WORK.values(), ids=HOST_WORK)
+@pytest.mark.parametrize("name", ["CuPy", "Torch"])
+def test_another_streams_capture_survives_work_on_host_arrays(empty_cache, name, work):
+    """PyTorch captures in the driver's strictest mode, and CuPy in its most relaxed."""
+    library = CuPy() if name == "CuPy" else Torch()
+    for _ in range(2):
+        _constant_map()
+    kept, stream = [_constant_map()], library.new_stream()
+    with capturing(library, stream, library.put(np.zeros(5))) as graph:
+        doubled = 2 * graph.array
+        work(kept)
+        result = doubled + 1
+    assert replayed(library, graph, stream, np.arange(5.0), result).tolist() == [1, 3, 5, 7, 9]
+
+
 @pytest.mark.gpu
 def test_replays_and_calls_on_one_plan_may_overlap(rng):
     library, plan = CuPy(), numbasht.Plan(512, 0, 256, "healpix", "cuda", layout="packed")
@@ -159,7 +190,7 @@ def test_a_training_step(how):
 
     inputs = torch.randn(5, 2, 192, dtype=torch.float64, device="cuda")
     expected = [step(loss, x.clone().requires_grad_()) for x in inputs]
-    held, before = inputs[0].clone().requires_grad_(), set(captures._captures)
+    held, before = inputs[0].clone().requires_grad_(), set(queued_work._captures)
     if how == "by hand":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             results = step(loss, held)
@@ -175,4 +206,4 @@ def test_a_training_step(how):
         torch.testing.assert_close(results, wanted, rtol=1e-12, atol=1e-12)
         plan.inverse(torch.ones(7, 8, 15, device="cuda"))
         numbasht.clear_cache()
-    assert set(captures._captures) - before
+    assert set(queued_work._captures) - before

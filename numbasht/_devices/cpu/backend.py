@@ -1,4 +1,4 @@
-"""The CPU backend: compiled tasks shared over a pool of threads."""
+"""The backend for the CPU. Its memory is NumPy's, and its launches are tasks for a team of threads."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from numbasht._devices.cpu.teams import Job, Tasks
 from numbasht._host_memory import free_host_bytes
 
 _ALIGNMENT = 64
-_WORTH_TOUCHING = 4 << 20  # bytes, from which NumPy asks for huge pages
+_WORTH_TOUCHING = 4 << 20  # NumPy asks for huge pages for arrays of this many bytes or more.
 
 
 @dataclass(frozen=True)
 class CpuConfig:
-    """Opaque: print it, or pass it to another plan. Its fields may change in any release."""
+    """A config may be printed, or passed to another plan. Its fields may change in any release."""
 
     vector_lanes: int
     vector_registers: int
@@ -40,27 +40,28 @@ def default_config() -> CpuConfig:
 
 
 def check_config(config: CpuConfig) -> None:
-    """Other shapes do not divide the Legendre product's tiles."""
+    """Refuse any shape of vector that does not divide the tiles of the Legendre product."""
     lanes, registers = config.vector_lanes, config.vector_registers
     if not (type(lanes) is type(registers) is int and lanes in (2, 4, 8) and registers in (16, 32)):
         raise ValueError(f"config must have 2, 4 or 8 lanes and 16 or 32 registers; got {config}")
 
 
 def most_threads() -> int:
-    """That a job bound now may ever use."""
+    """Return the most threads that a launch bound now may ever use, for sizing its scratch memory."""
     return max(os.cpu_count() or 1, _threads.num_threads())
 
 
 class CpuBackend(Backend):
     name = "cpu"
     ordinal = None
-    batch_bytes, host_stream = 32 << 20, 0  # a chunk that stays in the last cache
+    batch_bytes = 32 << 20  # A chunk of this size stays in the last level of cache.
+    host_stream = 0
     config: CpuConfig
 
     def __init__(self, config: CpuConfig, single: bool = False) -> None:
         super().__init__(single)
         self.config = config
-        self.lanes = config.vector_lanes * 8 // self.real_bytes  # real numbers in a vector register
+        self.lanes = config.vector_lanes * 8 // self.real_bytes  # A register holds this many real numbers.
 
     def exclusive(self, stream: int) -> AbstractContextManager[Any]:
         return self.lock
@@ -79,7 +80,7 @@ class CpuBackend(Backend):
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(memory.address, host_address, nbytes)
 
-    def start_copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
+    def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:
         ctypes.memmove(host_address, memory.address, nbytes)
 
     def fill_tables(self, launches: list[Launch]) -> None:
@@ -95,18 +96,22 @@ class CpuBackend(Backend):
         slow: bool = False,
         transposing: bool = False,
         double: bool = False,
+        nanoseconds: float = 2.0,
     ) -> Launch:
-        tiled = Box(
-            *box, *((4, 0) if slow else (12, 0) if box[1] == 1 else (4, 6) if transposing else (7, 4))
-        )
+        # A task is one tile. These are the base-2 logarithms of its numbers of columns and rows.
+        if slow:
+            tile = 4, 0
+        elif box[1] == 1:
+            tile = 12, 0
+        elif transposing:
+            tile = 4, 6
+        else:
+            tile = 7, 4
+        tiled = Box(*box, *tile)
         across, down = tiles_across(tiled)
-        nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else 2.0)
-        return Tasks(
-            Kernel(elements.each_on_cpu, (body,), self.single and not double),
-            (tiled, args),
-            across * down * box[2],
-            nanoseconds,
-        )
+        total_nanoseconds = box[0] * box[1] * box[2] * (2000.0 if slow else nanoseconds)
+        kernel = Kernel(elements.each_on_cpu, (body,), self.single and not double)
+        return Tasks(kernel, (tiled, args), across * down * box[2], total_nanoseconds)
 
     def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
         if nbytes < _WORTH_TOUCHING:
@@ -115,9 +120,8 @@ class CpuBackend(Backend):
         return [Tasks(Kernel(touch), args, nbytes // HUGE_PAGE + 2, 0.1 * nbytes)]
 
     def fused(self, launches: list[Launch]) -> list[Launch]:
-        runs = groupby(launches, lambda launch: isinstance(launch, Tasks))
-        return [
-            launch
-            for are_tasks, run in runs
-            for launch in ([Job(cast(list[Tasks], list(run)))] if are_tasks else run)
-        ]
+        fused: list[Launch] = []
+        for are_tasks, group in groupby(launches, lambda launch: isinstance(launch, Tasks)):
+            neighbours = list(group)
+            fused += [Job(cast(list[Tasks], neighbours))] if are_tasks else neighbours
+        return fused

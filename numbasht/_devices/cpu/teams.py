@@ -1,4 +1,8 @@
-"""CPU launches: a kernel's tasks, and jobs of several such stages, for `native.py` to run."""
+"""Launches on the CPU, and the teams of threads that run them.
+
+A launch is a number of independent tasks. A job is several launches in a row, for which a team is woken only
+once. This module starts the threads and lays out the job's table; `native.py` has the loop that runs it.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +17,11 @@ from numbasht import _threads
 from numbasht._compiler.binding import Arguments, Kernel, Memory
 from numbasht._compiler.supply import compiled
 from numbasht._devices.cpu import native
-from numbasht._devices.cpu.native import (
-    BUDGET,
-    JOB,
-    LOCKS,
-    RESUME,
-    SERVE,
-    STAGE_WORDS,
-    STAGES,
-    START,
-    STOP,
-    THREADS,
-    Team,
-)
+from numbasht._devices.cpu.native import JOB, LAUNCHES, LOCKS, RESUME, ROW_WORDS, SERVE, START, STOP, THREADS
 
-_THREAD_WORTH = 60_000  # nanoseconds of work that pay for waking one more thread
-_MOST_TEAMS = 4
-_INTERRUPTIBLE = 5e7  # nanoseconds after which the calling thread comes back to Python, for Ctrl-C
+_THREAD_WORTH = 60_000  # This many nanoseconds of work pay for waking one more thread.
+_INTERRUPTIBLE = 5e7  # After about this many nanoseconds the leader returns to Python, to notice Ctrl-C.
+_MOST_TEAMS = 4  # No more teams than this get helpers. Further concurrent jobs run on their caller alone.
 
 
 def _address(function: Any) -> int:
@@ -38,106 +30,106 @@ def _address(function: Any) -> int:
 
 def _system_functions() -> tuple[int, int, int]:
     if sys.platform == "win32":
-        give_way = ctypes.windll.kernel32.SwitchToThread
+        yield_processor = ctypes.windll.kernel32.SwitchToThread
     else:
-        give_way = ctypes.CDLL(None).sched_yield
-    python = ctypes.pythonapi
-    return _address(python.PyThread_acquire_lock), _address(python.PyThread_release_lock), _address(give_way)
+        yield_processor = ctypes.CDLL(None).sched_yield
+    acquire_lock = ctypes.pythonapi.PyThread_acquire_lock
+    release_lock = ctypes.pythonapi.PyThread_release_lock
+    return _address(acquire_lock), _address(release_lock), _address(yield_processor)
 
 
 class _Team:
-    """A leader, who is whichever thread runs a job, and up to `most` - 1 helpers, started on demand."""
+    """A team is whichever thread brings a job, and helpers that are started when a job first wants them."""
 
-    def __init__(self, most: int) -> None:
-        self._board = (ctypes.c_int64 * (LOCKS + most))()
-        record = Team(Memory(ctypes.addressof(self._board), 0), *_system_functions())
-        self._arguments, self._take_part = Arguments(record), compiled(Kernel(native.take_part), record)
-        self._size, self._most, self._job = 1, most, None
+    def __init__(self, most_members: int) -> None:
+        self._state = (ctypes.c_int64 * (LOCKS + most_members))()
+        args = native.TeamArguments(Memory(ctypes.addressof(self._state), 0), *_system_functions())
+        self._arguments = Arguments(args)
+        self._take_part = compiled(Kernel(native.take_part), args)
+        self._members = 1
+        self._most_members = most_members
+        self._job: Job | None = None  # This keeps the job's table alive while helpers may read it.
 
     def _serve(self, member: int, starter: int) -> None:
         if threading.get_native_id() != starter:
             self._take_part(self._arguments.address, SERVE, member)
 
-    def _grow(self, size: int) -> None:
-        python = ctypes.pythonapi
-        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
-        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-            ("PyThread_acquire_lock", python)
-        )
-        # No thread starts at the system's limit or at exit. The others then do the work.
-        with suppress(RuntimeError):
-            while self._size < size and not sys.is_finalizing():
-                if not self._board[LOCKS + self._size]:
-                    if not (lock := new_lock()):
-                        return
-                    acquire(lock, 1)
-                    self._board[LOCKS + self._size] = lock
-                own = threading.get_native_id()
+    def _grow(self, members: int) -> None:
+        starter = threading.get_native_id()
+        # No thread can start at the system's limit or at exit. The existing members then do the work.
+        with suppress(RuntimeError, MemoryError):
+            while self._members < members and not sys.is_finalizing():
+                if not self._state[LOCKS + self._members]:
+                    self._state[LOCKS + self._members] = _threads.new_held_c_lock()
                 helper = threading.Thread(
-                    target=self._serve, args=(self._size, own), name="numbasht", daemon=True
+                    target=self._serve, args=(self._members, starter), name="numbasht", daemon=True
                 )
                 helper.start()
-                if helper.native_id == own:  # gevent has made threads into coroutines, which must not block
-                    self._most = self._size
+                if helper.native_id == starter:  # gevent makes threads into coroutines, which must not block.
+                    self._most_members = self._members
                     return
-                self._size += 1
+                self._members += 1
 
-    def run(self, job: Any, threads: int) -> None:
-        board, address, take_part = self._board, self._arguments.address, self._take_part
-        if board[THREADS]:  # a second Ctrl-C cut the last job's ending short
+    def run(self, job: Job, threads: int) -> None:
+        state = self._state
+        address = self._arguments.address
+        take_part = self._take_part
+        if state[THREADS]:  # A second Ctrl-C interrupted the stopping of the last job.
             take_part(address, STOP, 0)
-        if self._size < min(threads, self._most):
-            self._grow(min(threads, self._most))
+        if self._members < min(threads, self._most_members):
+            self._grow(min(threads, self._most_members))
         self._job = job
         try:
-            board[JOB], board[STAGES] = ctypes.addressof(job.stages), len(job.launches)
-            board[THREADS] = min(threads, self._size)
+            state[JOB] = ctypes.addressof(job.table)
+            state[LAUNCHES] = len(job.launches)
+            state[THREADS] = min(threads, self._members)
             take_part(address, START, 0)
-            while board[THREADS]:
+            while state[THREADS]:
                 take_part(address, RESUME, 0)
         finally:
-            if board[THREADS]:  # helpers write to the caller's arrays, so none may be left running
+            if state[THREADS]:  # Helpers write to the caller's arrays, so none may be left running.
                 take_part(address, STOP, 0)
             self._job = None
 
 
-class _Teams:
-    """Concurrent jobs each take a team. Once `_MOST_TEAMS` have helpers, further ones run alone."""
-
-    def __init__(self) -> None:
-        self._with_helpers: list[_Team] = []
-        self._alone: list[_Team] = []
-        self._count = 0
-
-    def _take(self, threads: int) -> tuple[_Team, list[_Team]]:
-        if threads > 1:
-            with suppress(IndexError):
-                return self._with_helpers.pop(), self._with_helpers
-            if self._count < _MOST_TEAMS:
-                self._count += 1
-                return _Team(_threads.MAX_THREADS), self._with_helpers
-        with suppress(IndexError):
-            return self._alone.pop(), self._alone
-        return _Team(1), self._alone
-
-    def run(self, job: Job, threads: int) -> None:
-        taken, idle = self._take(threads)
-        try:
-            taken.run(job, threads)
-        finally:
-            idle.append(taken)
+_idle_teams: list[_Team] = []
+_idle_teams_of_one: list[_Team] = []
+_team_count = 0
 
 
-_teams = _Teams()
+def _forget_teams() -> None:
+    """A forked child has none of its parent's threads, so it must start teams of its own."""
+    global _team_count
+    _team_count = 0
+    _idle_teams.clear()
+    _idle_teams_of_one.clear()
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_teams.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=_forget_teams)
+
+
+def _take_team(threads: int) -> tuple[_Team, list[_Team]]:
+    """Return a team that no other job is using, and the list to put it back in."""
+    global _team_count
+    if threads > 1:
+        with suppress(IndexError):
+            return _idle_teams.pop(), _idle_teams
+        if _team_count < _MOST_TEAMS:
+            team = _Team(_threads.MAX_THREADS)  # This may compile, so others may have been counted meanwhile.
+            if _team_count < _MOST_TEAMS:
+                _team_count += 1
+                return team, _idle_teams
+    with suppress(IndexError):
+        return _idle_teams_of_one.pop(), _idle_teams_of_one
+    return _Team(1), _idle_teams_of_one
 
 
 class Tasks:
-    """A kernel's tasks, which threads claim in turn. Each has its own outputs, so the order is immaterial.
+    """This launch calls a kernel `count` times, on whichever threads are free.
 
-    `nanoseconds` is a guess at one thread's time for all of them.
+    Each task writes outputs of its own, so their order does not change the result. `nanoseconds` is a guess
+    at one thread's time for all of them.
     """
 
     def __init__(
@@ -148,42 +140,40 @@ class Tasks:
         nanoseconds: float,
         most_threads: int = _threads.MAX_THREADS,
     ) -> None:
-        self.name, self.arguments, self.count, self.nanoseconds = (
-            kernel.name,
-            Arguments(args),
-            count,
-            nanoseconds,
-        )
-        self.words = [0] * STAGE_WORDS
-        budget = int(count * _INTERRUPTIBLE / max(nanoseconds, 1.0)) + 1
-        self.words[: BUDGET + 1] = (
-            _address(compiled(kernel, args)),
-            self.arguments.address,
-            count,
-            most_threads,
-            budget,
-        )
+        self.name = kernel.name
+        self.arguments = Arguments(args)
+        self.count = count
+        self.nanoseconds = nanoseconds
+        self.row = [0] * ROW_WORDS
+        self.row[native.FUNCTION] = _address(compiled(kernel, args))
+        self.row[native.ARGUMENTS] = self.arguments.address
+        self.row[native.TASKS] = count
+        self.row[native.MOST_THREADS] = most_threads
+        self.row[native.BUDGET] = int(count * _INTERRUPTIBLE / max(nanoseconds, 1.0)) + 1
 
     def __call__(self, stream: int) -> None:
         Job([self])(stream)
 
 
 class Job:
-    """Stages that run one after the other, on threads that are woken once."""
+    """This launch runs several others one after another, on threads that are woken only once."""
 
     name = "job"
 
     def __init__(self, launches: list[Tasks]) -> None:
         self.launches = launches
-        self.stages = (ctypes.c_int64 * (STAGE_WORDS * len(launches)))()
-        self.stages[:] = [word for launch in launches for word in launch.words]
-        self._nanoseconds, self._widest = (
-            sum(launch.nanoseconds for launch in launches),
-            max(launch.count for launch in launches),
-        )
+        self.table = (ctypes.c_int64 * (ROW_WORDS * len(launches)))()
+        self.table[:] = [word for launch in launches for word in launch.row]
+        self._nanoseconds = sum(launch.nanoseconds for launch in launches)
+        self._most_tasks = max(launch.count for launch in launches)
 
     def __call__(self, stream: int) -> None:
         for launch in self.launches:
             launch.arguments.read_parameters()
-        wanted = min(int(self._nanoseconds // _THREAD_WORTH), self._widest)
-        _teams.run(self, 1 if wanted < 2 else min(wanted, _threads.num_threads()))
+        useful_threads = min(int(self._nanoseconds // _THREAD_WORTH), self._most_tasks)
+        threads = 1 if useful_threads < 2 else min(useful_threads, _threads.num_threads())
+        team, idle = _take_team(threads)
+        try:
+            team.run(self, threads)
+        finally:
+            idle.append(team)

@@ -1,4 +1,4 @@
-"""How the CUDA driver is called: its errors, its functions' quick form, and the life of its objects."""
+"""Call the CUDA driver: turn its statuses into errors, and release its objects when they are dropped."""
 
 from __future__ import annotations
 
@@ -12,38 +12,35 @@ from typing import Any
 
 from cuda.bindings import driver
 
-Word = ctypes.c_uint64 * 1  # for a direct call to write to
+Word = ctypes.c_uint64 * 1  # A direct call writes an output to one of these.
 Context = AbstractContextManager[None]
-_ABI_VERSION, _LEGACY_STREAM = 12000, 1
-
-
-class CudaError(RuntimeError):
-    pass
+_ABI_VERSION = 12000
+_LEGACY_STREAM = 1  # This asks for the functions that take stream 0 to mean the legacy default stream.
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned beside its status."""
+    """Return what a call through the bindings gave beside its status, or raise if it failed."""
     if result[0]:
-        error = MemoryError if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+        error = MemoryError if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
         raise error(f"the CUDA driver reported {result[0].name}")
     return result[1] if len(result) == 2 else result[1:]
 
 
 @cache
 def direct(name: str) -> Any:
-    """A function of the driver that takes only ctypes objects. The bindings' conversions double its cost."""
+    """Return a driver function that takes ctypes objects. The bindings' conversions would double its cost."""
     address = check(driver.cuGetProcAddress(name.encode(), _ABI_VERSION, _LEGACY_STREAM))[0]
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
-def must(status: int) -> None:
-    """`check` for a direct call."""
+def check_status(status: int) -> None:
+    """Raise if a direct call failed."""
     if status:
         check((driver.CUresult(status),))
 
 
 class Handle:
-    """Releases a driver object when collected, but not at exit or in a forked child: it is gone by then."""
+    """A handle releases a driver object when dropped, but not at exit or in a forked child, which lack it."""
 
     def __init__(self, device: Context, value: Any, release: Callable[[Any], Any]) -> None:
         self.value = value

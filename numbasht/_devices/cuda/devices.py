@@ -1,4 +1,7 @@
-"""Finds out, on first use, whether a GPU can be used, and if not, why."""
+"""Find out, on first use, whether a GPU can be used, and if not, why not.
+
+`driver.py` is imported only once its packages are known to be there, so that the CPU path loads no CUDA.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _FORKED = (
 )
 _REFUSAL = "numbasht cannot use a GPU: "
 _NO_GPU = "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES"
-# The first is how the driver answers a child of a process in which another library had started it.
+# The driver says NOT_INITIALIZED in a forked child if another library had started it in the parent.
 _REASONS = {"NOT_INITIALIZED": _FORKED, "NO_DEVICE": _NO_GPU}
 
 _lock = new_lock()
@@ -40,7 +43,7 @@ def _after_fork() -> None:
 
 
 def _load_driver() -> ctypes.CDLL | None:
-    """Loading the library starts nothing."""
+    """Load the driver's library, which does not start CUDA. Return None if there is none."""
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -54,7 +57,7 @@ def _driver_major(library: ctypes.CDLL) -> int:
 
 
 def extra_for_driver() -> str | None:
-    """The extra that suits this machine's NVIDIA driver, or None if it has no driver for CUDA 12 or later."""
+    """Return the extra that suits this machine's NVIDIA driver, or None without one for CUDA 12 or later."""
     library = _load_driver()
     major = 0 if library is None else _driver_major(library)
     return None if major < 12 else f"cu{min(major, 13)}"
@@ -65,7 +68,7 @@ def _install_command(extra: str) -> str:
 
 
 def _too_new(toolkit: int, extra: str) -> str:
-    """pip leaves CUDA 13's linker beside the other, and it would still be the one that is loaded."""
+    # pip would leave CUDA 13's linker beside the older one, and it would still be the one that is loaded.
     return (
         f"the installed CUDA {toolkit} packages are too new for this driver; "
         f"run `pip uninstall nvidia-nvjitlink`, then {_install_command(extra)} "
@@ -85,17 +88,17 @@ def _missing_extra(extra: str) -> str | None:
 
 @cache
 def _fault(ordinal: int) -> str | None:
-    """Why no kernel can be built for a GPU that the driver shows."""
+    """Return why no kernel can be built for a GPU that the driver shows, or None if one can."""
     from numbasht._devices.cuda import driver
 
     if (capability := driver.capability_of(ordinal)) < LOWEST_CAPABILITY:
-        found, needed = ("{}.{}".format(*each) for each in (capability, LOWEST_CAPABILITY))
+        found, needed = ("{}.{}".format(*version) for version in (capability, LOWEST_CAPABILITY))
         return f"GPU {ordinal} has compute capability {found}; numbasht needs {needed}"
     extra = extra_for_driver()
     assert extra is not None
     try:
         toolkit = supply.driver_needed(capability)
-    except Exception as error:  # packages that do not fit together fail in any way
+    except Exception as error:  # Packages that do not fit together can fail in any way.
         cure = _install_command(extra)
         if isinstance(error, compiler.LinkError):
             suffix = "-cu12" if compiler.linker_major() == 12 else ""
@@ -106,7 +109,7 @@ def _fault(ordinal: int) -> str | None:
 
 @cache
 def _obstacle() -> tuple[str | None, bool]:
-    """Why no GPU can be used, and whether that is worth a warning."""
+    """Return why no GPU can be used, or None if one can, and whether that is worth a warning."""
     global _started
     if _forked:
         return _FORKED, False
@@ -118,7 +121,7 @@ def _obstacle() -> tuple[str | None, bool]:
         from numbasht._devices.cuda import driver
     except ImportError as error:
         return f"numbasht's CUDA extra does not load ({error}); {_install_command(extra)}", True
-    _started = True  # already, as another thread may fork while the driver starts
+    _started = True  # This comes first, since another thread may fork while the driver starts.
     try:
         count = driver.device_count()
     except (RuntimeError, MemoryError) as error:
@@ -135,19 +138,22 @@ if hasattr(os, "register_at_fork"):
 
 
 def why_not(ordinal: int | None = None) -> str | None:
-    """None if that GPU works, or without one, if any does. This starts the driver, but makes no context."""
+    """Return why that GPU cannot be used, or None if it can. With no `ordinal`, any GPU will do.
+
+    This starts the driver, but makes no context.
+    """
     return _obstacle()[0] or (None if ordinal is None else _fault(ordinal))
 
 
 def float64_slowdown() -> int:
-    """Of the thread's current GPU, or 1 if there is none to ask. This makes no context either."""
+    """Return the float64 slowdown of the thread's current GPU, or 1 without one. This makes no context."""
     if why_not():
         return 1
     from numbasht._devices.cuda import driver
 
     try:
         return driver.float64_slowdown_of(driver.current_ordinal())
-    except RuntimeError:  # opening the GPU will say why
+    except RuntimeError:  # Opening the GPU will say what is wrong.
         return 1
 
 
@@ -167,7 +173,7 @@ def require_gpu() -> None:
 
 
 def open_device(ordinal: int | None) -> Device:
-    """That GPU, or the thread's current one; or a RuntimeError that says why not."""
+    """Return that GPU, or with None the thread's current one. A RuntimeError says why it cannot be used."""
     require_gpu()
     if ordinal in _devices:
         return _devices[ordinal]
@@ -184,7 +190,7 @@ def open_device(ordinal: int | None) -> Device:
 
 
 def usable_device() -> Device | None:
-    """The thread's current GPU if it can be used. If there is one that cannot, this warns once."""
+    """Return the thread's current GPU, or None. Warn once if there is a GPU that cannot be used."""
     reason, worth_warning = _obstacle()
     if reason:
         if worth_warning:
@@ -198,6 +204,7 @@ def usable_device() -> Device | None:
 
 
 def ordinal_of(address: int) -> int:
+    """Return the GPU that holds this address."""
     require_gpu()
     from numbasht._devices.cuda import driver
 
@@ -205,6 +212,6 @@ def ordinal_of(address: int) -> int:
 
 
 def check_not_forked() -> None:
-    """For plans that a child inherited."""
+    """Refuse to use a GPU plan that a forked child has inherited."""
     if _forked:
         raise RuntimeError(_REFUSAL + _FORKED)

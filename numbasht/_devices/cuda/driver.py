@@ -1,8 +1,7 @@
-"""A GPU, through the CUDA driver: its limits, memory, streams and launches.
+"""One GPU as the CUDA driver offers it: its limits, memory, streams, events and kernels.
 
-Everything happens in the device's primary context, the one that CuPy, PyTorch and JAX use too. It is
-retained once and never reset, and the thread's current context is put back after each use. So is its mode of
-capture: while any stream is captured, the default mode forbids allocating and waiting, even on other streams.
+Everything happens in the device's primary context, which CuPy, PyTorch and JAX use too. It is retained once
+and never reset, and the thread's current context is put back after each use.
 """
 
 from __future__ import annotations
@@ -18,11 +17,16 @@ from cuda.bindings import driver
 
 from numbasht._compiler.binding import Build, Kernel, Memory
 from numbasht._compiler.cuda import Bounds, build
-from numbasht._devices.cuda.calls import CudaError, Handle, Word, check, direct, must
+from numbasht._devices.cuda.calls import Handle, Word, check, check_status, direct
 from numbasht._devices.cuda.launches import KernelLaunch, chained
+from numbasht._threads import acquire_c_lock, free_c_lock, new_held_c_lock
 
-_NON_BLOCKING, _NO_TIMING, _PORTABLE = 1, 2, 1
-_RELAXED_CAPTURE, _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 2, 1, 1
+# These are values of the driver's flags.
+_NON_BLOCKING = 1
+_NO_TIMING = 2
+_RELAXED_CAPTURE = 2
+_NO_DESTRUCTOR_SYNC = 1
+_MOVE_REFERENCE = 1
 
 
 def device_count() -> int:
@@ -36,7 +40,7 @@ def driver_version() -> tuple[int, int]:
 
 
 def current_ordinal() -> int:
-    """The device of the thread's current context, or else device 0."""
+    """Return the device of the thread's current context, or else device 0."""
     return int(check(driver.cuCtxGetDevice())) if int(check(driver.cuCtxGetCurrent())) else 0
 
 
@@ -50,14 +54,13 @@ def capability_of(ordinal: int) -> tuple[int, int]:
 
 
 def float64_slowdown_of(ordinal: int) -> int:
-    """1 where float64 has half the rate of float32, as on an A100 or H100; 16 on a T4, 32 on an RTX 4090."""
+    """Return 1 if float64 has half the rate of float32, as on an H100. A T4 gives 16, an RTX 4090 32."""
     return max(1, _attribute(ordinal, "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") // 2)
 
 
 def name_of(ordinal: int) -> str:
-    return str(
-        check(driver.cuDeviceGetName(256, check(driver.cuDeviceGet(ordinal)))).split(b"\0")[0].decode()
-    )
+    padded = check(driver.cuDeviceGetName(256, check(driver.cuDeviceGet(ordinal))))
+    return str(padded.split(b"\0")[0].decode())
 
 
 def ordinal_of(address: int) -> int:
@@ -65,50 +68,34 @@ def ordinal_of(address: int) -> int:
     return int(check(driver.cuPointerGetAttribute(attribute, address)))
 
 
-def _free_pinned(address: int) -> None:
-    """Pinned buffers are kept, unless a copy is interrupted, so this can afford to wait for everything."""
-    driver.cuCtxSynchronize()
-    driver.cuMemFreeHost(address)
-
-
 class _Signal:
-    """A lock that the driver opens from a thread of its own, where Python must not run."""
-
-    _new = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-    _take = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-        ("PyThread_acquire_lock", ctypes.pythonapi)
-    )
-    _free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
-    give = ctypes.pythonapi.PyThread_release_lock
+    """The driver sets this flag from a thread of its own, where Python must not run, by releasing a lock."""
 
     def __init__(self) -> None:
-        self.lock, self._given = ctypes.c_void_p(self._new()), False
-        self._take(self.lock, 0)
+        self.lock = ctypes.c_void_p(new_held_c_lock())
+        self._is_set = False
 
-    def was_given(self) -> bool:
-        if not self._given and self._take(self.lock, 0):
-            self._given = True
-            weakref.finalize(self, self._free, self.lock).atexit = False
-        return self._given
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.capture_modes: list[Any] = []
+    def is_set(self) -> bool:
+        if not self._is_set and acquire_c_lock(self.lock, False):
+            self._is_set = True
+            weakref.finalize(self, free_c_lock, self.lock).atexit = False
+        return self._is_set
 
 
 class Event:
     def __init__(self, device: Device, timing: bool = False) -> None:
         event = check(driver.cuEventCreate(0 if timing else _NO_TIMING))
-        self._handle, self._event = Handle(device, event, driver.cuEventDestroy), ctypes.c_void_p(int(event))
-        self._record, self._hold_back = direct("cuEventRecord"), direct("cuStreamWaitEvent")
+        self._handle = Handle(device, event, driver.cuEventDestroy)
+        self._event = ctypes.c_void_p(int(event))
+        self._record = direct("cuEventRecord")
+        self._hold_back = direct("cuStreamWaitEvent")
 
     def record(self, stream: int) -> None:
-        must(self._record(self._event, ctypes.c_void_p(stream)))
+        check_status(self._record(self._event, ctypes.c_void_p(stream)))
 
     def hold_back(self, stream: int) -> None:
         """Make later work on `stream` wait for this event. The host does not wait."""
-        must(self._hold_back(ctypes.c_void_p(stream), self._event, 0))
+        check_status(self._hold_back(ctypes.c_void_p(stream), self._event, 0))
 
     def wait(self) -> None:
         check(driver.cuEventSynchronize(self._handle.value))
@@ -118,10 +105,15 @@ class Event:
 
 
 class Device:
-    """Use its methods inside `with device:`."""
+    """A device's methods must be called inside `with device:`.
+
+    That makes its context current, and relaxes the thread's mode of capture. While any stream is being
+    captured in a CUDA graph, the default mode forbids allocating and waiting, even on other streams.
+    """
 
     def __init__(self, ordinal: int, obtain: Callable[[Build], bytes]) -> None:
-        self.ordinal, self._obtain = ordinal, obtain
+        self.ordinal = ordinal
+        self._obtain = obtain  # It gives a kernel's machine code.
         self._device = check(driver.cuDeviceGet(ordinal))
         self.name = name_of(ordinal)
         self.capability = capability_of(ordinal)
@@ -131,54 +123,69 @@ class Device:
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
         self._context = int(check(driver.cuDevicePrimaryCtxRetain(self._device)))
         self._push = partial(direct("cuCtxPushCurrent"), ctypes.c_void_p(self._context))
-        self._current, self._capturing = direct("cuCtxGetCurrent"), direct("cuStreamIsCapturing")
-        self._exchange_mode, self._thread = direct("cuThreadExchangeStreamCaptureMode"), _PerThread()
         self._pop = partial(direct("cuCtxPopCurrent"), ctypes.byref(ctypes.c_void_p()))
+        self._get_current = direct("cuCtxGetCurrent")
+        self._get_capture_status = direct("cuStreamIsCapturing")
+        self._exchange_mode = direct("cuThreadExchangeStreamCaptureMode")
+        self._thread = threading.local()
         self._functions: dict[tuple[Kernel, Bounds], Any] = {}
         self._loading = threading.Lock()
         with self:
-            self.table_stream, self.host_stream = self.new_stream(), self.new_stream()
-            self.upload_stream, self.download_stream = self.new_stream(), self.new_stream()
+            self.table_stream = self.new_stream()  # Tables are filled on this one, outside any capture.
+            self.host_stream = self.new_stream()  # The kernels of calls on host arrays run on this one.
+            self.upload_stream = self.new_stream()
+            self.download_stream = self.new_stream()
 
     def __enter__(self) -> None:
         mode = Word(_RELAXED_CAPTURE)
-        must(self._push())
-        self._thread.capture_modes.append(mode)
+        earlier_modes = self._thread.__dict__.setdefault("earlier_modes", [])
+        check_status(self._push())
+        earlier_modes.append(mode)  # The exchange leaves the thread's earlier mode in it.
         self._exchange_mode(mode)
 
     def __exit__(self, *exception: object) -> None:
         self._pop()
-        self._exchange_mode(self._thread.capture_modes.pop())
+        self._exchange_mode(self._thread.earlier_modes.pop())
 
     def is_current(self) -> bool:
-        """Whether launches and events need no `with device:` on this thread."""
-        self._current(context := Word())
+        """Return whether this thread can queue launches and events without `with device:`."""
+        self._get_current(context := Word())
         return bool(context[0] == self._context)
 
     def is_capturing(self, stream: int) -> bool:
-        must(self._capturing(ctypes.c_void_p(stream), status := Word()))
+        check_status(self._get_capture_status(ctypes.c_void_p(stream), status := Word()))
         return bool(status[0])
 
     def _capture(self, stream: int) -> tuple[int, ctypes.c_void_p]:
+        """Return the number and the graph of the capture that `stream` is in."""
         status, number, graph = Word(), Word(), Word()
-        must(direct("cuStreamGetCaptureInfo")(ctypes.c_void_p(stream), status, number, graph, None, None))
+        check_status(
+            direct("cuStreamGetCaptureInfo")(ctypes.c_void_p(stream), status, number, graph, None, None)
+        )
         if not graph[0]:
-            raise CudaError("the capture of this stream in a CUDA graph was spoilt by an earlier call")
+            raise RuntimeError("the capture of this stream in a CUDA graph was spoilt by an earlier call")
         return number[0], ctypes.c_void_p(graph[0])
 
     def capture_id(self, stream: int) -> int:
         return self._capture(stream)[0]
 
     def watch_graph(self, stream: int) -> Callable[[], bool]:
-        """Tells whether the graph that `stream` is captured in is gone, with its copies and their work."""
-        graph, signal, watcher = self._capture(stream)[1], _Signal(), ctypes.c_void_p()
-        create, retain = direct("cuUserObjectCreate"), direct("cuGraphRetainUserObject")
-        must(create(ctypes.byref(watcher), signal.lock, signal.give, 1, _NO_DESTRUCTOR_SYNC))
-        must(retain(graph, watcher, 1, _MOVE_REFERENCE))
-        return signal.was_given
+        """Return a test of whether the graph that `stream` is being captured in has been destroyed.
+
+        It becomes true only once the graph's copies are gone too, and all their work has finished.
+        """
+        _, graph = self._capture(stream)
+        signal = _Signal()
+        # The graph owns this user object, whose destructor releases the signal's lock.
+        watcher = ctypes.c_void_p()
+        destructor = ctypes.pythonapi.PyThread_release_lock
+        create = direct("cuUserObjectCreate")
+        check_status(create(ctypes.byref(watcher), signal.lock, destructor, 1, _NO_DESTRUCTOR_SYNC))
+        check_status(direct("cuGraphRetainUserObject")(graph, watcher, 1, _MOVE_REFERENCE))
+        return signal.is_set
 
     def new_stream(self) -> int:
-        """A stream for the life of the process, which does not wait for the default one."""
+        """Return a stream that lasts as long as the process, and does not wait for the default stream."""
         return int(check(driver.cuStreamCreate(_NON_BLOCKING)))
 
     def new_event(self, timing: bool = False) -> Event:
@@ -188,31 +195,14 @@ class Device:
         return int(check(driver.cuMemGetInfo())[0])
 
     def allocate(self, nbytes: int) -> Memory:
-        """Keep its `owner` until the work that uses it is done: the driver does not promise to wait."""
+        """Return GPU memory, which is freed when its `owner` is dropped, with no wait for queued work."""
         address = int(check(driver.cuMemAlloc(max(nbytes, 16))))
         return Memory(address, nbytes, Handle(self, address, driver.cuMemFree))
 
     def allocate_pinned(self, nbytes: int) -> Memory:
+        """Return pinned host memory, which is freed in the same way."""
         address = int(check(driver.cuMemHostAlloc(nbytes, 0)))
-        return Memory(address, nbytes, Handle(self, address, _free_pinned))
-
-    def pin(self, memory: Memory) -> Callable[[], None]:
-        """Let every GPU copy straight to and from this host memory, for as long as the result lives.
-
-        Calling that waits for such copies, whoever queued them.
-        """
-
-        def release(address: int) -> None:  # it keeps `memory` until then
-            driver.cuCtxSynchronize()
-            driver.cuMemHostUnregister(memory.address)
-
-        def wait(_handle: Handle) -> None:
-            with self:
-                self.wait_for_all_streams()
-
-        with self:
-            check(driver.cuMemHostRegister(memory.address, memory.nbytes, _PORTABLE))
-        return partial(wait, Handle(self, memory.address, release))
+        return Memory(address, nbytes, Handle(self, address, driver.cuMemFreeHost))
 
     def copy_in(self, address: int, host_address: int, nbytes: int, stream: int) -> None:
         check(driver.cuMemcpyHtoDAsync(address, host_address, nbytes, stream))
@@ -226,12 +216,10 @@ class Device:
     def wait(self, stream: int) -> None:
         check(driver.cuStreamSynchronize(stream))
 
-    def wait_for_all_streams(self) -> None:
-        check(driver.cuCtxSynchronize())
-
     def bind(
         self, kernel: Kernel, args: Any, bounds: Bounds, blocks: int, threads: int, shared: int
     ) -> KernelLaunch:
+        """Return a launch of `kernel`, which is loaded first if need be. `shared` is in bytes per block."""
         with self._loading:
             if (kernel, bounds) not in self._functions:
                 cubin = self._obtain(build(kernel, args, bounds, self.capability))

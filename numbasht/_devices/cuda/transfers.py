@@ -1,15 +1,15 @@
-"""Copies between host arrays and a GPU.
+"""Copy between ordinary host arrays and a GPU, at close to the speed of the bus.
 
-The driver copies pageable memory on one thread, and a fresh array's page faults are slower still. So
-large copies go in slices through pinned buffers, each with a thread of its own, unless the array is pinned.
+The driver copies pageable memory on one thread, and a fresh array's page faults are slower still. So a large
+copy is cut into slices, which several threads move through pinned staging buffers. While one thread's slice
+is on the bus, the others are copying theirs within the host.
 """
 
 from __future__ import annotations
 
 import ctypes
-import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,115 +17,110 @@ from numpy.typing import NDArray
 
 from numbasht import _threads
 from numbasht._compiler.binding import Memory
-from numbasht._devices.cuda.pool import share
-from numbasht._devices.recycling import is_pinned
+from numbasht._devices.cuda.queued_work import before_freeing
 
 if TYPE_CHECKING:
     from numbasht._devices.cuda.driver import Device, Event
 
-_SLICE_BYTES = 2 << 20
+_DIRECT_BYTES = 2 << 20  # A copy of up to this size is left to the driver.
+_SHORTEST_SLICE = 1 << 20
+_BUFFER_BYTES = 4 << 20
 _MOST_THREADS = 12
-_ALIGNMENT = 256
 
 
-class _Stagers:
-    """A device's pinned buffers. They are made on demand and kept, as pinning takes milliseconds."""
-
-    def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
-        self._idle: list[tuple[Memory, Event]] = []
-
-    def in_slices(self, nbytes: int, move: Callable[[int, Event, int, int], None]) -> None:
-        """`move(buffer, event, offset, size)`, where the event follows the buffer's last use."""
-        device = self._device
-        # Each slice costs turns with the GIL, so a copy that has enough for every thread takes longer ones.
-        size = _SLICE_BYTES * (2 if nbytes >= 2 * _SLICE_BYTES * _MOST_THREADS else 1)
-
-        def work(offsets: Iterator[int]) -> None:
-            with device:
-                try:
-                    stager = pinned, done = self._idle.pop()
-                except IndexError:
-                    stager = pinned, done = device.allocate_pinned(2 * _SLICE_BYTES), device.new_event()
-                try:
-                    for offset in offsets:
-                        move(pinned.address, done, offset, min(size, nbytes - offset))
-                finally:
-                    self._idle.append(stager)
-
-        with self._lock:
-            share(work, range(0, nbytes, size), min(_MOST_THREADS, _threads.num_threads()))
+# Pinning takes milliseconds, so the buffers are kept. Each has an event that follows its last use.
+_idle_buffers: defaultdict[Device, list[tuple[Memory, Event]]] = defaultdict(list)
 
 
-_stagers = cache(_Stagers)
+def release_buffers() -> None:
+    _idle_buffers.clear()
 
 
-def _staged_in(
+def _new_buffer(device: Device) -> tuple[Memory, Event]:
+    last_use = device.new_event()
+    return before_freeing(device, device.allocate_pinned(_BUFFER_BYTES), lambda _: last_use.wait()), last_use
+
+
+def _in_slices(device: Device, nbytes: int, move: Callable[[int, Event, int, int], None]) -> None:
+    """Call `move(buffer address, event, offset, size)` for every slice of a copy, on several threads."""
+    idle = _idle_buffers[device]
+    threads = min(_MOST_THREADS, _threads.num_threads())
+    # Each slice passes the GIL round several times, so slices are as long as keeps every thread busy.
+    size = _SHORTEST_SLICE
+    while size < _BUFFER_BYTES and 2 * size * threads <= nbytes:
+        size *= 2
+
+    def move_slices(offsets: Iterator[int]) -> None:
+        with device:
+            try:
+                buffer, last_use = idle.pop()
+            except IndexError:
+                buffer, last_use = _new_buffer(device)
+            try:
+                for offset in offsets:
+                    move(buffer.address, last_use, offset, min(size, nbytes - offset))
+            finally:
+                if len(idle) < _MOST_THREADS:
+                    idle.append((buffer, last_use))
+
+    _threads.share(move_slices, range(0, nbytes, size), threads)
+
+
+def _upload_in_slices(
     device: Device, address: int, nbytes: int, stream: int, fill: Callable[[int, int, int], Any]
 ) -> None:
-    def move(buffer: int, done: Event, offset: int, size: int) -> None:
-        done.wait()
+    """Queue an upload, each slice of which `fill(buffer address, offset, size)` provides."""
+
+    def move(buffer: int, last_use: Event, offset: int, size: int) -> None:
+        last_use.wait()
         fill(buffer, offset, size)
         device.copy_in(address + offset, buffer, size, stream)
-        done.record(stream)
+        last_use.record(stream)
 
-    _stagers(device).in_slices(nbytes, move)
+    _in_slices(device, nbytes, move)
 
 
 def to_device(device: Device, address: int, host_address: int, nbytes: int, stream: int) -> None:
-    """The host's memory has been read on return."""
-    if (pinned := is_pinned(host_address, nbytes)) or nbytes <= _SLICE_BYTES:
+    """Queue a copy to the GPU. The host's memory has been read when this returns."""
+
+    def fill(buffer: int, offset: int, size: int) -> None:
+        ctypes.memmove(buffer, host_address + offset, size)
+
+    if nbytes <= _DIRECT_BYTES:
         device.copy_in(address, host_address, nbytes, stream)
-        if pinned:
-            device.wait(stream)
     else:
-        _staged_in(
-            device,
-            address,
-            nbytes,
-            stream,
-            lambda buffer, at, size: ctypes.memmove(buffer, host_address + at, size),
-        )
+        _upload_in_slices(device, address, nbytes, stream, fill)
 
 
 def converted_to_device(
     device: Device, address: int, values: NDArray[Any], dtype: np.dtype[Any], stream: int
 ) -> None:
-    """For `values` of one axis, with any stride and type of number."""
+    """Queue a copy of `values` as `dtype`. They have one axis, with any stride and any type of number."""
 
     def fill(buffer: int, offset: int, size: int) -> None:
-        part = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(buffer)).view(dtype)
-        part[:] = values[offset // dtype.itemsize :][: part.size]
+        staged = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(buffer)).view(dtype)
+        first = offset // dtype.itemsize
+        staged[:] = values[first : first + staged.size]
 
     if values.dtype == dtype and values.flags.c_contiguous:
         to_device(device, address, values.ctypes.data, values.nbytes, stream)
     else:
-        _staged_in(device, address, values.size * dtype.itemsize, stream, fill)
+        _upload_in_slices(device, address, values.size * dtype.itemsize, stream, fill)
 
 
-def to_host(device: Device, host_address: int, address: int, nbytes: int, stream: int) -> Event | None:
-    """Copy what `stream` has written. With an event, the copy is still under way until that."""
-    if nbytes <= _SLICE_BYTES:
-        device.copy_out(host_address, address, nbytes, stream)
-        device.wait(stream)
-        return None
-    if is_pinned(host_address, nbytes):
-        (done := device.new_event()).record(stream)
-        done.hold_back(device.download_stream)
-        # A write to part of a cache line makes the host read it first.
-        head = min(-host_address % _ALIGNMENT, nbytes)
-        for start, size in (0, head), (head, nbytes - head):
-            device.copy_out(host_address + start, address + start, size, device.download_stream)
-        done.record(device.download_stream)
-        return done
+def to_host(device: Device, host_address: int, address: int, nbytes: int, stream: int) -> None:
+    """Copy to the host what `stream` has written, and wait for it."""
 
-    def move(buffer: int, done: Event, offset: int, size: int) -> None:
-        done.hold_back(stream)
+    def move(buffer: int, last_use: Event, offset: int, size: int) -> None:
+        last_use.hold_back(stream)  # An upload on another stream may still be reading the buffer.
         device.copy_out(buffer, address + offset, size, stream)
-        done.record(stream)
-        done.wait()
+        last_use.record(stream)
+        last_use.wait()
         ctypes.memmove(host_address + offset, buffer, size)
 
-    device.wait(stream)
-    _stagers(device).in_slices(nbytes, move)
-    return None
+    if nbytes <= _DIRECT_BYTES:
+        device.copy_out(host_address, address, nbytes, stream)
+        device.wait(stream)
+    else:
+        device.wait(stream)  # Otherwise every thread would spin until the kernels end.
+        _in_slices(device, nbytes, move)

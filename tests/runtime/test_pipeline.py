@@ -1,5 +1,7 @@
 """Host arrays through several calls on a GPU, and results written into some of a batch's fields."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from numbasht._devices import recycling
 from numbasht._devices.cuda import devices, transfers
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, INVERSE
-from numbasht._runtime import crossing
+from numbasht._runtime import pipeline
 from numbasht._runtime.call import cached_call
 from tests.conftest import GPU
 from tests.helpers.emulated_streams import queued
@@ -19,10 +21,10 @@ SIZES = {"L": 3, "nside": 1, "sampling": "healpix", "layout": "packed", "dtype":
 
 @pytest.fixture(params=["emulated", GPU])
 def device(request, monkeypatch):
-    """Even tiny arrays go through the staging buffers, or into pinned blocks."""
+    """Even tiny arrays go through the staging buffers, and into recycled blocks."""
     monkeypatch.setattr(recycling, "WORTH_KEEPING", 1)
-    monkeypatch.setattr(transfers, "_SLICE_BYTES", 64)
-    transfers._stagers.cache_clear()
+    for name, nbytes in {"_DIRECT_BYTES": 64, "_SHORTEST_SLICE": 64, "_BUFFER_BYTES": 128}.items():
+        monkeypatch.setattr(transfers, name, nbytes)
     numbasht.clear_cache()
     if request.param == "emulated":
         monkeypatch.setattr("numbasht._threads._chosen", 1)
@@ -30,7 +32,6 @@ def device(request, monkeypatch):
             yield emulated
     else:
         yield devices.open_device(None)
-    transfers._stagers.cache_clear()
     numbasht.clear_cache()
 
 
@@ -61,9 +62,9 @@ def test_each_array_crosses_once(device, rng, monkeypatch, batch, dtype):
     for name in "copy_in", "copy_out":
         copy = getattr(device, name)
         monkeypatch.setattr(device, name, lambda *args, copy=copy: (moved.append(args[2:]), copy(*args)))
-    for _ in range(2):  # the second time, into pinned blocks
+    for _ in range(2):  # the second time, into recycled blocks
         moved.clear()
-        results = crossing.crossing(there_and_back, [maps], device.ordinal, crossing._PART_BYTES // 2)
+        results = pipeline.run_pipelined(there_and_back, [maps], device.ordinal, pipeline._PART_BYTES // 2)
         assert max(map(error, results, wanted)) < 1e-14
         down = sum(nbytes for nbytes, stream in moved if stream == device.download_stream)
         assert down == sum(each.nbytes for each in results)
@@ -74,16 +75,38 @@ def test_each_array_crosses_once(device, rng, monkeypatch, batch, dtype):
     assert up == maps.size * (4 if dtype == ">f4" else 8)
 
 
-def test_a_failure_leaves_no_work_behind(device, rng):
+def test_a_failure_frees_the_memory_once_its_work_is_done(device, rng, monkeypatch):
     def fail(maps):
         there_and_back(maps)
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        crossing.crossing(fail, [maps := noise(rng, (3, 12), real=True)], device.ordinal, 1)
-    assert recycling.idle_bytes() > 0
+    def watched(*arguments):
+        blocks.append(weakref.ref(block := allocate(*arguments)))
+        return block
+
+    allocate, blocks, maps = pipeline._allocate, [], noise(rng, (3, 12), real=True)
+    monkeypatch.setattr(pipeline, "_allocate", watched)
+    with pytest.raises(KeyboardInterrupt) as _traceback_is_kept:
+        pipeline.run_pipelined(fail, [maps], device.ordinal, 1)
+    assert len(blocks) == 3 and not any(block() for block in blocks)
+    results = pipeline.run_pipelined(there_and_back, [maps], device.ordinal, 1)
+    assert error(results[0], expected(maps)[0]) < 1e-14
+
+
+def test_an_input_that_no_call_reads_can_be_a_result(device, rng):
+    maps = noise(rng, (3, 3, 12), real=True)
+    (result,) = pipeline.run_pipelined(lambda fields: [fields], [maps], device.ordinal, pipeline._PART_BYTES)
+    np.testing.assert_array_equal(result, maps)
+
+
+def test_a_batch_in_chunks_goes_through_the_staging_buffers(device, rng):
+    flm = noise(rng, (3, 3, 5))
+    plan = numbasht.Plan(3, 0, 1, "healpix", "cuda")
+    plan._tables.backend.batch_bytes = 1
+    assert error(plan.inverse(flm), numbasht.inverse(flm, 3, 0, 1, "healpix", "cpu")) < 1e-14
+    buffers = [weakref.ref(buffer) for buffer, _ in transfers._idle_buffers[device]]
     numbasht.clear_cache()
-    assert error(crossing.crossing(there_and_back, [maps], device.ordinal, 1)[0], expected(maps)[0]) < 1e-14
+    assert buffers and not any(buffer() for buffer in buffers)
 
 
 def test_results_go_into_some_fields_of_a_host_batch(any_method, rng):
@@ -92,18 +115,3 @@ def test_results_go_into_some_fields_of_a_host_batch(any_method, rng):
         error(polarised(FORWARD, maps, np.full((2, 2, 3, 6), np.nan, complex), any_method), expected(maps)[1])
         < 1e-14
     )
-
-
-def test_ctrl_c_in_the_last_wait_leaves_no_copy_running(device, rng, monkeypatch):
-    finish, calls = crossing._Trip.finish, []
-
-    def interrupted_once(trip):
-        calls.append(trip)
-        if len(calls) == 1:
-            raise KeyboardInterrupt
-        finish(trip)
-
-    monkeypatch.setattr(crossing._Trip, "finish", interrupted_once)
-    with pytest.raises(KeyboardInterrupt):
-        crossing.crossing(there_and_back, [noise(rng, (3, 12), real=True)], device.ordinal, 1)
-    assert len(calls) == 2 and not calls[0]._memory
