@@ -18,22 +18,26 @@ from numbasht._devices.cuda import devices
 from numbasht._plan import Plan
 
 _ITERATIONS = 3
-_LARGEST_DIFFERENCE = 1e-9  # healpy's own errors come near this above L = 4096
-_LARGEST_RESIDUAL = 1e-4  # of a band-limited sky, after the last iteration
+_LARGEST_DIFFERENCE = 1e-9  # healpy's own errors come near this above L = 4096.
+_LARGEST_RESIDUAL = 1e-4  # A band-limited sky must be this close after the last iteration.
 
 
 def _row(label: str, *cells: str) -> None:
     print(f"{label:32}{''.join(f'{cell:>12}' for cell in cells)}", flush=True)
 
 
+def _error_row(label: str, errors: list[float]) -> None:
+    _row(label, *(f"{error:.1e}" for error in errors))
+
+
 def _relative_error(result: Any, reference: Any) -> float:
     # Unlike NumPy's, SciPy's norm of a vector does not overflow, whatever the map's units.
-    difference, size = (norm(each.ravel(), check_finite=False) for each in (result - reference, reference))
+    difference, size = (norm(array.ravel(), check_finite=False) for array in (result - reference, reference))
     return float(difference / size if size else difference)
 
 
 def _duration(work: Callable[..., Any], *arguments: Any, repeats: int = 1, **options: Any) -> str:
-    """The shortest time of `repeats` calls."""
+    """Return the shortest time of `repeats` calls, as text."""
     best = np.inf
     for _ in range(repeats):
         start = time.perf_counter()
@@ -52,7 +56,7 @@ def _device(plan: Plan) -> str:
 
 
 class _Field:
-    """I, or Q and U together."""
+    """One column of the report: I, or Q and U together, with its plan and its latest results."""
 
     def __init__(self, sky: Sky, spin: int, precision: str = "double") -> None:
         self.name = "Q, U" if spin else "I"
@@ -60,7 +64,9 @@ class _Field:
         self.plan = Plan(
             sky.L, spin, sky.nside, "healpix", nest=sky.nest, layout="packed", precision=precision
         )
-        with np.errstate(over="ignore"):  # the difference from double will show it
+        with np.errstate(
+            over="ignore"
+        ):  # The row for the difference from double precision shows any overflow.
             self.maps = narrowed_if(precision == "single", sky.maps[self.rows])
         self.alm: Any = None
         self.synthesised: Any = None
@@ -72,17 +78,15 @@ class _Field:
 
 
 def _offer_single_precision(sky: Sky, fields: list[_Field]) -> None:
-    """With this card's own figures."""
+    """Advise single precision on a GPU that is slow at float64, and print this card's figures for it."""
     print(f"\n{SLOW_FLOAT64}\nIn single precision")
     singles = [_Field(sky, spin, "single") for spin in sky.spins]
     for field in singles:
         field.round_trip(_ITERATIONS)
     _time_both_ways(singles)
     pairs = zip(singles, fields, strict=True)
-    _row(
-        "  difference from double",
-        *(f"{_relative_error(a.synthesised, b.synthesised):.1e}" for a, b in pairs),
-    )
+    differences = [_relative_error(single.synthesised, double.synthesised) for single, double in pairs]
+    _error_row("  difference from double", differences)
 
 
 def _time_both_ways(fields: list[_Field]) -> None:
@@ -91,18 +95,20 @@ def _time_both_ways(fields: list[_Field]) -> None:
 
 
 def _differences_from_healpy(sky: Sky, fields: list[_Field]) -> list[float]:
+    """Print and return the differences of the latest analysis and synthesis from healpy's."""
     import healpy
 
     ring_order = healpy.ring2nest(sky.nside, np.arange(sky.maps.shape[1])) if sky.nest else slice(None)
-    maps, alm = sky.maps[:, ring_order], np.concatenate([field.alm for field in fields])
-    if 0 not in sky.spins:  # healpy iterates on Q and U only together with an I
-        maps, alm = (np.pad(each, [(1, 0), (0, 0)]) for each in (maps, alm))
+    maps = sky.maps[:, ring_order]
+    alm = np.concatenate([field.alm for field in fields])
+    if 0 not in sky.spins:  # healpy refines Q and U only together with an I, so it is given a blank one.
+        maps, alm = (np.pad(array, [(1, 0), (0, 0)]) for array in (maps, alm))
     their_alm = np.atleast_2d(healpy.map2alm(maps, sky.L - 1, iter=_ITERATIONS))
     their_maps = np.atleast_2d(healpy.alm2map(alm.squeeze(), sky.nside, sky.L - 1))
     forward = [_relative_error(field.alm, their_alm[field.rows]) for field in fields]
     inverse = [_relative_error(field.synthesised[:, ring_order], their_maps[field.rows]) for field in fields]
-    _row(f"  forward, iter={_ITERATIONS}", *(f"{each:.1e}" for each in forward))
-    _row("  inverse", *(f"{each:.1e}" for each in inverse))
+    _error_row(f"  forward, iter={_ITERATIONS}", forward)
+    _error_row("  inverse", inverse)
     return forward + inverse
 
 
@@ -117,7 +123,7 @@ def run(sky: Sky) -> bool:
     print("Residual |f - inverse(forward(f))| / |f|")
     for iterations in range(_ITERATIONS + 1):
         residuals = [field.round_trip(iterations) for field in fields]
-        _row(f"  iter={iterations}", *(f"{each:.1e}" for each in residuals))
+        _error_row(f"  iter={iterations}", residuals)
     if not sky.band_limited:
         print(f"  The residual stays large if the map has noise, a mask or degrees above {sky.L - 1}.")
 
@@ -127,10 +133,10 @@ def run(sky: Sky) -> bool:
     if fields[0].plan.backend == "cuda" and devices.float64_slowdown() > 1:
         _offer_single_precision(sky, fields)
 
-    # Written so that a NaN fails.
-    if not all(each <= _LARGEST_DIFFERENCE for each in differences):
+    # These comparisons are written so that a NaN fails them.
+    if not all(error <= _LARGEST_DIFFERENCE for error in differences):
         passed, verdict = False, f"FAILED: the difference from healpy is above {_LARGEST_DIFFERENCE:.0e}."
-    elif sky.band_limited and not all(each <= _LARGEST_RESIDUAL for each in residuals):
+    elif sky.band_limited and not all(error <= _LARGEST_RESIDUAL for error in residuals):
         passed, verdict = False, f"FAILED: the last residual is above {_LARGEST_RESIDUAL:.0e}."
     else:
         passed, verdict = True, "OK: numbasht agrees with healpy." if compared else "OK: the sky round-trips."

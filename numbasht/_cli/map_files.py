@@ -1,4 +1,8 @@
-"""The sky in a HEALPix FITS file. astropy decodes the file; this module judges what its keywords claim."""
+"""Reading the sky in a HEALPix FITS file, for `numbasht check`.
+
+astropy decodes the file. This module finds the map's table among the file's header-data units (HDUs), and
+checks that its keywords agree with its data.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,14 @@ from numbasht._geometry.rings import Floats
 from numbasht._host_memory import free_host_bytes
 from numbasht._plan import Plan
 
-_BYTES_A_VALUE = 80  # at the peak of a check: the maps, their coefficients, and healpy's copies of both
+# At its peak a check holds the maps, their coefficients, and healpy's copies of both.
+_BYTES_PER_VALUE = 80
 
 
 def read(path: Path) -> Sky:
-    """I, or Q and U, or all three. Any fault of the file is a ValueError that names it."""
+    """Read I, or Q and U, or all three. Any fault of the file is a ValueError that names it."""
     try:
-        file = path.open("rb")  # astropy would take a missing file's name for an address
+        file = path.open("rb")  # astropy would take a missing file's name for a URL.
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     with file, warnings.catch_warnings(action="ignore"):
@@ -39,7 +44,7 @@ def read(path: Path) -> Sky:
                 return _sky(path, _whole_hdus(hdus))
         except MemoryError:
             raise
-        except Exception as error:  # astropy raises many kinds for a damaged file
+        except Exception as error:  # astropy raises many kinds for a damaged file.
             raise ValueError(f"cannot read {path} as a HEALPix map: {error}") from None
 
 
@@ -53,16 +58,17 @@ def _open(file: BinaryIO) -> Any:
         return fits.open(file, memmap=False, decompress_in_memory=True)
     except EOFError:
         raise ValueError("the compressed file is cut off") from None
-    except OSError as error:  # astropy's advice on its own options is of no use here
+    except OSError as error:  # astropy's advice on its own options is of no use here.
         raise ValueError(f"it is not FITS, or is damaged ({str(error).split(',')[0]})") from None
 
 
 def _whole_hdus(hdus: Any) -> list[Any]:
-    """Those before any damage, with their cards mended. Damage matters only if no map comes before it."""
+    """Return the HDUs before any damage, with their cards mended. Damage after a map is harmless."""
     stream = hdus[0].fileinfo()["file"]
     stream.seek(0, os.SEEK_END)
-    length, whole = stream.tell(), []
-    with suppress(OSError):  # a header with no end
+    length = stream.tell()
+    whole = []
+    with suppress(OSError):  # astropy raises this for a header with no end.
         for hdu in hdus:
             if hdu.fileinfo()["datLoc"] + hdu.size > length:
                 break
@@ -76,7 +82,7 @@ def _whole_hdus(hdus: Any) -> list[Any]:
 
 
 def _keyword(name: str, *hdus: Any) -> str:
-    """From the first of `hdus` in which it is not absent or blank."""
+    """Return a keyword's text from the first of `hdus` that gives it, or "" if none does."""
     texts = (str(value).strip().upper() for hdu in hdus if (value := hdu.header.get(name)) is not None)
     return next(filter(None, texts), "")
 
@@ -115,8 +121,9 @@ def _ordering(table: Any, primary: Any) -> str:
 
 
 def _index_column(table: Any, primary: Any) -> str | None:
-    """The column of pixel numbers, if the pixels do not simply come in order."""
-    scheme, named = _keyword("INDXSCHM", table, primary), columns.index(table.columns.names)
+    """Return the column of pixel numbers, or None if the pixels simply come in order."""
+    scheme = _keyword("INDXSCHM", table, primary)
+    named = columns.index(table.columns.names)
     if scheme not in ("", "IMPLICIT", "EXPLICIT"):
         raise ValueError(f"its INDXSCHM keyword must be IMPLICIT or EXPLICIT; got {scheme}")
     if scheme == "EXPLICIT" or (not scheme and (named or _keyword("OBJECT", table, primary) == "PARTIAL")):
@@ -135,8 +142,8 @@ def _nside(table: Any, primary: Any, count: int, indexed: bool) -> int:
 
 
 def _require_memory(fields: int, nside: int) -> None:
-    """A partial map is a small file, but takes as much memory as a full sky."""
-    needed = _BYTES_A_VALUE * fields * 12 * nside**2
+    """Refuse a map that would not fit. A partial map is a small file, but needs a full sky's memory."""
+    needed = _BYTES_PER_VALUE * fields * 12 * nside**2
     if needed > (free := free_host_bytes()):
         raise MemoryError(
             f"checking the full sky at nside {nside} needs about {needed / 2**30:.0f} GiB of memory, and "
@@ -145,7 +152,7 @@ def _require_memory(fields: int, nside: int) -> None:
 
 
 def _maps(table: Any, primary: Any, names: list[str], index: str | None, nest: bool) -> Floats:
-    """The columns spread over the full sky, with NaN for missing pixels."""
+    """Return the columns spread over the full sky, with NaN for missing pixels."""
     nside = _nside(table, primary, table.data[names[0]].size, indexed=index is not None)
     pixels = slice(None) if index is None else columns.pixels(table, index, nside)
     count = 12 * nside**2 if index is None else table.data[index].size
@@ -158,7 +165,7 @@ def _maps(table: Any, primary: Any, names: list[str], index: str | None, nest: b
                 "a spectrum, a partial map without INDXSCHM = EXPLICIT, or a map of another nside"
             )
     _require_memory(len(names), nside)
-    Plan(1, 0, nside, "healpix", "cpu", nest=nest)  # refuses an nside that cannot be transformed
+    Plan(1, 0, nside, "healpix", "cpu", nest=nest)  # This refuses an nside that cannot be transformed.
     maps = np.full((len(names), 12 * nside**2), np.nan)
     for row, name in zip(maps, names, strict=True):
         row[pixels] = columns.values(table, name, _keyword("BAD_DATA", table, primary))
@@ -166,10 +173,12 @@ def _maps(table: Any, primary: Any, names: list[str], index: str | None, nest: b
 
 
 def _sky(path: Path, hdus: list[Any]) -> Sky:
-    table, primary = _map_table(hdus), hdus[0]
+    table = _map_table(hdus)
+    primary = hdus[0]
     if not all(table.columns.names) or len(set(table.columns.names)) < len(table.columns):
         raise ValueError("each of its columns needs a name of its own, in a TTYPE keyword")
-    ordering, index = _ordering(table, primary), _index_column(table, primary)
+    ordering = _ordering(table, primary)
+    index = _index_column(table, primary)
     if not table.size:
         raise ValueError("its table is empty")
     others = [name for name in table.columns.names if name != index]

@@ -1,4 +1,8 @@
-"""A mask's mode-coupling matrices, which are linear in its spectrum. See `kernels/coupling.py`."""
+"""The operator behind `coupling_matrix`, from a mask's spectrum to its mode-coupling matrices.
+
+The matrices are linear in the spectrum, so JAX and PyTorch differentiate them through the operator's
+transpose. The kernels are in `kernels/coupling.py`, and run only on a CPU.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +24,23 @@ from numbasht.kernels import coupling
 
 
 class CouplingTables:
-    """For a band limit that is padded to `side`, and spins s >= t."""
+    """The kernels' constants for the spins s >= t, and for a band limit that is padded up to `side`."""
 
     def __init__(self, side: int, s: int, t: int, backend: Backend) -> None:
-        self.side, self.s, self.t, self.backend = side, s, t, backend
-        self.sweeps = (s - t) // 2 + t
+        self.side = side
+        self.s, self.t = s, t
+        self.backend = backend
+        self.sweeps = (s - t) // 2 + t  # This many chains of plane rotations lead from spin 0 to these spins.
 
     @cached_property
     def factors(self) -> list[Memory]:
-        """The kernels' `epsilons`, `seeds` and `norms`."""
-        l, base = np.arange(2.0 * self.side), (self.s - self.t) % 2
-        epsilons = np.sqrt((l * l - base).clip(0) / abs(4 * l * l - 1))
-        seeds = np.sqrt(1.5 * l * (l + 1) / (2 * l + 1) if base else 2 * l + 1) / (4 * np.pi)
-        return [self.backend.upload(each) for each in (epsilons, seeds, np.sqrt(2 * l[: self.side] + 1))]
+        """Return the recurrence's coefficients, the factors of its first row, and √(2 l + 1)."""
+        l = np.arange(2.0 * self.side)
+        order = (self.s - self.t) % 2  # The recurrence is that of the Legendre functions of this order.
+        epsilons = np.sqrt((l * l - order).clip(0) / abs(4 * l * l - 1))
+        seeds = np.sqrt(1.5 * l * (l + 1) / (2 * l + 1) if order else 2 * l + 1) / (4 * np.pi)
+        norms = np.sqrt(2 * l[: self.side] + 1)
+        return [self.backend.upload(table) for table in (epsilons, seeds, norms)]
 
     @cached_property
     def rotations(self) -> coupling.Rotations:
@@ -45,10 +53,13 @@ class CouplingTables:
 
 @dataclass(frozen=True)
 class Coupling(Operator):
-    """From `degrees` of a mask's spectrum to its matrices for the spins s >= t, or the transpose of that."""
+    """Maps `degrees` entries of a mask's spectrum to its matrices for the spins s >= t.
+
+    With `backwards`, it is the transpose of that.
+    """
 
     name = "coupling"
-    problem = make_problem(1)  # it has no choice of device or configuration to make
+    problem = make_problem(1)  # A placeholder, since there is no device or configuration to choose.
     L: int
     degrees: int
     s: int
@@ -66,11 +77,13 @@ class Coupling(Operator):
         return asdict(self)
 
     @property
-    def _parts(self) -> int:
+    def _matrix_count(self) -> int:
+        """Return 2 if both fields have spin: one matrix keeps E and B apart, and the other mixes them."""
         return 2 if self.t else 1
 
     @property
     def _side(self) -> int:
+        """Return the band limit, rounded up to whole panels of columns."""
         return -(-self.L // coupling.WIDTH) * coupling.WIDTH
 
     @cached_property
@@ -105,9 +118,9 @@ class Coupling(Operator):
     def _buffers(self, maps: int) -> dict[str, int]:
         side = self._side
         return {
-            "panels": 8 * maps * self._parts * coupling.matrix_size(side),
+            "panels": 8 * maps * self._matrix_count * coupling.matrix_size(side),
             "rows": 16 * maps * coupling.row_size(side),
-            "scratch": 8 * self._threads(maps) * self._parts * side * coupling.WIDTH,
+            "scratch": 8 * self._threads(maps) * self._matrix_count * side * coupling.WIDTH,
         }
 
     def workspace_bytes(self, tables: CouplingTables, maps: int) -> int:
@@ -117,21 +130,26 @@ class Coupling(Operator):
         return 0 if tables.backend.table_bytes else 8 * tables.side * (5 + 2 * tables.sweeps)
 
     def launches(self, tables: CouplingTables, ends: Ends) -> list[Launch]:
-        backend, maps, sizes = tables.backend, ends.maps, self._buffers(ends.maps)
+        backend = tables.backend
+        maps = ends.maps
+        sizes = self._buffers(maps)
         spectra, matrices = (ends.target, ends.source) if self.backwards else (ends.source, ends.target)
         memory = [*(backend.workspace(name, nbytes) for name, nbytes in sizes.items()), *tables.factors]
         args = coupling.CouplingArguments._make(
-            [spectra, matrices, *memory, tables.rotations, self.L, self.degrees, self._parts]
+            [spectra, matrices, *memory, tables.rotations, self.L, self.degrees, self._matrix_count]
         )
-        panels, entries = maps * self._side // coupling.WIDTH, sizes["panels"] // 8
+        panels = maps * self._side // coupling.WIDTH
+        entries = sizes["panels"] // 8
+        # Each step has its kernel, its number of tasks, and a rough cost in nanoseconds for a matrix entry.
+        steps = (
+            (coupling.recur, maps, 1.0),
+            (coupling.mirror, panels, 1.0),
+            (coupling.sweep_columns, panels, 0.3 * tables.sweeps),
+            (coupling.sweep_rows, panels, 3.0 + 0.3 * tables.sweeps),
+        )
         stages: list[Launch] = [
             Tasks(Kernel(factory, (self.backwards,)), args, count, nanoseconds * entries, self._threads(maps))
-            for factory, count, nanoseconds in (
-                (coupling.recur, maps, 1.0),
-                (coupling.mirror, panels, 1.0),
-                (coupling.sweep_columns, panels, 0.3 * tables.sweeps),
-                (coupling.sweep_rows, panels, 3.0 + 0.3 * tables.sweeps),
-            )
+            for factory, count, nanoseconds in steps
         ]
         touch = backend.first_touch(args.panels, sizes["panels"])
         return touch + (stages[::-1] if self.backwards else stages)

@@ -1,4 +1,4 @@
-"""Carries the UNSEEN pixels of one map over to another."""
+"""The operator that copies UNSEEN marks from one map to another, as `smoothing` does for its result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numbasht.kernels.arrays import UNSEEN, Marking, mark_unseen
 
 @dataclass(frozen=True)
 class Marks(Light):
-    """The source, with UNSEEN wherever the operand has it. That is not linear, so it is never traced."""
+    """Writes UNSEEN into the source wherever the operand has it. It is not linear, and is never traced."""
 
     name = "marks"
     size: int
@@ -42,7 +42,7 @@ class Marks(Light):
         return 0
 
     def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
-        source, target, maps, (original,) = ends
-        staged = not isinstance(target.reals, Parameter)
-        args = Marking(source, original, target, self.size, UNSEEN, staged)
-        return [tables.backend.each(mark_unseen, args, (self.size, 1, maps))]
+        # A target in the workspace is not the source's own memory, so the other pixels must be copied to it.
+        must_copy = not isinstance(ends.target.reals, Parameter)
+        args = Marking(ends.source, ends.operands[0], ends.target, self.size, UNSEEN, must_copy)
+        return [tables.backend.each(mark_unseen, args, (self.size, 1, ends.maps))]

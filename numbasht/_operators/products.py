@@ -1,4 +1,13 @@
-"""Filters, the colouring of random numbers, and spectra: the derivatives of `kernels/products.py`'s form."""
+"""One operator for filtering coefficients, drawing correlated ones, and taking their spectra.
+
+All three are derivatives of one sum, which is linear in each of its three arrays:
+
+    Σ_pairs Σ_lm weight(l, m) Re(conj(left[i, lm]) matrix[pair, l] right[j, lm])
+
+`left` and `right` are coefficients, and `matrix` has a row for each pair (i, j) of fields. The derivative
+in `left` is the matrix times `right`: a filter, or a Cholesky factor times normal numbers. The derivative in
+`matrix` is the spectra of `left` and `right`. So the gradient of each is one of the others.
+"""
 
 from __future__ import annotations
 
@@ -26,21 +35,22 @@ _STORAGES = "complex", "planar", "key"
 
 @dataclass(frozen=True)
 class Product(Light):
-    """Of the form's three arrays, one is `given`, one is `wanted`, and the third is the operand.
+    """Takes the derivative of the module's sum in the array that is `wanted`.
 
-    `storage` is that of `right`. "planar" has a field's real parts and then its imaginary parts, as
-    generators draw them. A "key" stands for the normal numbers of `kernels/philox.py`.
+    The array that is `given` is the operator's source, and the third is its operand. `storage` says how
+    `right` is held. "planar" has a field's real parts and then its imaginary parts, as generators draw them.
+    With "key" it is a seed, from which `kernels/philox.py` draws normal numbers.
     """
 
     name = "product"
     given: str
     wanted: str
-    weights: str
+    weights: str  # a key of `_WEIGHTS`
     L: int
     mmax: int
     fields: int
-    pairs: int
-    degrees: int
+    pairs: int  # the rows of `matrix`, which go by diagonals, the main one first
+    degrees: int  # the columns of `matrix`
     complex_matrix: bool
     storage: str
     in_place: bool
@@ -62,25 +72,28 @@ class Product(Light):
         in_place: Any = False,
         precision: Any = "double",
     ) -> Product:
-        storage, weights = choice("storage", storage, _STORAGES), choice("weights", weights, tuple(_WEIGHTS))
+        storage = choice("storage", storage, _STORAGES)
+        weights = choice("weights", weights, tuple(_WEIGHTS))
         roles = _ROLES[:2] if storage == "key" else _ROLES
         given = choice("given", given, roles)
         wanted = choice("wanted", wanted, tuple(role for role in roles if role != given))
-        L, fields = integer("L", L, 1, MAX_L), integer("fields", fields, 1)
-        mmax, degrees = integer("mmax", mmax, 0, L - 1), integer("degrees", degrees, 1, L)
+        L = integer("L", L, 1, MAX_L)
+        fields = integer("fields", fields, 1)
+        mmax = integer("mmax", mmax, 0, L - 1)
+        degrees = integer("degrees", degrees, 1, L)
         pairs = integer("pairs", pairs, 1, fields * (fields + 1) // 2)
         if flag("in_place", in_place) and (given, wanted, storage) != ("right", "left", "complex"):
             raise ValueError(f"in_place must go from complex right to left; got {given!r} to {wanted!r}")
         sizes = L, mmax, fields, pairs, degrees
-        form = flag("complex_matrix", complex_matrix), storage, bool(in_place)
-        return cls(given, wanted, weights, *sizes, *form, single=in_single(precision))
+        layout = flag("complex_matrix", complex_matrix), storage, bool(in_place)
+        return cls(given, wanted, weights, *sizes, *layout, single=in_single(precision))
 
     @property
-    def _size(self) -> int:
+    def _coefficient_count(self) -> int:
         return products.origin(self.L, self.mmax) + self.L
 
     @property
-    def _third(self) -> str:
+    def _operand_role(self) -> str:
         return next(role for role in _ROLES if role not in (self.given, self.wanted))
 
     def _space(self, role: str) -> Space:
@@ -88,8 +101,12 @@ class Product(Light):
         if role == "matrix":
             return Space("matrix", (self.pairs, self.degrees), self.complex_matrix, origin)
         if role == "left" or self.storage == "complex":
-            return Space("alm", (self.fields, self._size), True, origin)
-        shape = (self.fields, 2 * self._size) if self.storage == "planar" else (1, philox.KEY_NUMBERS)
+            return Space("alm", (self.fields, self._coefficient_count), True, origin)
+        shape = (
+            (self.fields, 2 * self._coefficient_count)
+            if self.storage == "planar"
+            else (1, philox.KEY_NUMBERS)
+        )
         return Space("rng", shape, False, origin)
 
     @cached_property
@@ -102,7 +119,7 @@ class Product(Light):
 
     @cached_property
     def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
-        return (self._space(self._third),)
+        return (self._space(self._operand_role),)
 
     @property
     def transposed(self) -> Product:
@@ -110,18 +127,20 @@ class Product(Light):
 
     @property
     def swapped(self) -> Product | None:
-        return None if self.storage == "key" else replace(self, given=self._third, in_place=False)
+        return None if self.storage == "key" else replace(self, given=self._operand_role, in_place=False)
 
     @property
     def _slabs(self) -> int:
+        """Return the number of runs of orders that a spectrum is summed in, each with a partial sum."""
         return min(self.mmax, self.degrees - 1) // products.SLAB + 1
 
     def _buffer_bytes(self, maps: int) -> tuple[int, int]:
-        """Of the partial sums, and of a key's numbers if the target cannot hold them."""
+        """Return the bytes of a spectrum's partial sums, and of a key's numbers if they need a buffer."""
         if self.wanted != "matrix":
             return 0, 0
-        width = maps * (4 if self.single else 8)
-        return width * self.target.parts * self._slabs, width * self.source.parts * (self.storage == "key")
+        bytes_per_entry = maps * (4 if self.single else 8)
+        normals_bytes = bytes_per_entry * self.source.parts if self.storage == "key" else 0
+        return bytes_per_entry * self.target.parts * self._slabs, normals_bytes
 
     def workspace_bytes(self, tables: Tables, maps: int) -> int:
         return sum(self._buffer_bytes(maps))
@@ -131,52 +150,70 @@ class Product(Light):
         planar = role == "right" and self.storage == "planar"
         return Table(
             array.numbers,
-            array.stride >> space.is_complex,
+            array.stride // 2 if space.is_complex else array.stride,
             space.shape[-1],
             space.is_complex,
-            self._size * planar,
+            self._coefficient_count if planar else 0,
         )
 
     def _draw(self, backend: Backend, keys: Operand, normals: Numbers, maps: int) -> Launch:
-        args = philox.Drawing(keys, normals, self.L, self.fields, self._size)
+        args = philox.Drawing(keys, normals, self.L, self.fields, self._coefficient_count)
         return backend.each(philox.draw, args, (self.L, self.mmax + 1, maps * self.fields))
 
+    @property
+    def _sizes(self) -> products.ProductSizes:
+        return products.ProductSizes(self.L, self.mmax, self.fields, self.pairs, self.degrees)
+
+    def _sum_spectra(
+        self, backend: Backend, left: Table, right: Table, matrix: Table, maps: int
+    ) -> list[Launch]:
+        """Return the launches that sum each run of orders, and then add those sums in a fixed order."""
+        partial_sums = backend.workspace("sums", self._buffer_bytes(maps)[0])
+        weights = _WEIGHTS[self.weights]
+        args = products.Summation(left, right, matrix, self._sizes, weights, partial_sums, self._slabs)
+        if backend.ordinal is None:
+            box = self.pairs, -(-self.degrees // products.SUM_RUN), maps * self._slabs
+            summing = backend.each(products.sum_slab_run, args, box, slow=True)
+        else:
+            lanes = 1 << products.LANES_LOG2
+            padded_degrees = -(-self.degrees // lanes) * lanes
+            box = padded_degrees * self.pairs, 1, maps * self._slabs
+            summing = backend.each(products.sum_slab, args, box)
+        box = self.target.size, 2 if self.complex_matrix else 1, maps
+        return [summing, backend.each(products.add_slabs, args, box)]
+
+    def _multiply(self, backend: Backend, left: Table, right: Table, matrix: Table, maps: int) -> Launch:
+        """Return the launch that multiplies `right` by the matrix, or `left` by its adjoint."""
+        adjoint = self.wanted == "right"
+        source, target = (left, right) if adjoint else (right, left)
+        # If the matrix mixes the fields, one thread takes them all, so that it can work in place.
+        fields_per_thread = self.fields if self.pairs > self.fields else 1
+        weights = _WEIGHTS[self.weights]
+        args = products.Multiplication(
+            source, matrix, target, self._sizes, weights, adjoint, fields_per_thread
+        )
+        on_cpu = backend.ordinal is None
+        kernel, degrees_per_thread = (
+            (products.multiply_run, products.RUN) if on_cpu else (products.multiply, 1)
+        )
+        box = -(-self.L // degrees_per_thread), self.mmax + 1, maps * self.fields // fields_per_thread
+        return backend.each(kernel, args, box, slow=on_cpu)
+
     def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
-        backend, maps, launches = tables.backend, ends.maps, []
+        backend = tables.backend
         arrays = {
             self.given: Operand(ends.source, self.source.parts),
             self.wanted: Operand(ends.target, self.target.parts),
-            self._third: ends.operands[0],
+            self._operand_role: ends.operands[0],
         }
-        on_cpu = backend.ordinal is None
         left, matrix, right = (self._table(role, arrays[role]) for role in _ROLES)
-        sums_bytes, normals_bytes = self._buffer_bytes(maps)
+        launches = []
         if self.storage == "key":
+            # The numbers are drawn into the target if that holds coefficients, and multiplied there.
+            normals_bytes = self._buffer_bytes(ends.maps)[1]
             normals = numbers(backend.workspace("normals", normals_bytes)) if normals_bytes else ends.target
             right = left._replace(numbers=normals)
-            launches.append(self._draw(backend, ends.operands[0], normals, maps))
-        form = (
-            products.ProductSizes(self.L, self.mmax, self.fields, self.pairs, self.degrees),
-            _WEIGHTS[self.weights],
-        )
+            launches.append(self._draw(backend, ends.operands[0], normals, ends.maps))
         if self.wanted == "matrix":
-            sums = products.Summation(
-                left, right, matrix, *form, backend.workspace("sums", sums_bytes), self._slabs
-            )
-            columns = (((self.degrees - 1) >> products.LANES_LOG2) + 1) * self.pairs << products.LANES_LOG2
-            summer, across = (
-                (products.sum_slab_run, (self.pairs, -(-self.degrees // products.SUM_RUN)))
-                if on_cpu
-                else (products.sum_slab, (columns, 1))
-            )
-            return [
-                *launches,
-                backend.each(summer, sums, (*across, maps * self._slabs), slow=on_cpu),
-                backend.each(products.add_slabs, sums, (self.target.size, 1 + self.complex_matrix, maps)),
-            ]
-        adjoint, span = self.wanted == "right", self.fields if self.pairs > self.fields else 1
-        source, target = (left, right) if adjoint else (right, left)
-        body, run = (products.multiply_run, products.RUN) if on_cpu else (products.multiply, 1)
-        args = products.Multiplication(source, matrix, target, *form, adjoint, span)
-        box = -(-self.L // run), self.mmax + 1, maps * self.fields // span
-        return [*launches, backend.each(body, args, box, slow=on_cpu)]
+            return [*launches, *self._sum_spectra(backend, left, right, matrix, ends.maps)]
+        return [*launches, self._multiply(backend, left, right, matrix, ends.maps)]
