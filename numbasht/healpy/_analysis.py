@@ -76,8 +76,8 @@ def analysis_setting(
     nside = nside_of(name, maps)
     triangle = to_analyse(nside, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method, precision, iterations, use_weights)
-    cut_degrees = 0.0 if gal_cut is None else real("gal_cut", gal_cut, "deg")
-    if cut_degrees > 0:
+    is_uncut = gal_cut is None or (type(gal_cut) is int and gal_cut == 0)
+    if not is_uncut and (cut_degrees := real("gal_cut", gal_cut, "deg")) > 0:
         setting = setting._replace(cut=_equatorial_rings(cut_degrees, nside))
     if use_pixel_weights:
         weights = pixel_weights(nside, datapath, setting.method, setting.single)
@@ -110,7 +110,7 @@ def map2alm(
     lmax, mmax : int, optional
         The highest degree, by default ``3 * nside - 1``, and the highest order, by default `lmax`.
     iter : int
-        The number of refinements. Each costs two more transforms.
+        The number of refinements. Each costs two more transforms, and none makes the residual larger.
     pol : bool
         Whether three fields are I, Q, U and give T, E, B. Otherwise any number are scalar fields.
     use_weights : bool

@@ -19,7 +19,7 @@ import numpy as np
 from numbasht._arrays import memory
 from numbasht._arrays.door import host_array
 from numbasht._arrays.namespace import Array, device_of, join, namespace, narrowed_if, zeros
-from numbasht._checks import Unsupported, check_nest, choice, has_complex_dtype, warn
+from numbasht._checks import Unsupported, check_nest, choice, has_complex_dtype
 from numbasht._devices.recycling import new_result
 from numbasht._frameworks.dispatch import dispatch, is_concrete
 from numbasht._geometry.problem import PRECISIONS, Problem, in_single, make_problem
@@ -70,11 +70,6 @@ def make_setting(
     if use_weights and nside not in EXACT_DEGREES:
         raise Unsupported(
             f"use_weights=True needs nside to be a power of 2 from 2 to 8192; got nside={nside}"
-        )
-    if iterations and triangle.lmax >= 3 * nside:
-        warn(
-            f"iter diverges for lmax above 3 * nside - 1 (lmax={triangle.lmax}, nside={nside}); "
-            "use iter=0, a lower lmax, or map2alm_lsq"
         )
     method = choice("method", method, selection.METHODS)
     return Setting(nside, triangle, nest, method, in_single(precision), iterations, use_weights)

@@ -131,10 +131,12 @@ def test_a_batch_of_least_squares(rng):
     assert_same((alms, residuals), (np.array(their_alms), np.array(their_residuals)), 1e-8)
 
 
-def test_divergence_warns_at_the_callers_line():
-    with pytest.warns(RuntimeWarning, match="lmax=24, nside=8.*map2alm_lsq") as caught:
-        ours.anafast(np.ones(NPIX), lmax=24)
-    assert [warning.filename for warning in caught] == [__file__]
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_refinement_is_healpys_while_that_is_stable_and_never_diverges(rng):
+    sky = rng.normal(size=NPIX)
+    assert_same(ours.map2alm(sky, lmax=28), healpy.map2alm(sky, lmax=28))
+    fits = [ours.alm2map(ours.map2alm(sky, lmax=40, iter=count), 8) for count in range(4)]
+    assert (np.diff([np.linalg.norm(fit - sky) for fit in fits]) < 0).all()
 
 
 MAP, ALM, CL = np.ones(NPIX), np.ones(45, complex), np.ones(9)
