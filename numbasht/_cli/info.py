@@ -60,7 +60,7 @@ def show_config() -> None:
     >>> numbasht.show_config()  # doctest: +ELLIPSIS
     numbasht ...
     """
-    packages = "numpy", "scipy", "numba", "numba-cuda", "cuda-bindings", "healpy", "jax", "torch"
+    packages = "numpy", "scipy", "numba", "cuda-bindings", "healpy", "jax", "torch"
     lines = [
         ("numbasht", __version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),

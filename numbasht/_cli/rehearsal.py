@@ -168,7 +168,7 @@ def _builds_of(calls: Callable[..., None], capability: Capability, single: bool)
         (devices, "_obstacle", lambda: (None if capability else "this rehearses the CPU", False)),
         (devices, "open_device", lambda ordinal: gpu),
         # Otherwise the products of these small maps would stay on the CPU.
-            (_transforms, "_SMALLEST_BYTES_TO_KEEP_ON_GPU", 0),
+        (_transforms, "_SMALLEST_BYTES_TO_KEEP_ON_GPU", 0),
     ):
         setattr(owner, name, stand_in)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

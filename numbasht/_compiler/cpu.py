@@ -17,7 +17,7 @@ import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import callconv, compiler, config, interpreter, lowering
+from numba.core import callconv, config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
@@ -40,25 +40,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _CpuTranslator(Translator):
-    """This translator uses Numba's CPU target, with arithmetic that raises no exceptions."""
-
-    def interpret(self, identity: Any, code: Any) -> Any:
-        return interpreter.Interpreter(identity).interpret(code)
-
-    def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
-        context = self.context.subtarget(error_model=callconv.create_error_model("numpy", self.context))
-        return lowering.Lower(
-            context, function, describe(mangler=context.mangler), function.code, metadata={}
-        )
-
-
 @cache
 def _translator(single: bool) -> Translator:
-    flags = compiler.Flags()
-    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
-    flags.error_model = "numpy"
-    return _CpuTranslator("numba.core", cpu_target, flags, single)
+    context = cpu_target.target_context
+    return Translator(context.subtarget(error_model=callconv.create_error_model("numpy", context)), single)
 
 
 def _entry(context: Any, task: Function, stored: Any, name: str) -> Any:

@@ -1,31 +1,42 @@
-"""Compile kernels with numba-cuda. All that is particular to that package is here."""
+"""Compile kernels for a GPU: Numba lowers them to LLVM code, NVVM makes PTX, and nvJitLink machine code.
+
+Numba's own CUDA targets are not used. Kernels need none of their arrays or launches, and this way the same
+front end serves both devices, on every Python that Numba runs on.
+"""
 
 from __future__ import annotations
 
 import re
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property
 from importlib import metadata
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.target_extension import target_override
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba.core import callconv
+from numba.core.base import BaseContext
+from numba.core.registry import cpu_target
 
 from numbasht._compiler.binding import Build, Kernel, blank
-from numbasht._compiler.language import Reals, numba_type
+from numbasht._compiler.language import I32, Reals, numba_type
 from numbasht._compiler.translation import Function, Translator
 
 _TOOLCHAIN = (
-    *("numpy", "numba", "numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
-    *("nvidia-nvvm", "nvidia-cuda-nvrtc", "nvidia-nvjitlink"),
-    *("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvrtc-cu12", "nvidia-nvjitlink-cu12"),
+    *("numba", "llvmlite", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"),
+    *("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"),
 )
+_TRIPLE = "nvptx64-nvidia-cuda"
+_DATA_LAYOUT = (
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64-"
+    "v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
+_IR_VERSION = 2, 0
+# Numba calls these as LLVM's intrinsics or as the C library's. NVVM has them in libdevice, as __nv_name.
+_MATH = "sqrt|fabs|floor|ceil|trunc|rint|copysign|exp|log|log1p|pow|sin|cos|tan|asin|acos|atan|atan2|hypot"
+_MATH_CALL = re.compile(rf'@"(?:llvm\.)?({_MATH})(?:\.f64|(\.f32|f))?"')
 
 
 class CompileError(RuntimeError):
@@ -34,6 +45,16 @@ class CompileError(RuntimeError):
 
 class LinkError(CompileError):
     pass
+
+
+def libdevice_path() -> Path:
+    """Find NVVM's library of mathematics, or raise an ImportError if NVVM is not installed."""
+    from cuda.pathfinder import BitcodeLibNotFoundError, find_bitcode_lib
+
+    try:
+        return Path(find_bitcode_lib("device"))
+    except BitcodeLibNotFoundError as error:
+        raise ImportError("NVVM is not installed") from error
 
 
 def linker_major() -> int:
@@ -50,44 +71,18 @@ class Bounds(NamedTuple):
     blocks: int
 
 
-class Compiled(NamedTuple):
+class MachineCode(NamedTuple):
     cubin: bytes
     report: str  # registers, stack frame and spills
 
 
-@contextmanager
-def _numba_cuda(capability: tuple[int, int]) -> Iterator[Any]:
-    """Yield numba-cuda, set to compile for `capability` without touching a device."""
-    # It reads np.row_stack, which NumPy 2.5 removed, when it first compiles.
-    missing = {} if "row_stack" in vars(np) else {"row_stack": np.vstack}
-    with global_compiler_lock:
-        vars(np).update(missing)
-        try:
-            from numba import cuda
-
-            if getattr(cuda, "implementation", None) != "NVIDIA":
-                raise ImportError("numba-cuda is not installed")
-            dispatcher: Any = sys.modules["numba.cuda.dispatcher"]
-            real = dispatcher.get_current_device
-            compiler = threading.get_ident()
-            target = SimpleNamespace(compute_capability=capability)
-            dispatcher.get_current_device = lambda: target if threading.get_ident() == compiler else real()
-            try:
-                yield cuda
-            finally:
-                dispatcher.get_current_device = real
-        finally:
-            for name in missing:
-                delattr(np, name)
-
-
-def _log(linker: int, size_of: Callable[[int], int], read: Callable[[int, bytearray], None]) -> str:
-    text = bytearray(size_of(linker) + 1)
-    read(linker, text)
+def _text(handle: int, size_of: Callable[[int], int], read: Callable[[int, bytearray], None]) -> str:
+    text = bytearray(size_of(handle) + 1)
+    read(handle, text)
     return text.decode(errors="replace").strip("\0 \n")
 
 
-def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
+def _link(ptx: str, name: str, capability: tuple[int, int]) -> MachineCode:
     from cuda.bindings import nvjitlink
 
     arch = "sm_{}{}".format(*capability)
@@ -100,9 +95,9 @@ def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
-        return Compiled(bytes(cubin), _log(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log))
+        return MachineCode(bytes(cubin), _text(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log))
     except nvjitlink.nvJitLinkError as error:
-        log = _log(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log) if linker else "no log"
+        log = _text(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log) if linker else "no log"
         major, minor = nvjitlink.version()
         raise LinkError(
             f"nvJitLink {major}.{minor} failed on {name} for {arch} with {error}: {log}"
@@ -112,7 +107,7 @@ def _link(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
             nvjitlink.destroy(linker)
 
 
-def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
+def assemble(ptx: str, name: str, capability: tuple[int, int]) -> MachineCode:
     """Turn PTX into machine code.
 
     NVVM marks its PTX with its own version, and PyTorch may have pinned an older linker. That linker refuses
@@ -126,64 +121,106 @@ def assemble(ptx: str, name: str, capability: tuple[int, int]) -> Compiled:
     return _link(re.sub(r"(?m)^\.version .*", f".version {newest[1]}", ptx), name, capability)
 
 
+class _NvptxContext(BaseContext):
+    """The target that Numba lowers to for a GPU. It shares the CPU's numbers, tuples and ranges."""
+
+    strict_alignment = True
+
+    def init(self) -> None:
+        self.error_model = callconv.create_error_model("numpy", self)  # so that dividing checks for no zero
+
+    def load_additional_registries(self) -> None:
+        from numba.cpython import mathimpl
+
+        cpu_target.target_context.refresh()  # which imports the modules that define Python's builtins
+        self.install_registry(mathimpl.registry)
+
+    @cached_property
+    def call_conv(self) -> Any:
+        return callconv.MinimalCallConv(self)
+
+    @cached_property
+    def target_data(self) -> Any:
+        return llvm.create_target_data(_DATA_LAYOUT)
+
+    def codegen(self) -> None:
+        """NVVM makes the machine code, so Numba has no generator of its own."""
+
+    def create_module(self, name: str) -> Any:
+        module = ir.Module(name)
+        module.triple = _TRIPLE
+        module.data_layout = _DATA_LAYOUT
+        module.add_named_metadata("nvvmir.version", [I32(part) for part in _IR_VERSION])
+        return module
+
+    def compile_internal(self, builder: Any, impl: Any, sig: Any, args: Any, locals: Any = None) -> Any:
+        """Numba writes a few operators in Python, which are translated as the kernels' helpers are."""
+        callee = Translator.current.function(impl, sig.args)
+        return self.cast(
+            builder, callee.call(self, builder, args), callee.signature.return_type, sig.return_type
+        )
+
+
 @cache
 def _translator(single: bool) -> Translator:
-    from numba.cuda import compiler, lowering
-    from numba.cuda.core import callconv
+    # Kernels are typed as for a CPU. Only their lowering differs.
+    return Translator(_NvptxContext(cpu_target.typing_context, "cpu"), single)
 
-    flags = compiler.CUDAFlags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.error_model = "numpy"
 
-    class CudaTranslator(Translator):
-        def interpret(self, identity: Any, code: Any) -> Any:
-            return compiler.CUDABytecodeInterpreter(identity).interpret(code)
-
-        def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
-            convention = callconv.CUDACallConv(self.context)
-            context = self.context.subtarget(error_model=callconv.create_error_model("numpy", convention))
-            descriptor = describe(mangler=convention.mangler, call_conv=convention, abi_info={})
-            return lowering.CUDALower(context, function, descriptor, function.code, metadata={})
-
-    return CudaTranslator("numba.cuda.core", compiler.cuda_target, flags, single)
+def _entry(context: Any, body: Function, name: str, bounds: Bounds) -> Any:
+    """Return a module with the kernel itself, which takes each field of `body`'s tuple as a parameter."""
+    module = context.create_module(name)
+    packer = context.get_arg_packer(body.signature.args)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), packer.argument_types), name)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    args = packer.from_arguments(builder, entry.args)
+    context.call_internal_no_propagate(builder, body.descriptor, body.signature, args)
+    builder.ret_void()
+    for key, value in ("kernel", 1), ("maxntidx", bounds.threads), ("minctasm", bounds.blocks):
+        module.add_named_metadata("nvvm.annotations", [entry, key, I32(value)])
+    return module
 
 
 def _modules(kernel: Kernel, args: Any, bounds: Bounds) -> list[str]:
     """Return the LLVM code of the kernel and of all that it calls."""
-    from numba.cuda import compiler
-
     source = kernel.build()
     translator = _translator(kernel.single)
-    with translator.translating(), target_override("cuda"):
-        function = Function(translator, source, (numba_type(args),))
-        name = function.descriptor.llvm_func_name
-    entry = function.module.get_global(name)
-    entry.attributes.discard("alwaysinline")
-    compiler.kernel_fixup(entry, False)
-    compiler.nvvm.set_launch_bounds(entry, tuple(bounds))
-    callees = dict.fromkeys(module for callee in function.reach() for module in callee.modules)
-    for definition in (found for module in callees for found in module.functions if not found.is_declaration):
-        definition.linkage = "linkonce_odr"  # so that none is left once it is inlined
-    return [str(module) for module in (function.module, *callees)]
+    with translator.translating():
+        body = Function(translator, source, (numba_type(args),))
+        entry = _entry(translator.context, body, kernel.name, bounds)
+    callees = [callee.module for callee in (body, *body.reach())]
+    for function in (function for module in callees for function in module.functions):
+        if not function.is_declaration:
+            function.linkage = "linkonce_odr"  # so that none is left once it is inlined
+    return [
+        _MATH_CALL.sub(lambda call: f'@"__nv_{call[1]}{"f" if call[2] else ""}"', str(module))
+        for module in (entry, *callees)
+    ]
 
 
-def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> Compiled:
-    """Return the machine code of `kernel`, given an example of its arguments."""
+def _ptx(modules: list[str], name: str, capability: tuple[int, int]) -> str:
     from cuda.bindings import nvvm
 
-    with _numba_cuda(capability) as cuda:
-        modules = _modules(kernel, args, bounds)
-        arch = cuda.cudadrv.nvrtc.get_arch_option(*capability)
-        try:
-            ptx = cuda.cudadrv.nvvm.compile_ir(modules, arch=arch, opt=3).decode().strip("\0 \n")
-        except nvvm.nvvmError as error:
-            # numba-cuda does not read the log, which the object that failed still has.
-            owners = (frame.f_locals.get("self", ()) for frame, _ in traceback.walk_tb(error.__traceback__))
-            log = next((owner.get_log() for owner in owners if hasattr(owner, "get_log")), "no log")
-            raise CompileError(f"NVVM failed on {kernel.name} with {error}: {log.strip()}") from error
-    entry = re.search(r"\.entry\s+([\w$]+)", ptx)
-    assert entry is not None
-    return assemble(re.sub(rf"(?<![\w$]){re.escape(entry[1])}", kernel.name, ptx), kernel.name, capability)
+    libdevice = libdevice_path().read_bytes()
+    options = ["-arch=compute_{}{}".format(*capability), "-opt=3"]
+    program = nvvm.create_program()
+    try:
+        for module in map(str.encode, modules):
+            nvvm.add_module_to_program(program, module, len(module), name)
+        nvvm.verify_program(program, len(options), options)
+        nvvm.lazy_add_module_to_program(program, libdevice, len(libdevice), "libdevice")
+        nvvm.compile_program(program, len(options), options)
+        return _text(program, nvvm.get_compiled_result_size, nvvm.get_compiled_result)
+    except nvvm.nvvmError as error:
+        log = _text(program, nvvm.get_program_log_size, nvvm.get_program_log)
+        raise CompileError(f"NVVM failed on {name} with {error}: {log}") from None
+    finally:
+        nvvm.destroy_program(program)
+
+
+def compile_kernel(kernel: Kernel, args: Any, bounds: Bounds, capability: tuple[int, int]) -> MachineCode:
+    """Return the machine code of `kernel`, given an example of its arguments."""
+    return assemble(_ptx(_modules(kernel, args, bounds), kernel.name, capability), kernel.name, capability)
 
 
 @cache

@@ -9,6 +9,7 @@ it also runs as it stands, which is how the CUDA kernels are tested without a GP
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
@@ -20,7 +21,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from numbasht._compiler.translation import Translator
+from numbasht._compiler.translation import SUBSTITUTES, Translator
 
 Bytes: TypeAlias = Annotated[Any, types.uint8]
 Singles: TypeAlias = Annotated[Any, types.float32]
@@ -61,11 +62,47 @@ def inline(function: Function) -> Function:
 
     @compiles(function, lambda *args: Translator.current.function(function, args).signature)
     def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = Translator.current.function(function, signature.args)
-        context.add_linking_libs([callee])
-        return context.call_internal(builder, callee.descriptor, signature, args)
+        return Translator.current.function(function, signature.args).call(context, builder, args)
 
     return function
+
+
+def _define_extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> None:
+    """Give kernels `max` or `min` of several numbers. As in Python, the first of equals wins."""
+
+    def extreme(*values: Any) -> Any:
+        return builtin(*values)
+
+    def signature(*kinds: Any) -> Any:
+        common = Translator.current.typing.unify_types(*map(types.unliteral, kinds))
+        return common(*[common] * len(kinds))
+
+    @compiles(extreme, signature)
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        compare = context.get_function(beats, types.boolean(*signature.args[:2]))
+        best, *others = args
+        for value in others:
+            best = builder.select(compare(builder, (value, best)), value, best)
+        return best
+
+    SUBSTITUTES[builtin] = extreme
+
+
+_define_extreme(max, operator.gt)
+_define_extreme(min, operator.lt)
+
+
+def _truncate(value: Any) -> int:
+    """Kernels call this for `int`. An integer keeps its width."""
+    return int(value)
+
+
+@compiles(_truncate, lambda value: (value if isinstance(value, types.Integer) else types.int64)(value))
+def _emit_truncate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return context.cast(builder, args[0], signature.args[0], signature.return_type)
+
+
+SUBSTITUTES[int] = _truncate
 
 
 def field_types(record: type) -> list[Any]:

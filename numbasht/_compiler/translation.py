@@ -11,22 +11,43 @@ one source serves both precisions.
 from __future__ import annotations
 
 import gc
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from numba import types
-from numba.core import config
+from numba.core import (
+    analysis,
+    bytecode,
+    compiler,
+    config,
+    errors,
+    funcdesc,
+    interpreter,
+    ir,
+    ir_utils,
+    lowering,
+    postproc,
+    rewrites,
+    ssa,
+    targetconfig,
+    transforms,
+    typed_passes,
+    typeinfer,
+)
 from numba.core.compiler_lock import global_compiler_lock
 
-_MODULES = (
-    *("analysis", "bytecode", "errors", "funcdesc", "ir_utils", "postproc", "rewrites", "ssa"),
-    *("targetconfig", "transforms", "typed_passes", "typeinfer"),
-)
+# Python's builtins that kernels have their own definitions of, as Numba's would be compiled for the host.
+SUBSTITUTES: dict[Any, Any] = {}
+
+
+def _substitute_builtins(code: Any) -> None:
+    for block in code.blocks.values():
+        for assignment in block.find_insts(ir.Assign):
+            if isinstance(found := assignment.value, ir.Global) and callable(found.value):
+                found.value = SUBSTITUTES.get(found.value, found.value)
 
 
 def narrowed(kind: Any) -> Any:
@@ -40,31 +61,24 @@ def narrowed(kind: Any) -> Any:
     return getattr(kind, "in_single", kind)
 
 
-class Translator(ABC):
-    """The front end for one device and precision. numba-cuda keeps its copy of Numba in another `package`."""
+class Translator:
+    """The front end for one precision, and for the device that Numba's target `context` describes."""
 
     current: ClassVar[Translator]  # while Numba's lock is held
 
-    def __init__(self, package: str, target: Any, flags: Any, single: bool) -> None:
+    def __init__(self, context: Any, single: bool) -> None:
         self.in_precision: Callable[[Any], Any] = narrowed if single else lambda kind: kind
-        self.numba = SimpleNamespace(**{name: import_module(f"{package}.{name}") for name in _MODULES})
-        self.typing = target.typing_context
-        self.context = target.target_context
-        self.flags = flags
+        self.context = context
+        self.typing = context.typing_context
+        self._flags = compiler.Flags()
+        self._flags.no_cpython_wrapper = self._flags.no_cfunc_wrapper = self._flags.forceinline = True
+        self._flags.error_model = "numpy"
         self._functions: dict[tuple[Any, ...], Function] = {}
         self._calls: dict[tuple[Any, ...], Any] = {}
 
-    @abstractmethod
-    def interpret(self, identity: Any, code: Any) -> Any:
-        """Return Numba's intermediate representation of this bytecode."""
-
-    @abstractmethod
-    def lowering(self, function: Function, describe: Callable[..., Any]) -> Any:
-        """Return a `Lower` that writes into `function`. `describe` makes the function's descriptor."""
-
     @contextmanager
     def translating(self) -> Iterator[None]:
-        with global_compiler_lock, self.numba.targetconfig.ConfigStack().enter(self.flags):
+        with global_compiler_lock, targetconfig.ConfigStack().enter(self._flags):
             # NUMBA_DISABLE_JIT is for debugging the user's own functions. Kernels must be compiled.
             disabled = config.DISABLE_JIT
             collecting = gc.isenabled()
@@ -89,10 +103,6 @@ class Translator(ABC):
         """Remember the typing of calls, as inference asks several times and Numba tries every definition."""
         if (key := (callee, tuple(args), *keywords.items())) not in self._calls:
             call = self.typing.resolve_function_type(callee, args, keywords)
-            if call and len(call.args) < len(args):  # `max` and `min` take theirs as one tuple
-                call = self.typing.resolve_function_type(
-                    callee, tuple(map(self.in_precision, args)), keywords
-                )
             if call and (narrow_args := tuple(map(self.in_precision, call.args))) != call.args:
                 # Lowering looks a definition up by the types of its arguments. Ours serve any precision.
                 found = self.typing.resolve_function_type(callee, narrow_args, keywords)
@@ -107,20 +117,20 @@ class Function:
 
     def __init__(self, translator: Translator, source: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._translator = translator
-        numba = translator.numba
         in_precision = translator.in_precision
         args = tuple(map(in_precision, args))
-        identity = numba.bytecode.FunctionIdentity.from_function(source)
-        code = translator.interpret(identity, numba.bytecode.ByteCode(identity))
-        code.blocks = numba.transforms.canonicalize_cfg(code.blocks)
-        numba.analysis.dead_branch_prune(code, args)
+        identity = bytecode.FunctionIdentity.from_function(source)
+        code = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+        _substitute_builtins(code)
+        code.blocks = transforms.canonicalize_cfg(code.blocks)
+        analysis.dead_branch_prune(code, args)
         state = SimpleNamespace(func_ir=code, typemap=None, calltypes=None)
-        numba.rewrites.rewrite_registry.apply("before-inference", state)  # finds constant indices
-        self.code = code = numba.ssa.reconstruct_ssa(code)
-        code._definitions = numba.ir_utils.build_definitions(code.blocks)
+        rewrites.rewrite_registry.apply("before-inference", state)  # finds constant indices
+        self.code = code = ssa.reconstruct_ssa(code)
+        code._definitions = ir_utils.build_definitions(code.blocks)
 
-        warnings = numba.errors.WarningsFixer(numba.errors.NumbaWarning)
-        inference = numba.typeinfer.TypeInferer(translator.typing, code, warnings)
+        warnings = errors.WarningsFixer(errors.NumbaWarning)
+        inference = typeinfer.TypeInferer(translator.typing, code, warnings)
         inference.resolve_call = translator.resolve_call
         with translator.typing.callstack.register(translator.context.target, inference, identity, args):
             for index, (name, kind) in enumerate(zip(code.arg_names, args, strict=True)):
@@ -143,33 +153,34 @@ class Function:
     @cached_property
     def descriptor(self) -> Any:
         """Lower the function into `module`, and return what a caller needs to call it."""
-        numba = self._translator.numba
-        self.code = numba.typed_passes.PreLowerStripPhis()._strip_phi_nodes(self.code)
-        numba.postproc.PostProcessor(self.code).run(emit_dels=True)  # as Numba does, for the same code
+        self.code = typed_passes.PreLowerStripPhis()._strip_phi_nodes(self.code)
+        postproc.PostProcessor(self.code).run(emit_dels=True)  # as Numba does, for the same code
+        context = self._translator.context
+        descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
+            self.code,
+            self._types,
+            self._result,
+            self._call_types,
+            mangler=context.mangler,
+            inline=True,
+            noalias=False,
+            abi_tags=(),
+        )
+        lower = lowering.Lower(context, self, descriptor, self.code, metadata={})
+        with lower.context.push_code_library(self):
+            lower.lower()
+        return descriptor
 
-        def describe(**options: Any) -> Any:
-            return numba.funcdesc.PythonFunctionDescriptor.from_specialized_function(
-                self.code,
-                self._types,
-                self._result,
-                self._call_types,
-                inline=True,
-                noalias=False,
-                abi_tags=(),
-                **options,
-            )
-
-        lowering = self._translator.lowering(self, describe)
-        with lowering.context.push_code_library(self):
-            lowering.lower()
-        return lowering.fndesc
+    def call(self, context: Any, builder: Any, args: Any) -> Any:
+        """Emit a call of this function from the one that is being lowered."""
+        context.add_linking_libs([self])
+        return context.call_internal(builder, self.descriptor, self.signature, args)
 
     def create_ir_module(self, name: str) -> Any:
         return self._translator.context.create_module(name)
 
     def add_ir_module(self, module: Any) -> None:
         self.module = module
-        self.modules = [module]
 
     def add_linking_library(self, library: Any) -> None:
         self.callees[library] = None

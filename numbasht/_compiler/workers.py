@@ -20,11 +20,11 @@ from numbasht._host_memory import free_host_bytes
 
 _MOST_WORKERS = 11  # with more, the largest kernel alone sets the time
 _WORKER_BYTES = 512 << 20
-# A worker lives for seconds, so it collects no garbage. numba-cuda would take a second to import ml_dtypes.
+# A worker lives for seconds, so it collects no garbage.
 _PROGRAM = f"""
 import gc, sys
 gc.disable()
-sys.path[:], sys.modules["ml_dtypes"] = sys.argv[1:], None
+sys.path[:] = sys.argv[1:]
 from {__name__} import serve
 serve()
 """

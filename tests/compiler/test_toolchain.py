@@ -1,7 +1,5 @@
 """Building kernels with CUDA packages that do not match, and what is said when that fails."""
 
-import importlib.metadata
-
 import pytest
 from numba import types
 
@@ -9,11 +7,9 @@ from numbasht._compiler import cuda as compiler
 from numbasht._compiler import supply, workers
 from numbasht._compiler.binding import Kernel
 from numbasht._compiler.language import compiles
+from tests.helpers.scripts import need_cuda_extra, run_script
 
-try:
-    importlib.metadata.version("numba-cuda")
-except importlib.metadata.PackageNotFoundError:
-    pytest.skip("needs the cu12 or cu13 extra", allow_module_level=True)
+need_cuda_extra()
 
 
 def ptx(version, instruction="ret;"):
@@ -53,6 +49,19 @@ def test_nvvms_errors_quote_its_log():
 
     with pytest.raises(compiler.CompileError, match=r"(?s)NVVM failed on faulty.*fence"):
         compiler.compile_kernel(Kernel(faulty), compiler._Trial(None), compiler.Bounds(32, 1), (9, 0))
+
+
+def test_compiling_changes_no_other_package_and_needs_no_cuda_target_of_numbas():
+    script = """
+        import sys, numpy
+        from numbasht._compiler import cuda
+
+        before = dict(vars(numpy))
+        cuda.trial_build((9, 0)).run()
+        changed = [name for name, value in vars(numpy).items() if before.get(name) is not value]
+        print([name for name in changed if f"numpy.{name}" not in sys.modules], "numba.cuda" in sys.modules)
+    """
+    assert run_script(script) == "[] False\n"
 
 
 def test_a_trial_is_remembered_for_its_own_packages_alone(monkeypatch, tmp_path):

@@ -6,6 +6,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
+from numbasht._compiler.cuda import libdevice_path
+
 
 def run_script(script, *arguments, **environment):
     """What it printed. It must end cleanly. A variable given as None is unset."""
@@ -17,3 +21,11 @@ def run_script(script, *arguments, **environment):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done.stdout
+
+
+def need_cuda_extra():
+    """Skip the calling module unless CUDA kernels can be compiled."""
+    try:
+        libdevice_path()
+    except ImportError:
+        pytest.skip("needs the cu12 or cu13 extra", allow_module_level=True)
