@@ -184,7 +184,8 @@ def test_ctrl_c_inside_llvmlite_is_only_a_keyboard_interrupt(compiled_kernels):
                 return "interrupted"
             return "finished"
 
-        free, ffi.lib.LLVMPY_DisposeString = ffi.lib.LLVMPY_DisposeString, free_and_press
+        free = ffi.lib.LLVMPY_DisposeString
+        type(ffi.lib).LLVMPY_DisposeString = staticmethod(free_and_press)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         plan = lambda: numbasht.Plan(2, 0, 1, "healpix", "cpu")
         transform = lambda: plan().forward(np.ones(12))
