@@ -129,7 +129,7 @@ class Backend(ABC):
 
     @abstractmethod
     def copy_in(self, memory: Memory, host_address: int, nbytes: int, stream: int) -> None:
-        """Queue a copy from the host. The caller may change the host's memory as soon as this returns."""
+        """Queue a copy from the host, whose memory may be dropped as soon as this returns."""
 
     @abstractmethod
     def copy_out(self, host_address: int, memory: Memory, nbytes: int, stream: int) -> None:

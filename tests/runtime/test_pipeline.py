@@ -1,6 +1,8 @@
 """Host arrays through several calls on a GPU, and results written into some of a batch's fields."""
 
+import ctypes
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._runtime import pipeline
 from numbasht._runtime.call import cached_call
 from tests.conftest import GPU
+from tests.helpers.array_libraries import CuPy, Emulated
 from tests.helpers.emulated_streams import queued
 from tests.helpers.references import error, noise
 
@@ -107,6 +110,21 @@ def test_a_batch_in_chunks_goes_through_the_staging_buffers(device, rng):
     buffers = [weakref.ref(buffer) for buffer, _ in transfers._idle_buffers[device]]
     numbasht.clear_cache()
     assert buffers and not any(buffer() for buffer in buffers)
+
+
+@pytest.mark.parametrize("count", [4, 100])
+def test_a_host_operand_that_the_user_pinned_is_read_at_once(device, count):
+    library = Emulated(device) if hasattr(device, "queues") else CuPy()
+    stream, received = library.new_stream(), np.zeros(count)
+    with device:
+        pinned, on_gpu = device.allocate_pinned(8 * count), device.allocate(8 * count)
+        values = np.ctypeslib.as_array((ctypes.c_double * count).from_address(pinned.address))
+        values[:] = 1
+        with library.held_up(stream) if count == 4 else nullcontext():
+            transfers.to_device(device, on_gpu.address, pinned.address, 8 * count, library.handle(stream))
+            values[:] = 2
+        transfers.to_host(device, received.ctypes.data, on_gpu.address, 8 * count, library.handle(stream))
+    assert (received == 1).all()
 
 
 def test_results_go_into_some_fields_of_a_host_batch(any_method, rng):

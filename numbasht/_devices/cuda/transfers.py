@@ -81,15 +81,22 @@ def _upload_in_slices(
 
 
 def to_device(device: Device, address: int, host_address: int, nbytes: int, stream: int) -> None:
-    """Queue a copy to the GPU. The host's memory has been read when this returns."""
+    """Queue a copy to the GPU, after which the user's changes to the host's memory do not reach it.
+
+    Calls on the streams for host arrays wait for the GPU before they return to the user. Others do not.
+    """
 
     def fill(buffer: int, offset: int, size: int) -> None:
         ctypes.memmove(buffer, host_address + offset, size)
 
-    if nbytes <= _DIRECT_BYTES:
+    if nbytes > _DIRECT_BYTES:
+        _upload_in_slices(device, address, nbytes, stream, fill)
+    elif stream in (device.host_stream, device.upload_stream):
         device.copy_in(address, host_address, nbytes, stream)
     else:
-        _upload_in_slices(device, address, nbytes, stream, fill)
+        # The driver reads pageable memory at once, but would read memory that the caller has pinned later.
+        pageable = np.frombuffer(ctypes.string_at(host_address, nbytes), np.uint8)
+        device.copy_in(address, pageable.ctypes.data, nbytes, stream)
 
 
 def converted_to_device(
