@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 _ROOT = Path("/")
 
@@ -42,15 +43,11 @@ def cpu_quota() -> int | None:
 
 def free_host_bytes() -> int:
     """Return how much can be allocated without swapping, as far as the system says."""
-    bounds = []
-    with suppress(OSError, ValueError, IndexError):
-        bounds.append(1024 * int((_ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+    bounds: list[int] = [psutil.virtual_memory().available]
     for folder in _control_groups("memory"):
         for limit_file, in_use in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):
             with suppress(OSError, ValueError, KeyError):
                 limit = int((folder / limit_file).read_text())
                 figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 bounds.append(limit - int(figures[in_use]))
-    with suppress(OSError, ValueError, AttributeError):
-        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return max(0, min(bounds, default=2**62))
+    return max(0, min(bounds))

@@ -57,6 +57,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(devices, "_driver_major", int)
         monkeypatch.setattr(devices, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
         monkeypatch.setattr(supply, "driver_needed", driver_needed)
+        monkeypatch.setattr(compiler, "libdevice_path", lambda: None)
         monkeypatch.setattr(compiler, "linker_major", lambda: linker)
         monkeypatch.setattr(cuda_device, "driver", stand_in, raising=False)
 

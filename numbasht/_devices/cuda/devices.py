@@ -79,9 +79,9 @@ def _too_new(toolkit: int, extra: str) -> str:
 def _missing_extra(extra: str) -> str | None:
     advice = _install_command(extra)
     try:
-        metadata.version("numba-cuda")
+        compiler.libdevice_path()
         toolkit = int(metadata.version("cuda-bindings").split(".")[0])
-    except metadata.PackageNotFoundError:
+    except ImportError:  # That includes a package that `metadata` does not find.
         return f"there is an NVIDIA driver, but numbasht's CUDA extra is not installed; {advice}"
     return _too_new(toolkit, extra) if toolkit > int(extra[2:]) else None
 
