@@ -121,7 +121,7 @@ def _other_points(name: str, kind: str, labels: Floats, expected: Floats) -> Val
 def _dimension(array: DataArray, kind: str, coordinates: dict[str, DataArray]) -> Hashable | None:
     """Return the dimension along which this kind of coordinate runs, or failing that, the one of its name."""
     if kind in coordinates:
-        return coordinates[kind].dims[0]  # type: ignore[no-any-return]
+        return coordinates[kind].dims[0]
     return next((dimension for dimension in array.dims if _NAMES[kind].fullmatch(str(dimension))), None)
 
 

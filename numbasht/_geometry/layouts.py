@@ -38,7 +38,7 @@ def degrees_and_orders(problem: Problem) -> tuple[Integers, Integers]:
     """Return the l and the m of each entry, as new arrays in the shape of one component."""
     L = problem.L
     if problem.packed:
-        m, l = np.triu_indices(problem.mmax + 1, m=L)
-    else:
-        m, l = np.meshgrid(np.arange(1 - L, L), np.arange(L))
+        orders, degrees = np.triu_indices(problem.mmax + 1, m=L)
+        return degrees, orders
+    m, l = np.meshgrid(np.arange(1 - L, L), np.arange(L))
     return l, m
