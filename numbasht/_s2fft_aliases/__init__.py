@@ -1,9 +1,13 @@
-"""Names that s2fft scripts call. The array, not the name, decides which library's array comes back."""
+"""The other names under which s2fft scripts call the transforms and make their tables.
+
+The input, not the function's name, decides which library's array comes back.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+from numbasht._checks import Unsupported
 from numbasht._transforms import forward, inverse
 
 
@@ -17,7 +21,7 @@ def forward_numpy(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`forward` with ``method="cpu"``."""
+    """Call `forward` with ``method="cpu"``."""
     return forward(f, L, spin, nside, sampling, "numpy", reality, L_lower=L_lower)
 
 
@@ -31,7 +35,7 @@ def inverse_numpy(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`inverse` with ``method="cpu"``."""
+    """Call `inverse` with ``method="cpu"``."""
     return inverse(flm, L, spin, nside, sampling, "numpy", reality, L_lower=L_lower)
 
 
@@ -47,7 +51,7 @@ def forward_jax(
     L_lower: int = 0,
     use_healpix_custom_primitive: bool = False,
 ) -> Any:
-    """`forward` with ``method="auto"``."""
+    """Call `forward` with ``method="auto"``."""
     return forward(f, L, spin, nside, sampling, "jax", reality, L_lower=L_lower)
 
 
@@ -63,12 +67,22 @@ def inverse_jax(
     L_lower: int = 0,
     use_healpix_custom_primitive: bool = False,
 ) -> Any:
-    """`inverse` with ``method="auto"``."""
+    """Call `inverse` with ``method="auto"``."""
     return inverse(flm, L, spin, nside, sampling, "jax", reality, L_lower=L_lower)
 
 
 def generate_precomputes(*args: Any, **kwargs: Any) -> None:
-    """Return None: tables are built and cached on first use, and `precomps` has no effect."""
+    """Return None, because numbasht builds and caches its tables on first use."""
+    refuse_table("betas", kwargs.get("betas"))
+
+
+def refuse_table(name: str, table: Any) -> None:
+    """Refuse one of s2fft's tables whose values decide the result, since numbasht would not read them."""
+    if table is not None:
+        raise Unsupported(
+            f"{name} must be None, as numbasht does not read its values; got {type(table).__name__}. "
+            "To transform with values of your own, use s2fft itself"
+        )
 
 
 generate_precomputes_jax = generate_precomputes

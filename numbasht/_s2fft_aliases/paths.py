@@ -1,363 +1,186 @@
-"""s2fft's other modules, which have no files of their own: each is made here, when numbasht is imported."""
+"""s2fft's other modules, such as `transforms.spherical`, under numbasht's name.
+
+They have no files of their own. Their transforms differ only in the names and order of their parameters, so
+each module is built from the table below when numbasht is imported.
+"""
 
 from __future__ import annotations
 
 import sys
+from ast import literal_eval
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from inspect import Parameter, Signature
 from types import ModuleType
 from typing import Any
 
-import numbasht._s2fft_aliases as top
+import numbasht._s2fft_aliases as aliases
+import numbasht._transforms as spherical
 import numbasht.wigner as wigner
 from numbasht._checks import flag, integer, warn
-from numbasht._transforms import forward, inverse
 from numbasht.sampling import s2_samples
 from numbasht.utils import quadrature
 
 Function = Callable[..., Any]
 SSHT_SAMPLINGS = "mw", "mwss", "dh", "gl"
 
+# For each module, the names of its transforms and their parameters after the array. "{}" stands for both
+# "forward" and "inverse", and only the forward transform takes `iter`.
+TRANSFORMS = {
+    "transforms.spherical": {
+        "{}": "L, spin=0, nside=None, sampling='mw', method='auto', reality=False, precomps=None, "
+        "spmd=False, L_lower=0, iter=None, _ssht_backend=1",
+    },
+    "transforms.wigner": {
+        "{}": "L, N, nside=None, sampling='mw', method='auto', reality=False, precomps=None, L_lower=0, "
+        "_ssht_backend=1",
+    },
+    "transforms.c_backend_spherical": {
+        "ssht_{}": "L, spin=0, reality=False, ssht_sampling=0, _ssht_backend=1",
+        "healpy_{}": "L, nside, iter=3",
+    },
+    "precompute_transforms.spherical": {
+        "{}": "L, spin=0, kernel=None, sampling='mw', reality=False, method='auto', nside=None, iter=0",
+        "{}_transform": "kernel, L, sampling, reality, spin, nside",
+    },
+    "precompute_transforms.wigner": {
+        "{}": "L, N, kernel=None, sampling='mw', reality=False, method='auto', nside=None",
+        "{}_transform": "kernel, L, N, sampling, reality, nside",
+    },
+    "base_transforms.spherical": {
+        "{}": "L, spin=0, sampling='mw', nside=None, reality=False, L_lower=0, iter=0",
+    },
+    "base_transforms.wigner": {
+        "{}": "L, N, L_lower=0, sampling='mw', reality=False, nside=None",
+    },
+}
 
-def _add(module: ModuleType, names: dict[str, Any]) -> None:
+# Where s2fft's function meets `reality` with a spin, it warns and goes on with a complex transform.
+_DROPS_REALITY = {("precompute_transforms.spherical", "{}"), ("base_transforms.spherical", "{}")}
+
+
+def module_at(path: str) -> ModuleType:
+    """Return numbasht's counterpart of the module `s2fft.<path>`."""
+    return sys.modules[f"numbasht.{path}"]
+
+
+def _export(path: str, /, **names: Any) -> ModuleType:
+    """Add `names` to the module `numbasht.<path>`, which is created if it does not exist yet."""
+    full_name = f"numbasht.{path}"
+    parent, _, child = path.rpartition(".")
+    if full_name not in sys.modules:
+        # `import` looks in `sys.modules` once it has imported the parent, so it needs no file.
+        created = module_from_spec(ModuleSpec(full_name, None, is_package=not parent))
+        created.__doc__ = f"The names of s2fft.{path}."
+        sys.modules[full_name] = created
+        if parent:
+            _export(parent, **{child: created})
+    module = sys.modules[full_name]
     vars(module).update(names)
     vars(module)["__all__"] = sorted({*vars(module).get("__all__", ()), *names})
-
-
-def _module(path: str, /, **names: Any) -> ModuleType:
-    """`import` looks in `sys.modules` once it has imported the parent, so it needs no file."""
-    is_package = "." not in path
-    module = module_from_spec(ModuleSpec(f"numbasht.{path}", None, is_package=is_package))
-    module.__doc__, sys.modules[module.__name__] = f"The names of s2fft.{path}.", module
-    _add(module, names)
-    if not is_package:
-        parent, name = module.__name__.rsplit(".", 1)
-        _add(sys.modules[parent], {name: module})
     return module
 
 
-def _in(module: ModuleType, name: str, *suffixes: str) -> Callable[[Function], Function]:
-    """Give a function a public name, which its pickles hold, and that name with each suffix."""
-
-    def place(function: Function) -> Function:
-        function.__module__, function.__name__, function.__qualname__ = module.__name__, name, name
-        _add(module, {name + suffix: function for suffix in ("", *suffixes)})
-        return function
-
-    return place
+def _export_function(path: str, name: str, function: Function) -> None:
+    """Export `function`, and make this its own name, which its pickles hold."""
+    function.__module__ = _export(path, **{name: function}).__name__
+    function.__name__ = function.__qualname__ = name
 
 
-transforms = _module("transforms")
-precompute_transforms = _module("precompute_transforms")
-base_transforms = _module("base_transforms")
-recursions = _module("recursions")
-
-_spherical = _module(
-    "transforms.spherical",
-    forward_numpy=top.forward_numpy, forward_jax=top.forward_jax, forward_torch=top.forward_jax,
-    inverse_numpy=top.inverse_numpy, inverse_jax=top.inverse_jax, inverse_torch=top.inverse_jax,
-)  # fmt: skip
-_wigner = _module("transforms.wigner", **{name: getattr(wigner, name) for name in wigner.__all__})
-_c_backend = _module("transforms.c_backend_spherical")
-_precompute_spherical = _module("precompute_transforms.spherical")
-_precompute_wigner = _module("precompute_transforms.wigner")
-_base_spherical = _module("base_transforms.spherical")
-_base_wigner = _module("base_transforms.wigner")
-_quadrature_jax = _module("utils.quadrature_jax")
-_module(
-    "precompute_transforms.construct",
-    **{
-        f"{kind}_kernel{suffix}": top.generate_precomputes
-        for kind in ("spin_spherical", "wigner")
-        for suffix in ("", "_jax", "_torch")
-    },
-)
-_module(
-    "recursions.price_mcewen",
-    **{name: function for name, function in vars(top).items() if name.startswith("generate_precomputes")},
-)
-_module(
-    "sampling.reindex",
-    **{
-        f"flm_{layouts}_fast": getattr(s2_samples, f"flm_{layouts}")
-        for layouts in ("1d_to_2d", "2d_to_1d", "2d_to_hp", "hp_to_2d")
-    },
-)
+def _signature(parameters: list[str]) -> Signature:
+    parsed = []
+    for parameter in parameters:
+        name, _, default = parameter.partition("=")
+        value = literal_eval(default) if default else Parameter.empty
+        parsed.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=value))
+    return Signature(parsed)
 
 
-def _is_real(reality: bool, spin: int) -> bool:
-    """Where s2fft goes on with a complex transform, after a warning."""
-    if flag("reality", reality) and integer("spin", spin):
-        warn(f"reality=True needs spin 0, so this transform of spin {spin} is complex")
-        return False
-    return reality
+def _translated(path: str, pattern: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Turn the arguments of one of s2fft's transforms into those of numbasht's."""
+    arguments.pop("_ssht_backend", None)
+    aliases.refuse_table("kernel", arguments.pop("kernel", None))
+    if pattern == "ssht_{}":
+        number = integer("ssht_sampling", arguments.pop("ssht_sampling"), 0, len(SSHT_SAMPLINGS) - 1)
+        arguments["sampling"] = SSHT_SAMPLINGS[number]
+    elif pattern == "healpy_{}":
+        arguments.update(sampling="healpix", reality=True)
+    elif (path, pattern) in _DROPS_REALITY:
+        spin = integer("spin", arguments["spin"])
+        if flag("reality", arguments["reality"]) and spin:
+            warn(f"reality=True needs spin 0, so this transform of spin {spin} is complex")
+            arguments["reality"] = False
+    return arguments
 
 
-def _ssht_sampling(number: int) -> str:
-    return SSHT_SAMPLINGS[integer("ssht_sampling", number, 0, len(SSHT_SAMPLINGS) - 1)]
+def _transform(path: str, pattern: str, direction: str) -> Function:
+    """Build the forward or inverse transform of one row of `TRANSFORMS`."""
+    is_wigner = path.endswith("wigner")
+    target = getattr(wigner if is_wigner else spherical, direction)
+    parameters = TRANSFORMS[path][pattern].split(", ")
+    if direction == "forward":
+        signature = _signature(["f", *parameters])
+    else:
+        parameters = [parameter for parameter in parameters if not parameter.startswith("iter=")]
+        signature = _signature(["flmn" if is_wigner else "flm", *parameters])
+
+    def transform(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return target(**_translated(path, pattern, dict(bound.arguments)))
+
+    vars(transform)["__signature__"] = signature
+    public_name = f"numbasht.{'wigner.' * is_wigner}{direction}"
+    transform.__doc__ = f"Call `{public_name}` with the arguments of this function of s2fft."
+    return transform
 
 
-@_in(_spherical, "forward")
-def _spherical_forward(
-    f: Any,
-    L: int,
-    spin: int = 0,
-    nside: int | None = None,
-    sampling: str = "mw",
-    method: str = "auto",
-    reality: bool = False,
-    precomps: Any = None,
-    spmd: bool = False,
-    L_lower: int = 0,
-    iter: int | None = None,
-    _ssht_backend: int = 1,
-) -> Any:
-    """`numbasht.forward`, with the arguments of this module of s2fft."""
-    return forward(f, L, spin, nside, sampling, method, reality, L_lower=L_lower, iter=iter)
-
-
-@_in(_spherical, "inverse")
-def _spherical_inverse(
-    flm: Any,
-    L: int,
-    spin: int = 0,
-    nside: int | None = None,
-    sampling: str = "mw",
-    method: str = "auto",
-    reality: bool = False,
-    precomps: Any = None,
-    spmd: bool = False,
-    L_lower: int = 0,
-    _ssht_backend: int = 1,
-) -> Any:
-    """`numbasht.inverse`, with the arguments of this module of s2fft."""
-    return inverse(flm, L, spin, nside, sampling, method, reality, L_lower=L_lower)
-
-
-@_in(_wigner, "forward")
-def _wigner_forward(
-    f: Any,
-    L: int,
-    N: int,
-    nside: int | None = None,
-    sampling: str = "mw",
-    method: str = "auto",
-    reality: bool = False,
-    precomps: Any = None,
-    L_lower: int = 0,
-    _ssht_backend: int = 1,
-) -> Any:
-    """`numbasht.wigner.forward`, with the arguments of this module of s2fft."""
-    return wigner.forward(f, L, N, nside, sampling, method, reality, L_lower=L_lower)
-
-
-@_in(_wigner, "inverse")
-def _wigner_inverse(
-    flmn: Any,
-    L: int,
-    N: int,
-    nside: int | None = None,
-    sampling: str = "mw",
-    method: str = "auto",
-    reality: bool = False,
-    precomps: Any = None,
-    L_lower: int = 0,
-    _ssht_backend: int = 1,
-) -> Any:
-    """`numbasht.wigner.inverse`, with the arguments of this module of s2fft."""
-    return wigner.inverse(flmn, L, N, nside, sampling, method, reality, L_lower=L_lower)
-
-
-@_in(_c_backend, "ssht_forward")
-def _ssht_forward(
-    f: Any, L: int, spin: int = 0, reality: bool = False, ssht_sampling: int = 0, _ssht_backend: int = 1
-) -> Any:
-    """`numbasht.forward`, with the samplings mw, mwss, dh and gl numbered from 0."""
-    return forward(f, L, spin, None, _ssht_sampling(ssht_sampling), reality=reality)
-
-
-@_in(_c_backend, "ssht_inverse")
-def _ssht_inverse(
-    flm: Any, L: int, spin: int = 0, reality: bool = False, ssht_sampling: int = 0, _ssht_backend: int = 1
-) -> Any:
-    """`numbasht.inverse`, with the samplings mw, mwss, dh and gl numbered from 0."""
-    return inverse(flm, L, spin, None, _ssht_sampling(ssht_sampling), reality=reality)
-
-
-@_in(_c_backend, "healpy_forward")
-def _healpy_forward(f: Any, L: int, nside: int, iter: int = 3) -> Any:
-    """`numbasht.forward` for real HEALPix maps."""
-    return forward(f, L, 0, nside, "healpix", reality=True, iter=iter)
-
-
-@_in(_c_backend, "healpy_inverse")
-def _healpy_inverse(flm: Any, L: int, nside: int) -> Any:
-    """`numbasht.inverse` for real HEALPix maps."""
-    return inverse(flm, L, 0, nside, "healpix", reality=True)
-
-
-@_in(_precompute_spherical, "forward")
-def _precompute_forward(
-    f: Any,
-    L: int,
-    spin: int = 0,
-    kernel: Any = None,
-    sampling: str = "mw",
-    reality: bool = False,
-    method: str = "auto",
-    nside: int | None = None,
-    iter: int = 0,
-) -> Any:
-    """`numbasht.forward`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return forward(f, L, spin, nside, sampling, method, _is_real(reality, spin), iter=iter)
-
-
-@_in(_precompute_spherical, "inverse")
-def _precompute_inverse(
-    flm: Any,
-    L: int,
-    spin: int = 0,
-    kernel: Any = None,
-    sampling: str = "mw",
-    reality: bool = False,
-    method: str = "auto",
-    nside: int | None = None,
-) -> Any:
-    """`numbasht.inverse`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return inverse(flm, L, spin, nside, sampling, method, _is_real(reality, spin))
-
-
-@_in(_precompute_spherical, "forward_transform", "_jax", "_torch")
-def _kernel_forward(
-    f: Any, kernel: Any, L: int, sampling: str, reality: bool, spin: int, nside: int | None
-) -> Any:
-    """`numbasht.forward`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return forward(f, L, spin, nside, sampling, reality=reality)
-
-
-@_in(_precompute_spherical, "inverse_transform", "_jax", "_torch")
-def _kernel_inverse(
-    flm: Any, kernel: Any, L: int, sampling: str, reality: bool, spin: int, nside: int | None
-) -> Any:
-    """`numbasht.inverse`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return inverse(flm, L, spin, nside, sampling, reality=reality)
-
-
-@_in(_precompute_wigner, "forward")
-def _precompute_wigner_forward(
-    f: Any,
-    L: int,
-    N: int,
-    kernel: Any = None,
-    sampling: str = "mw",
-    reality: bool = False,
-    method: str = "auto",
-    nside: int | None = None,
-) -> Any:
-    """`numbasht.wigner.forward`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return wigner.forward(f, L, N, nside, sampling, method, reality)
-
-
-@_in(_precompute_wigner, "inverse")
-def _precompute_wigner_inverse(
-    flmn: Any,
-    L: int,
-    N: int,
-    kernel: Any = None,
-    sampling: str = "mw",
-    reality: bool = False,
-    method: str = "auto",
-    nside: int | None = None,
-) -> Any:
-    """`numbasht.wigner.inverse`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return wigner.inverse(flmn, L, N, nside, sampling, method, reality)
-
-
-@_in(_precompute_wigner, "forward_transform", "_jax", "_torch")
-def _kernel_wigner_forward(
-    f: Any, kernel: Any, L: int, N: int, sampling: str, reality: bool, nside: int | None
-) -> Any:
-    """`numbasht.wigner.forward`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return wigner.forward(f, L, N, nside, sampling, reality=reality)
-
-
-@_in(_precompute_wigner, "inverse_transform", "_jax", "_torch")
-def _kernel_wigner_inverse(
-    flmn: Any, kernel: Any, L: int, N: int, sampling: str, reality: bool, nside: int | None
-) -> Any:
-    """`numbasht.wigner.inverse`, with the arguments of this module of s2fft. `kernel` has no effect."""
-    return wigner.inverse(flmn, L, N, nside, sampling, reality=reality)
-
-
-@_in(_base_spherical, "forward")
-def _base_forward(
-    f: Any,
-    L: int,
-    spin: int = 0,
-    sampling: str = "mw",
-    nside: int | None = None,
-    reality: bool = False,
-    L_lower: int = 0,
-    iter: int = 0,
-) -> Any:
-    """`numbasht.forward`, with the arguments of this module of s2fft."""
-    return forward(f, L, spin, nside, sampling, reality=_is_real(reality, spin), L_lower=L_lower, iter=iter)
-
-
-@_in(_base_spherical, "inverse")
-def _base_inverse(
-    flm: Any,
-    L: int,
-    spin: int = 0,
-    sampling: str = "mw",
-    nside: int | None = None,
-    reality: bool = False,
-    L_lower: int = 0,
-) -> Any:
-    """`numbasht.inverse`, with the arguments of this module of s2fft."""
-    return inverse(flm, L, spin, nside, sampling, reality=_is_real(reality, spin), L_lower=L_lower)
-
-
-@_in(_base_wigner, "forward")
-def _base_wigner_forward(
-    f: Any,
-    L: int,
-    N: int,
-    L_lower: int = 0,
-    sampling: str = "mw",
-    reality: bool = False,
-    nside: int | None = None,
-) -> Any:
-    """`numbasht.wigner.forward`, with the arguments of this module of s2fft."""
-    return wigner.forward(f, L, N, nside, sampling, reality=reality, L_lower=L_lower)
-
-
-@_in(_base_wigner, "inverse")
-def _base_wigner_inverse(
-    flmn: Any,
-    L: int,
-    N: int,
-    L_lower: int = 0,
-    sampling: str = "mw",
-    reality: bool = False,
-    nside: int | None = None,
-) -> Any:
-    """`numbasht.wigner.inverse`, with the arguments of this module of s2fft."""
-    return wigner.inverse(flmn, L, N, nside, sampling, reality=reality, L_lower=L_lower)
-
-
-@_in(_quadrature_jax, "quad_weights")
 def _quad_weights(L: int | None = None, sampling: str = "mw", nside: int | None = None) -> Any:
-    """`quadrature.quad_weights` at spin 0, as a JAX array."""
+    """Return `quadrature.quad_weights` at spin 0, as a JAX array."""
     from jax.numpy import asarray
 
     return asarray(quadrature.quad_weights(L, sampling, 0, nside))
 
 
-@_in(_quadrature_jax, "quad_weights_transform")
 def _quad_weights_transform(L: int, sampling: str = "mwss", nside: int = 0) -> Any:
-    """`quadrature.quad_weights_transform`, as a JAX array."""
+    """Return `quadrature.quad_weights_transform` as a JAX array."""
     from jax.numpy import asarray
 
     return asarray(quadrature.quad_weights_transform(L, sampling, 0, nside))
+
+
+def _export_transforms() -> None:
+    _export("transforms.wigner", **{name: getattr(wigner, name) for name in wigner.__all__})
+    for direction in "forward", "inverse":
+        for suffix, alias in ("numpy", "numpy"), ("jax", "jax"), ("torch", "jax"):
+            function = getattr(aliases, f"{direction}_{alias}")
+            _export("transforms.spherical", **{f"{direction}_{suffix}": function})
+        for path, rows in TRANSFORMS.items():
+            for pattern in rows:
+                name = pattern.format(direction)
+                function = _transform(path, pattern, direction)
+                _export_function(path, name, function)
+                if name.endswith("_transform"):
+                    _export(path, **{f"{name}_jax": function, f"{name}_torch": function})
+
+
+def _export_helpers() -> None:
+    for kind in "spin_spherical", "wigner":
+        names = [f"{kind}_kernel{suffix}" for suffix in ("", "_jax", "_torch")]
+        _export("precompute_transforms.construct", **dict.fromkeys(names, aliases.generate_precomputes))
+    names = [name for name in vars(aliases) if name.startswith("generate_precomputes")]
+    _export("recursions.price_mcewen", **dict.fromkeys(names, aliases.generate_precomputes))
+    for name in "flm_1d_to_2d", "flm_2d_to_1d", "flm_2d_to_hp", "flm_hp_to_2d":
+        _export("sampling.reindex", **{f"{name}_fast": getattr(s2_samples, name)})
+    _export_function("utils.quadrature_jax", "quad_weights", _quad_weights)
+    _export_function("utils.quadrature_jax", "quad_weights_transform", _quad_weights_transform)
+
+
+_export_transforms()
+_export_helpers()
+
+transforms = module_at("transforms")
+precompute_transforms = module_at("precompute_transforms")
+base_transforms = module_at("base_transforms")
+recursions = module_at("recursions")

@@ -15,7 +15,7 @@ __all__ = ["quad_weights", "quad_weights_transform"]
 def quad_weights(
     L: int | None = None, sampling: str = "mw", spin: int = 0, nside: int | None = None
 ) -> Floats:
-    """The weight of one pixel on each ring of a map.
+    """Return the weight of one pixel on each ring of a map.
 
     At spin 0, the weighted sum of a map of band limit `L` is its integral: exactly, except on HEALPix.
 
@@ -54,7 +54,7 @@ def quad_weights(
 
 
 def quad_weights_transform(L: int, sampling: str = "mwss", spin: int = 0, nside: int = 0) -> Floats:
-    """The weight of one pixel on each ring that the forward transform sums over.
+    """Return the weight of one pixel on each ring that the forward transform sums over.
 
     These are `quad_weights`, except on "mw" and "mwss", whose maps are first interpolated to
     2L + 1 equally spaced rings from pole to pole.
@@ -65,7 +65,7 @@ def quad_weights_transform(L: int, sampling: str = "mwss", spin: int = 0, nside:
         The band limit.
     sampling : {"mwss", "mw", "dh", "gl", "healpix"}
     spin : int
-        Has no effect.
+        These weights are the same for every spin.
     nside : int
         The HEALPix resolution.
 

@@ -14,14 +14,17 @@ from numbasht._checks import angle as checked_angle
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call, constant_when_compiled
-from numbasht._s2fft_aliases import generate_rotate_dls
+from numbasht._s2fft_aliases import generate_rotate_dls, refuse_table
 
 __all__ = ["generate_rotate_dls", "rotate_flms"]
 
 
 @constant_when_compiled
-def _parts(split: bool, *angles: Any) -> tuple[float, ...]:
-    """Two numbers whose sum is each concrete angle. With `split`, single precision can hold the first."""
+def _two_parts(split: bool, *angles: Any) -> tuple[float, ...]:
+    """Return two numbers for each concrete angle, whose sum is that angle.
+
+    With `split`, single precision holds the first exactly, so that JAX loses no digits without float64.
+    """
     parts: tuple[float, ...] = ()
     for angle in angles:
         radians = checked_angle("each angle of rotation", angle)
@@ -30,15 +33,18 @@ def _parts(split: bool, *angles: Any) -> tuple[float, ...]:
     return parts
 
 
-def _operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
-    xp, is_jax = namespace(flm), is_instance(flm, "jax", "Array")
-    own = [namespace(angle) is xp for angle in angles] if is_jax or is_tensor(flm) else []
-    if not any(own):
-        return np.array(_parts(is_jax, *angles)).reshape(3, 2)
-    concrete = (0.0 if is_own else angle for angle, is_own in zip(angles, own, strict=True))
-    operand, places = constant(_parts(is_jax, *concrete), flm), indices(0, 6, flm)
+def _angles_operand(angles: tuple[Any, Any, Any], flm: Any) -> Array:
+    """Return the angles as an array of shape (3, 2), which keeps the gradients of JAX's or PyTorch's."""
+    xp = namespace(flm)
+    is_jax = is_instance(flm, "jax", "Array")
+    traceable = [namespace(angle) is xp for angle in angles] if is_jax or is_tensor(flm) else []
+    if not any(traceable):
+        return np.array(_two_parts(is_jax, *angles)).reshape(3, 2)
+    concrete = (0.0 if is_array else angle for angle, is_array in zip(angles, traceable, strict=True))
+    operand = constant(_two_parts(is_jax, *concrete), flm)
+    places = indices(0, 6, flm)
     for which, angle in enumerate(angles):
-        if not own[which]:
+        if not traceable[which]:
             continue
         if angle.ndim or has_complex_dtype(angle):
             raise TypeError(f"each angle of rotation must be a real number; got {angle!r}")
@@ -53,7 +59,7 @@ def rotate_flms(
 ) -> Any:
     """Rotate fields on the sphere: ``Σ_n exp(-imα) d^l_mn(β) exp(-inγ) flm[..., l, L - 1 + n]``.
 
-    The field turns by γ about z, then by β about y, and then by α about z, all of them fixed axes.
+    The field is rotated by γ about z, then by β about y, and then by α about z, all of them fixed axes.
 
     Parameters
     ----------
@@ -64,8 +70,8 @@ def rotate_flms(
     rotation : (float, float, float)
         The Euler angles (α, β, γ), in radians. If `flm` is a JAX or PyTorch array they may be arrays of
         that library too, and can then be traced and differentiated.
-    dl_array
-        Accepted for s2fft's sake, with no effect.
+    dl_array : None
+        It holds s2fft's place for a table of d-matrices. `generate_rotate_dls` returns None for it.
     layout : {"2d", "packed"}
         "packed" takes real fields in healpy's order, ``(..., L (L + 1) / 2)``, for half the work. T, E and B
         all rotate alike. The imaginary parts at m = 0 count as zero.
@@ -92,6 +98,6 @@ def rotate_flms(
         alpha, beta, gamma = rotation
     except (TypeError, ValueError):
         raise TypeError(f"rotation must be three angles (alpha, beta, gamma); got {rotation!r}") from None
-    return dispatch(
-        cached_call("rotation", method, L=L, layout=layout), flm, _operand((alpha, beta, gamma), flm)
-    )
+    refuse_table("dl_array", dl_array)
+    call = cached_call("rotation", method, L=L, layout=layout)
+    return dispatch(call, flm, _angles_operand((alpha, beta, gamma), flm))

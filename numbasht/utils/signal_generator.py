@@ -44,7 +44,7 @@ def generate_flm(
     >>> print(flm.shape, flm[2, 3 - 1] == -flm[2, 3 + 1].conj())
     (4, 7) True
     """
-    L, L_lower, reality = _checked(rng, L, L_lower, reality)
+    L, L_lower, reality = _checked_arguments(rng, L, L_lower, reality)
     lowest = max(L_lower, abs(integer("spin", spin, -L, L)))
     flm = np.zeros(flm_shape(L), complex)
     negative, zero, positive = _by_order(flm)
@@ -81,7 +81,7 @@ def generate_flmn(
     >>> generate_flmn(np.random.default_rng(0), L=4, N=2).shape
     (3, 4, 7)
     """
-    L, L_lower, reality = _checked(rng, L, L_lower, reality)
+    L, L_lower, reality = _checked_arguments(rng, L, L_lower, reality)
     N = band_limit(N, "N")
     flmn = np.zeros(flmn_shape(L, N), complex)
     for n in range(1 - N, N):
@@ -102,7 +102,7 @@ def generate_flmn(
     return flmn
 
 
-def _checked(rng: object, L: int, L_lower: int, reality: bool) -> tuple[int, int, bool]:
+def _checked_arguments(rng: object, L: int, L_lower: int, reality: bool) -> tuple[int, int, bool]:
     if not hasattr(rng, "standard_normal"):
         raise TypeError(f"rng must be a generator such as numpy.random.default_rng(seed); got {rng!r}")
     L = band_limit(L)
@@ -110,13 +110,13 @@ def _checked(rng: object, L: int, L_lower: int, reality: bool) -> tuple[int, int
 
 
 def _by_order(flm: _Complexes) -> tuple[_Complexes, _Complexes, _Complexes]:
-    """Views of the orders m < 0, m = 0 and m > 0, with |m| rising along a row."""
+    """Return views of the orders m < 0, m = 0 and m > 0, with |m| rising along a row."""
     L = len(flm)
     return flm[:, : L - 1][:, ::-1], flm[:, L - 1], flm[:, L:]
 
 
 def _rows(orders: _Complexes, lowest: int) -> list[_Complexes]:
-    """Views of the orders with 0 < |m| ≤ l, for each degree l from `lowest` up."""
+    """Return views of the orders with 0 < |m| ≤ l, for each degree l from `lowest` up."""
     return [orders[l, :l] for l in range(lowest, len(orders))]
 
 
@@ -127,6 +127,7 @@ def _draw(rng: np.random.Generator, rows: Sequence[NDArray[np.inexact]]) -> None
 
 
 def _mirror(positive: _Complexes, negative: _Complexes, lowest: int, n: int) -> None:
+    """Give the negative orders the values that a real signal's symmetry implies."""
     signs = (-1.0) ** (n + np.arange(1, len(positive)))
     for source, target in zip(_rows(positive, lowest), _rows(negative, lowest), strict=True):
         target[:] = signs[: source.size] * source.conj()
