@@ -1,4 +1,4 @@
-"""The checks that the functions share."""
+"""The checks of arguments that the functions of `numbasht.ducc0.sht` share."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays.door import host_array, is_masked
-from numbasht._checks import integer
+from numbasht._arrays.door import filled, host_array, host_values, is_masked
+from numbasht._checks import Unsupported, integer
 from numbasht._geometry.rings import Floats, Integers
 from numbasht._threads import limited_threads, num_threads
 from numbasht.grids._coordinates import real_array
@@ -17,13 +17,14 @@ from numbasht.grids._coordinates import real_array
 Values = NDArray[Any]
 
 
-def threads(nthreads: Any) -> AbstractContextManager[None]:
+def thread_limit(nthreads: Any) -> AbstractContextManager[None]:
+    """Return a context in which numbasht uses at most `nthreads` threads, or all of its own for 0."""
     most = num_threads()
     return limited_threads(min(integer("nthreads", nthreads, 0) or most, most))
 
 
 def indices(name: str, value: Any) -> Integers:
-    """Unsigned ones wrap round, which is how ducc0's callers write a negative `mstart`."""
+    """Return int64 indices. Unsigned ones wrap round, which is how callers write a negative `mstart`."""
     values = host_array(name, value)
     if values.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers; got dtype {values.dtype}")
@@ -45,11 +46,16 @@ def ring_factors(ringfactor: Any, count: int) -> Floats | None:
 
 
 def source_array(name: str, value: Any, is_complex: bool) -> Values:
-    """In native single precision if it came in single, and else in double."""
-    values = host_array(name, value)
+    """Return the input in native byte order: in single precision if it came so, and otherwise in double."""
+    values = host_values(name, value)
+    if np.ma.is_masked(values):
+        # ducc0 reads the numbers under the mask, so under `patch` the call goes back to it.
+        raise Unsupported(f"{name} must have no masked entries; to count them as zero, pass {name}.filled(0)")
+    values = filled(values)
     if values.dtype.kind == "c" and not is_complex:
         raise TypeError(f"{name} must hold real numbers; got dtype {values.dtype}")
-    return values.astype(("df", "DF")[is_complex][values.dtype.char in "fF"], copy=False)
+    single, double = (np.complex64, np.complex128) if is_complex else (np.float32, np.float64)
+    return values.astype(single if values.dtype.char in "fF" else double, copy=False)
 
 
 def check_output(name: str, out: Any, dtype: np.dtype[Any]) -> None:
@@ -59,9 +65,3 @@ def check_output(name: str, out: Any, dtype: np.dtype[Any]) -> None:
         raise TypeError(f"{name} must have dtype {dtype}, for the input's precision; got {out.dtype}")
     if not out.flags.writeable:
         raise ValueError(f"{name} must be writable; got a read-only array")
-
-
-def can_take_result(target: Values, *sources: Values) -> bool:
-    """Whether kernels that read `sources` may write straight into it."""
-    overlaps = any(np.may_share_memory(target, source) for source in sources)
-    return target.flags.c_contiguous and target.flags.aligned and not overlaps

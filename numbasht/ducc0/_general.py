@@ -1,33 +1,85 @@
-"""Transforms at scattered points. They are sorted in each call, so no cache holds them."""
+"""ducc0's transforms at scattered points. The points are sorted in each call, so no cache holds them."""
 
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from numbasht._geometry import samplings
-from numbasht._operators.base import INVERSE, INVERSE_ADJOINT
-from numbasht.ducc0._arguments import Values
-from numbasht.ducc0._layouts import Layout
-from numbasht.ducc0._transform import Pixels, checked_spin, folded, transform
+from numbasht._geometry.rings import Floats
+from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction
+from numbasht._threads import num_threads, share
+from numbasht.ducc0._arguments import Values, thread_limit
+from numbasht.ducc0._layouts import PIECE, whole_array
+from numbasht.ducc0._transform import checked_spin, folded, map_side, transform
 from numbasht.grids._coordinates import real_array
 
-_FINEST, _COARSEST = 1e-13, 1e-3  # the range of numbasht's own epsilon
+# numbasht's own epsilon lies between these two.
+_FINEST = 1e-13
+_COARSEST = 1e-3
 
 
-def _pixels(loc: Any, epsilon: Any, spin: int) -> Pixels:
-    loc = real_array("loc", loc, order="F")
-    if loc.ndim != 2 or loc.shape[1] != 2:
-        raise ValueError(f"loc must have shape (points, 2), for θ and φ; got {loc.shape}")
+def _checked_epsilon(epsilon: Any) -> float:
     if not isinstance(epsilon, numbers.Real):
         raise TypeError(f"epsilon must be a number; got {epsilon!r}")
     if not float(epsilon) > 0:
         raise ValueError(f"epsilon must be positive; got {epsilon}")
     if epsilon < _FINEST:
         raise NotImplementedError(f"epsilon must be at least {_FINEST}; got {epsilon}")
-    grid = samplings.points(loc.shape[:1], 1, min(float(epsilon), _COARSEST))
-    theta, phi, signs = folded(*loc.T)
-    return Pixels(grid, Layout(grid.shape), signs if spin % 2 else None, (theta, phi))
+    return min(float(epsilon), _COARSEST)
+
+
+def _positions(loc: Any) -> tuple[Floats, Floats, Floats | None]:
+    """Return contiguous θ and φ, with `folded`'s signs if any point lies beyond a pole.
+
+    Each thread checks a piece as it copies it, while that is in its cache.
+    """
+    if type(loc) is not np.ndarray or loc.dtype.kind != "f":
+        loc = real_array("loc", loc)
+    if loc.ndim != 2 or loc.shape[1] != 2:
+        raise ValueError(f"loc must have shape (points, 2), for θ and φ; got {loc.shape}")
+    theta, phi = np.empty(loc.shape[::-1])
+    pieces_beyond_a_pole = []
+
+    def copy_and_check(starts: Iterator[int]) -> None:
+        for start in starts:
+            piece = slice(start, start + PIECE)
+            theta[piece] = loc[piece, 0]
+            phi[piece] = loc[piece, 1]
+            lowest, highest = theta[piece].min(), theta[piece].max()
+            if not np.isfinite([lowest, highest, phi[piece].min(), phi[piece].max()]).all():
+                raise ValueError("loc must be finite; got NaN or infinity")
+            if lowest < 0 or highest > np.pi:
+                pieces_beyond_a_pole.append(piece)
+
+    share(copy_and_check, range(0, len(loc), PIECE), num_threads())
+    if not pieces_beyond_a_pole:
+        return theta, phi, None
+    signs = np.ones(len(loc))
+    for piece in pieces_beyond_a_pole:
+        theta[piece], phi[piece], signs[piece] = folded(theta[piece], phi[piece])
+    return theta, phi, signs
+
+
+def _transform_at_points(
+    direction: Direction,
+    alm: Any,
+    map: Any,
+    spin_and_mode: tuple[int, str],
+    orders: tuple[Any, Any, Any, Any],
+    nthreads: Any,
+    loc: Any,
+    epsilon: Any,
+) -> Values:
+    spin = spin_and_mode[0]
+    with thread_limit(nthreads):
+        theta, phi, signs = _positions(loc)
+        grid = samplings.points(theta.shape, 1, _checked_epsilon(epsilon))
+        maps = map_side(spin, whole_array(grid.shape), signs if spin % 2 else None)
+        return transform(direction, grid, maps, alm, map, spin_and_mode, orders, (theta, phi))
 
 
 def synthesis_general(
@@ -47,7 +99,9 @@ def synthesis_general(
     mode: str = "STANDARD",
     verbose: bool = False,
 ) -> Values:
-    """`synthesis` at scattered points, giving values of shape ``(..., components, points)``.
+    """Evaluate a field as `synthesis` does, at scattered points.
+
+    The result has the shape ``(..., components, points)``.
 
     Parameters
     ----------
@@ -56,7 +110,7 @@ def synthesis_general(
     epsilon : float
         Bounds the interpolation's relative L2 error. At least 1e-13.
     sigma_min, sigma_max, verbose
-        Have no effect.
+        ducc0's options for tuning and printing, which are accepted and not used.
 
     Examples
     --------
@@ -66,8 +120,8 @@ def synthesis_general(
     >>> print(f.round(4))
     [[ 1.     -0.4161]]
     """
-    field, orders = checked_spin(spin, mode), (lmax, mmax, mstart, lstride)
-    return transform(INVERSE, _pixels(loc, epsilon, field[0]), alm, map, field, orders, nthreads)
+    orders = lmax, mmax, mstart, lstride
+    return _transform_at_points(INVERSE, alm, map, checked_spin(spin, mode), orders, nthreads, loc, epsilon)
 
 
 def adjoint_synthesis_general(
@@ -87,7 +141,7 @@ def adjoint_synthesis_general(
     mode: str = "STANDARD",
     verbose: bool = False,
 ) -> Values:
-    """`adjoint_synthesis` for the points of `synthesis_general`, such as a catalogue's.
+    """Apply the adjoint of `synthesis_general`, as to the values in a catalogue.
 
     Examples
     --------
@@ -96,5 +150,7 @@ def adjoint_synthesis_general(
     >>> print(abs(alm).round(4))
     [[0.2821 0.4886 0.    ]]
     """
-    field, orders = checked_spin(spin, mode), (lmax, mmax, mstart, lstride)
-    return transform(INVERSE_ADJOINT, _pixels(loc, epsilon, field[0]), alm, map, field, orders, nthreads)
+    orders = lmax, mmax, mstart, lstride
+    return _transform_at_points(
+        INVERSE_ADJOINT, alm, map, checked_spin(spin, mode), orders, nthreads, loc, epsilon
+    )

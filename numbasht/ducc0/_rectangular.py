@@ -1,4 +1,4 @@
-"""Transforms on the named geometries, whose maps have the axes (θ, φ)."""
+"""ducc0's transforms on its named geometries, whose maps have the axes (θ, φ)."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import host_array
-from numbasht._checks import MAX_GRID_SIDE, angle, choice, integer, supported
+from numbasht._checks import MAX_GRID_SIDE, Unsupported, angle, choice, integer, supported
 from numbasht._geometry.rectangular import Rectangular
 from numbasht._geometry.rings import Floats
 from numbasht._geometry.samplings import rectangular
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
-from numbasht.ducc0._arguments import Values, ring_factors
-from numbasht.ducc0._layouts import Layout, checked_lmax
-from numbasht.ducc0._transform import Pixels, checked_spin, transform
+from numbasht.ducc0._arguments import Values, ring_factors, source_array, thread_limit
+from numbasht.ducc0._layouts import checked_lmax, whole_array
+from numbasht.ducc0._transform import checked_spin, map_side, transform
 from numbasht.grids._coordinates import in_units
 
+# numbasht's name for each of ducc0's geometries.
 _KINDS = {
     "cc": "cc",
     "f1": "f1",
@@ -37,11 +37,11 @@ def _grid(geometry: Any, ntheta: Any, nphi: Any, phi0: Any = 0.0) -> Rectangular
     return rectangular(_KINDS[name], (ntheta, nphi), angle("phi0", in_units("phi0", phi0, "rad")))
 
 
-def _transform(
+def _transform_2d(
     direction: Direction,
     alm: Any,
     map: Any,
-    field: tuple[int, str],
+    spin_and_mode: tuple[int, str],
     orders: tuple[Any, Any, Any, Any],
     nthreads: Any,
     geometry: Any,
@@ -50,7 +50,7 @@ def _transform(
     sides: tuple[Any, Any] = (None, None),
 ) -> Values:
     if direction.analyses:
-        map = host_array("map", map)
+        map = source_array("map", map, is_complex=False)
     if map is not None:
         if len(shape := np.shape(map)) < 3:
             raise ValueError(f"map must have shape (..., components, ntheta, nphi); got {shape}")
@@ -59,13 +59,15 @@ def _transform(
         raise ValueError("ntheta and nphi must both be given if map is not")
     grid = _grid(geometry, *sides, phi0)
     if direction.weighted and (lmax := checked_lmax(orders[0])) >= grid.band_limit_in_theta:
-        raise ValueError(
+        # Older releases of ducc0 answer such a call, so `patch` must be able to hand it back.
+        raise Unsupported(
             f"lmax must be at most {grid.band_limit_in_theta - 1} to analyse {grid.shape[0]} rings of "
             f"geometry {geometry}; got {lmax}"
         )
     factors = ring_factors(ringfactor, grid.shape[0])
-    pixels = Pixels(grid, Layout(grid.shape), None if factors is None else factors[:, None])
-    return transform(direction, pixels, alm, map, field, orders, nthreads)
+    maps = map_side(spin_and_mode[0], whole_array(grid.shape), None if factors is None else factors[:, None])
+    with thread_limit(nthreads):
+        return transform(direction, grid, maps, alm, map, spin_and_mode, orders)
 
 
 def synthesis_2d(
@@ -85,7 +87,7 @@ def synthesis_2d(
     mstart: Any = None,
     lstride: int = 1,
 ) -> Values:
-    """`synthesis` on a named geometry, giving maps of shape ``(..., components, ntheta, nphi)``.
+    """Evaluate a field on a named geometry, giving maps of shape ``(..., components, ntheta, nphi)``.
 
     Parameters
     ----------
@@ -104,8 +106,11 @@ def synthesis_2d(
     >>> print(f[0, :, 0].round(4))
     [ 1.   0.5 -0.5 -1. ]
     """
-    field, orders = checked_spin(spin, mode), (lmax, mmax, mstart, lstride)
-    return _transform(INVERSE, alm, map, field, orders, nthreads, geometry, phi0, ringfactor, (ntheta, nphi))
+    spin_and_mode = checked_spin(spin, mode)
+    orders = lmax, mmax, mstart, lstride
+    return _transform_2d(
+        INVERSE, alm, map, spin_and_mode, orders, nthreads, geometry, phi0, ringfactor, (ntheta, nphi)
+    )
 
 
 def adjoint_synthesis_2d(
@@ -123,7 +128,7 @@ def adjoint_synthesis_2d(
     mstart: Any = None,
     lstride: int = 1,
 ) -> Values:
-    """`adjoint_synthesis` for the maps of `synthesis_2d`.
+    """Apply the adjoint of `synthesis_2d`, whose parameters it takes.
 
     Examples
     --------
@@ -131,8 +136,11 @@ def adjoint_synthesis_2d(
     >>> numbasht.ducc0.sht.adjoint_synthesis_2d(map=np.ones((2, 4, 7)), spin=2, lmax=3, geometry="GL").shape
     (2, 10)
     """
-    field, orders = checked_spin(spin, mode), (lmax, mmax, mstart, lstride)
-    return _transform(INVERSE_ADJOINT, alm, map, field, orders, nthreads, geometry, phi0, ringfactor)
+    spin_and_mode = checked_spin(spin, mode)
+    orders = lmax, mmax, mstart, lstride
+    return _transform_2d(
+        INVERSE_ADJOINT, alm, map, spin_and_mode, orders, nthreads, geometry, phi0, ringfactor
+    )
 
 
 def analysis_2d(
@@ -160,8 +168,9 @@ def analysis_2d(
     >>> print(alm[0, 0].real.round(4))
     3.5449
     """
-    field, orders = checked_spin(spin, "STANDARD"), (lmax, mmax, mstart, lstride)
-    return _transform(FORWARD, alm, map, field, orders, nthreads, geometry, phi0, ringfactor)
+    spin_and_mode = checked_spin(spin, "STANDARD")
+    orders = lmax, mmax, mstart, lstride
+    return _transform_2d(FORWARD, alm, map, spin_and_mode, orders, nthreads, geometry, phi0, ringfactor)
 
 
 def adjoint_analysis_2d(
@@ -180,7 +189,7 @@ def adjoint_analysis_2d(
     mstart: Any = None,
     lstride: int = 1,
 ) -> Values:
-    """The adjoint of `analysis_2d`, with the parameters of `synthesis_2d`.
+    """Apply the adjoint of `analysis_2d`, with the parameters of `synthesis_2d`.
 
     Examples
     --------
@@ -188,12 +197,16 @@ def adjoint_analysis_2d(
     >>> sht.adjoint_analysis_2d(alm=[[1]], spin=0, lmax=0, geometry="GL", ntheta=2, nphi=3).shape
     (1, 2, 3)
     """
-    field, orders, sides = checked_spin(spin, "STANDARD"), (lmax, mmax, mstart, lstride), (ntheta, nphi)
-    return _transform(FORWARD_ADJOINT, alm, map, field, orders, nthreads, geometry, phi0, ringfactor, sides)
+    spin_and_mode = checked_spin(spin, "STANDARD")
+    orders = lmax, mmax, mstart, lstride
+    sides = ntheta, nphi
+    return _transform_2d(
+        FORWARD_ADJOINT, alm, map, spin_and_mode, orders, nthreads, geometry, phi0, ringfactor, sides
+    )
 
 
 def get_gridweights(geometry: str, ntheta: int) -> Floats:
-    """Each whole ring's quadrature weight, so that they add up to 4π. MW and MWflip have none.
+    """Return each whole ring's quadrature weight. They add up to 4π. MW and MWflip have none.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Transforms on any rings, whose pixels lie anywhere along a map's last axis."""
+"""ducc0's transforms on any rings, whose pixels may lie anywhere along a map's last axis."""
 
 from __future__ import annotations
 
@@ -9,51 +9,51 @@ import numpy as np
 from numbasht._checks import MAX_GRID_SIDE, MAX_RINGS, integer, supported
 from numbasht._geometry.grids import Tabulated
 from numbasht._geometry.rings import Floats, Integers
+from numbasht._memo import memoised
 from numbasht._operators.base import INVERSE, INVERSE_ADJOINT
-from numbasht._runtime.plans import remembered
-from numbasht.ducc0._arguments import Values, for_each_ring, indices, ring_factors
-from numbasht.ducc0._layouts import Runs
-from numbasht.ducc0._transform import Pixels, checked_spin, folded, transform
+from numbasht.ducc0._arguments import Values, for_each_ring, indices, ring_factors, thread_limit
+from numbasht.ducc0._layouts import CallerLayout, strided_runs
+from numbasht.ducc0._transform import Side, checked_spin, folded, map_side, transform
 from numbasht.grids._coordinates import real_array
 from numbasht.grids._rings import table
 
 
-@remembered(16)
-def _described(
+@memoised(16)
+def _grid_in_memory_order(
     angles: tuple[bytes, bytes], nphi: bytes, ringstart: bytes, pixstride: int
-) -> tuple[Tabulated, Runs, Integers, Floats | None]:
-    """Also the order of the grid's rings, which is that in memory to save a copy, and `folded`'s signs."""
+) -> tuple[Tabulated, CallerLayout, Integers, Floats]:
+    """Return the grid, its pixels' layout, the caller's index of each of its rings, and `folded`'s signs.
+
+    The grid lists the rings in the order in which they lie in memory, which usually saves a copy.
+    """
     theta, phi0, signs = folded(*map(np.frombuffer, angles))
-    lengths, starts = np.frombuffer(nphi, np.int64), np.frombuffer(ringstart, np.int64)
+    lengths = np.frombuffer(nphi, np.int64)
+    starts = np.frombuffer(ringstart, np.int64)
     supported("the number of rings", len(lengths), MAX_RINGS)
     integer("nphi", lengths.min(), 1)
     supported("nphi", int(lengths.max()), MAX_GRID_SIDE)
     order = np.argsort(starts if pixstride > 0 else -starts, kind="stable")
-    runs = Runs.of(starts[order], lengths[order], pixstride, ("ringstart", "pixstride"))
-    return (
-        Tabulated.of(table(theta[order], lengths[order].astype(float), phi0[order], None)),
-        runs,
-        order,
-        signs,
-    )
+    layout = strided_runs(starts[order], lengths[order], pixstride, ("ringstart", "pixstride"))
+    grid = Tabulated.of(table(theta[order], lengths[order].astype(float), phi0[order], None))
+    return grid, layout, order, signs
 
 
-def _pixels(
+def _grid_and_maps(
     theta: Any, nphi: Any, phi0: Any, ringstart: Any, pixstride: Any, ringfactor: Any, spin: int
-) -> Pixels:
+) -> tuple[Tabulated, Side]:
     theta = real_array("theta", theta)
     if theta.ndim != 1 or not (count := len(theta)):
         raise ValueError(f"theta must have one axis, and at least one ring; got shape {theta.shape}")
-    grid, runs, order, signs = _described(
+    grid, layout, order, signs = _grid_in_memory_order(
         (theta.tobytes(), for_each_ring("phi0", real_array("phi0", phi0), count).tobytes()),
         for_each_ring("nphi", indices("nphi", nphi), count).tobytes(),
         for_each_ring("ringstart", indices("ringstart", ringstart), count).tobytes(),
         integer("pixstride", pixstride),
     )
     factors = ring_factors(ringfactor, count)
-    if spin % 2 and signs is not None:
+    if spin % 2 and signs.min() < 0:
         factors = signs if factors is None else signs * factors
-    return Pixels(grid, runs, None if factors is None else np.repeat(factors[order], grid.lengths))
+    return grid, map_side(spin, layout, None if factors is None else np.repeat(factors[order], grid.lengths))
 
 
 def synthesis(
@@ -102,7 +102,7 @@ def synthesis(
         The second takes E alone. The third takes a scalar field f, with ``spin=1``, and gives ∂f/∂θ and
         ∂f/∂φ / sin θ.
     theta_interpol : bool
-        Has no effect.
+        ducc0's option for speed, which is accepted and not used.
 
     Examples
     --------
@@ -112,9 +112,10 @@ def synthesis(
     >>> print(numbasht.ducc0.sht.synthesis(alm=dipole, lmax=1, spin=0, **rings).round(4))
     [[ 1.     -0.4161 -0.4161]]
     """
-    field = checked_spin(spin, mode)
-    pixels = _pixels(theta, nphi, phi0, ringstart, pixstride, ringfactor, field[0])
-    return transform(INVERSE, pixels, alm, map, field, (lmax, mmax, mstart, lstride), nthreads)
+    spin, mode = checked_spin(spin, mode)
+    grid, maps = _grid_and_maps(theta, nphi, phi0, ringstart, pixstride, ringfactor, spin)
+    with thread_limit(nthreads):
+        return transform(INVERSE, grid, maps, alm, map, (spin, mode), (lmax, mmax, mstart, lstride))
 
 
 def adjoint_synthesis(
@@ -147,6 +148,7 @@ def adjoint_synthesis(
     >>> print(numbasht.ducc0.sht.adjoint_synthesis(map=[[1, 1]], lmax=0, spin=0, **ring).real.round(4))
     [[3.5449]]
     """
-    field = checked_spin(spin, mode)
-    pixels = _pixels(theta, nphi, phi0, ringstart, pixstride, ringfactor, field[0])
-    return transform(INVERSE_ADJOINT, pixels, alm, map, field, (lmax, mmax, mstart, lstride), nthreads)
+    spin, mode = checked_spin(spin, mode)
+    grid, maps = _grid_and_maps(theta, nphi, phi0, ringstart, pixstride, ringfactor, spin)
+    with thread_limit(nthreads):
+        return transform(INVERSE_ADJOINT, grid, maps, alm, map, (spin, mode), (lmax, mmax, mstart, lstride))

@@ -1,4 +1,4 @@
-"""Rotate coefficients into another array."""
+"""ducc0's rotation of coefficients, which unlike healpy's leaves its input unchanged."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from numbasht._checks import angle, integer
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
-from numbasht.ducc0._arguments import Values, check_output, source_array, threads
+from numbasht.ducc0._arguments import Values, check_output, source_array, thread_limit
 from numbasht.ducc0._layouts import checked_lmax
 from numbasht.grids._coordinates import in_units
 from numbasht.healpy._coefficients import Triangle
@@ -50,20 +50,23 @@ def rotate_alm(
     """
     named = ("phi", phi), ("theta", theta), ("psi", psi)
     angles = np.array([(angle(name, in_units(name, value, "rad")), 0.0) for name, value in named])
-    alm, lmax = source_array("alm", alm, True), checked_lmax(lmax)
-    given, wanted = _size(lmax, "mmax_in", mmax_in), _size(lmax, "mmax_out", mmax_out)
-    if alm.shape[-1:] != (given,):
-        raise ValueError(f"alm must have shape (..., {given}) for this lmax and mmax_in; got {alm.shape}")
-    batch, whole = alm.shape[:-1], _size(lmax, "mmax", lmax)
+    alm = source_array("alm", alm, is_complex=True)
+    lmax = checked_lmax(lmax)
+    size_in = _size(lmax, "mmax_in", mmax_in)
+    size_out = _size(lmax, "mmax_out", mmax_out)
+    full_size = _size(lmax, "mmax", lmax)
+    if alm.shape[-1:] != (size_in,):
+        raise ValueError(f"alm must have shape (..., {size_in}) for this lmax and mmax_in; got {alm.shape}")
+    batch = alm.shape[:-1]
     if out is not None:
         check_output("out", out, alm.dtype)
-        if out.shape != (*batch, wanted):
-            raise ValueError(f"out must have shape {(*batch, wanted)}; got {out.shape}")
-    if given < whole:
-        alm = np.concatenate([alm, np.zeros((*batch, whole - given), alm.dtype)], axis=-1)
-    with threads(nthreads):
+        if out.shape != (*batch, size_out):
+            raise ValueError(f"out must have shape {(*batch, size_out)}; got {out.shape}")
+    if size_in < full_size:
+        alm = np.concatenate([alm, np.zeros((*batch, full_size - size_in), alm.dtype)], axis=-1)
+    with thread_limit(nthreads):
         rotated = dispatch(cached_call("rotation", "auto", L=lmax + 1, layout="packed"), alm, angles)
     if out is None:
-        return rotated if wanted == whole else rotated[..., :wanted].copy()
-    np.asarray(out)[...] = rotated[..., :wanted]
+        return rotated if size_out == full_size else rotated[..., :size_out].copy()
+    np.asarray(out)[...] = rotated[..., :size_out]
     return out

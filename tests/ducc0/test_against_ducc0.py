@@ -7,7 +7,9 @@ import ducc0
 import numpy as np
 import pytest
 
+from numbasht import _threads
 from numbasht.ducc0 import sht
+from numbasht.ducc0._layouts import PIECE
 from tests.helpers.references import degrees_and_orders, error, noise
 
 GEOMETRIES = "CC", "F1", "MW", "MWflip", "GL", "DH", "F2"
@@ -223,3 +225,29 @@ def test_parameters_have_the_same_names_kinds_and_defaults(name):
     ]
     assert hasattr(sht.experimental, name) == hasattr(ducc0.sht.experimental, name)
     assert getattr(sht.experimental, name, sht.rotate_alm) is getattr(sht, name)
+
+
+def test_large_strided_arrays_are_copied_in_pieces_by_several_threads(rng, monkeypatch):
+    """As lenspyx holds them: positions in a table of three columns, and Q and U as one complex array."""
+    monkeypatch.setattr(_threads, "_chosen", 3)
+    count = 2 * PIECE + 5
+    table = rng.uniform(0, np.pi, (count, 3))
+    keywords = {"lmax": 4, "spin": 1, "loc": table[:, :2], "epsilon": 1e-10, "nthreads": 0}
+    alm, values = noise(rng, (2, 15)), np.empty((count, 2)).T
+    expected = ducc0.sht.synthesis_general(alm=alm, **keywords)
+    expected_alm = ducc0.sht.adjoint_synthesis_general(map=expected, **keywords)
+    # The last point moves to the same place by way of the pole, which reverses its basis.
+    table[-1, :2] = -table[-1, 0], table[-1, 1] + np.pi
+    expected[:, -1] *= -1
+    assert sht.synthesis_general(alm=alm, map=values, **keywords) is values
+    assert abs(values - expected).max() < 1e-8
+    assert error(sht.adjoint_synthesis_general(map=values, **keywords), expected_alm) < 1e-9
+    table[PIECE + 1, 1] = np.nan
+    with pytest.raises(ValueError, match="loc must be finite"):
+        sht.synthesis_general(alm=alm, **keywords)
+
+    keywords = {"lmax": 4, "spin": 1, "geometry": "CC", "ringfactor": rng.normal(size=300), "nthreads": 0}
+    maps = np.empty((2, 300, 1000))[:, ::-1, ::-1]
+    sht.synthesis_2d(alm=alm, map=maps, **keywords)
+    assert error(maps, ducc0.sht.synthesis_2d(alm=alm, ntheta=300, nphi=1000, **keywords)) < 1e-13
+    assert error(*(module.analysis_2d(map=maps, **keywords) for module in (sht, ducc0.sht))) < 1e-13

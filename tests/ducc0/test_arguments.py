@@ -151,10 +151,11 @@ def test_inputs_as_users_hold_them(rng, name):
     clean = keywords[source].real.round() * 2
     clean[..., 0] = 0
     expected = getattr(sht, name)(**keywords | {source: clean.astype(keywords[source].dtype)}).copy()
-    masked = np.ma.array(np.where(clean == 0, np.nan, clean), mask=clean == 0)
-    for values in clean.tolist(), clean.astype(int), clean.astype(">f8"), masked:
+    for values in clean.tolist(), clean.astype(int), clean.astype(">f8"), np.ma.array(clean, mask=False):
         keywords[target][...] = 7
         assert np.array_equal(getattr(sht, name)(**keywords | {source: values}), expected)
+    with pytest.raises(ValueError, match=rf"{source} must have no masked entries.*{source}\.filled"):
+        getattr(sht, name)(**keywords | {source: np.ma.array(clean, mask=clean == 0)})
 
 
 def test_angles_may_have_units(rng):
@@ -183,15 +184,6 @@ def test_no_points():
 def test_the_gradient_has_spin_one_whatever_is_given(rng):
     keywords = {"alm": noise(rng, (1, 6)), "lmax": 2, "mode": "DERIV1", **POINTS}
     assert np.array_equal(*(sht.synthesis_general(**keywords, spin=spin) for spin in (1, 2)))
-
-
-def test_analysis_takes_unseen_for_zero(rng):
-    keywords = valid(rng, "analysis_2d")[0] | {"alm": None}
-    results = []
-    for value in 0, numbasht.healpy.UNSEEN:
-        keywords["map"][0, 1, 2] = value
-        results.append(sht.analysis_2d(**keywords))
-    assert np.array_equal(*results)
 
 
 @pytest.mark.parametrize(("nthreads", "expected"), [(0, 3), (1, 1), (2, 2), (64, 3)])
@@ -227,7 +219,7 @@ def test_arrays_changed_in_place_are_read_again(rng):
 def test_clear_cache_frees_the_grids(rng, empty_cache):
     sht.synthesis(**valid(rng, "synthesis")[0])
     gc.collect()
-    grid = _rings._pixels(**RINGS, pixstride=1, ringfactor=None, spin=0).grid
+    grid = _rings._grid_and_maps(**RINGS, pixstride=1, ringfactor=None, spin=0)[0]
     copies = [weakref.ref(each) for each in gc.get_objects() if type(each) is type(grid) and each == grid]
     del grid
     numbasht.clear_cache()

@@ -11,5 +11,6 @@ from numbasht.ducc0.sht.experimental import *  # noqa: F403
 __all__ = ["rotate_alm"]
 __all__ += experimental.__all__
 
-for _name in __all__:  # for their pickles
+# A pickle names a function's module, which must be a public one.
+for _name in __all__:
     globals()[_name].__module__ = __name__

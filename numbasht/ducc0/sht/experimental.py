@@ -1,4 +1,4 @@
-"""The other path to the same functions, which most packages use."""
+"""ducc0's older path to the functions of `numbasht.ducc0.sht`, which most packages still use."""
 
 from numbasht.ducc0._general import adjoint_synthesis_general, synthesis_general
 from numbasht.ducc0._rectangular import (
