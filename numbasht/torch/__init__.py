@@ -1,4 +1,4 @@
-"""torch-harmonics' four layers, with its arguments, layout and numbers.
+"""torch-harmonics' four layers, with its arguments, layout and numbers. `distributed` has the sharded ones.
 
 Importing this also registers numbasht's PyTorch operators, which a saved program needs before it is loaded.
 """
@@ -27,8 +27,8 @@ class RealSHT(_layer.Layer):
         On a named grid, analysis is the plain weighted sum. On a `Grid` it is that of `numbasht.forward`,
         and maps have the grid's shape.
     norm : {"ortho", "four-pi", "schmidt"}
-        Coefficients are 1, √(4π) or √(4π / (2l + 1)) times the orthonormal ones. Any other name means
-        "four-pi", as in torch-harmonics.
+        Coefficients are 1, √(4π) or √(4π / (2l + 1)) times the orthonormal ones. torch-harmonics'
+        "unnorm" and "backward" mean "four-pi".
     csphase : bool
         Whether the harmonics have the Condon–Shortley phase.
 
@@ -41,7 +41,8 @@ class RealSHT(_layer.Layer):
     (3, 16, 16) 3.5449
     """
 
-    _analyses, _spin = True, 0
+    _analyses = True
+    _spin = 0
 
 
 class InverseRealSHT(_layer.Layer):
@@ -50,7 +51,8 @@ class InverseRealSHT(_layer.Layer):
     Entries with m > l are ignored, and so are the imaginary parts at m = 0.
     """
 
-    _analyses, _spin = False, 0
+    _analyses = False
+    _spin = 0
 
 
 class RealVectorSHT(_layer.Layer):
@@ -60,10 +62,12 @@ class RealVectorSHT(_layer.Layer):
     S and T, where the field is ∇S − r̂ × ∇T on the unit sphere. Those of l = 0 are zero.
     """
 
-    _analyses, _spin = True, 1
+    _analyses = True
+    _spin = 1
 
 
 class InverseRealVectorSHT(_layer.Layer):
     """Synthesises tangent fields from the coefficients of `RealVectorSHT`, whose arguments it takes."""
 
-    _analyses, _spin = False, 1
+    _analyses = False
+    _spin = 1

@@ -1,4 +1,4 @@
-"""A layer is one transform, whose packing knows torch-harmonics' layout and factors."""
+"""What the four layers share. Each is one transform, whose packing knows torch-harmonics' layout."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from numbasht._arrays.door import plain_tensor
-from numbasht._checks import MAX_GRID_SIDE, MAX_L, choice, flag, integer
+from numbasht._checks import MAX_GRID_SIDE, MAX_L, Unsupported, choice, flag, integer
 from numbasht._geometry.layouts import NORMS, Square
 from numbasht._geometry.problem import Space
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE
@@ -17,24 +17,39 @@ from numbasht.torch._named_grids import RULES, named_grid
 
 _ARGUMENTS = "nlat", "nlon", "lmax", "mmax", "grid", "norm", "csphase"
 _DERIVED = "_rings", "_direction", "_orders", "_square", "_source"
-# Unlike FORWARD it takes UNSEEN for a number, so its gradient needs no input.
+# torch-harmonics' own docs and models use these names, which to it mean the same as "four-pi".
+_OTHER_NORMS = "unnorm", "backward", None
+# Unlike FORWARD, this takes UNSEEN for a number, so its gradient needs no input.
 _WEIGHTED_SUM = FORWARD_ADJOINT.transposed
 
 
-def _count(name: str, value: Any) -> int | None:
-    """To torch-harmonics, 0 means the default too."""
+def _count_or_default(name: str, value: Any) -> int | None:
+    """Check `lmax` or `mmax`, and return None for the default, which torch-harmonics also takes 0 for."""
     return None if value is None else integer(name, value, 0) or None
 
 
 def _sides(grid: Grid, nlat: Any, nlon: Any) -> tuple[int | None, ...]:
+    """Return the grid's nlat and nlon, which are None unless it has two axes, and check those given."""
     sides = grid.shape if len(grid.shape) == 2 else (None, None)
-    for name, given, own in zip(("nlat", "nlon"), (nlat, nlon), sides, strict=True):
-        if given is not None and integer(name, given) != own:
+    for name, given, side in zip(("nlat", "nlon"), (nlat, nlon), sides, strict=True):
+        if given is not None and integer(name, given) != side:
             raise ValueError(f"{name} must be left out for a grid of shape {grid.shape}; got {given}")
     return sides
 
 
+def _checked_norm(norm: Any) -> str | None:
+    if not isinstance(norm, str | None):
+        raise TypeError(f"norm must be a name, such as ortho, four-pi or schmidt; got {norm!r}")
+    if norm not in (*NORMS, *_OTHER_NORMS):
+        raise Unsupported(
+            f"norm must be one of {', '.join(NORMS)}; got {norm!r}, which torch-harmonics takes for four-pi"
+        )
+    return norm
+
+
 class Layer(torch.nn.Module):
+    """The base of every layer. A subclass says whether it analyses or synthesises, and at what spin."""
+
     _analyses: ClassVar[bool]
     _spin: ClassVar[int]
 
@@ -49,7 +64,9 @@ class Layer(torch.nn.Module):
         csphase: bool = True,
     ) -> None:
         super().__init__()
-        lmax, mmax, largest = _count("lmax", lmax), _count("mmax", mmax), None
+        lmax = _count_or_default("lmax", lmax)
+        mmax = _count_or_default("mmax", mmax)
+        largest_lmax = None
         if isinstance(grid, Grid):
             nlat, nlon = _sides(grid, nlat, nlon)
             if lmax is None:
@@ -58,56 +75,84 @@ class Layer(torch.nn.Module):
             if self._analyses:
                 if grid._geometry.weights is None:
                     raise ValueError(f"grid must have quadrature weights for analysis; got {grid}")
-                largest = grid._geometry.largest_band_limit(lmax - 1)
+                largest_lmax = grid._geometry.largest_band_limit(lmax - 1, self._spin)
         else:
-            rule = RULES[grid := choice("grid", grid, tuple(RULES))]
-            nlat = integer("nlat", nlat, rule.fewest_rings, MAX_GRID_SIDE)
+            grid = choice("grid", grid, tuple(RULES))
+            nlat = integer("nlat", nlat, RULES[grid].fewest_rings, MAX_GRID_SIDE)
             nlon = integer("nlon", nlon, 1, MAX_GRID_SIDE)
-            lmax = min(lmax or rule.default_lmax(nlat), mmax or nlon // 2 + 1)
-        if not isinstance(norm, str | None):
-            raise TypeError(f"norm must be a name, such as ortho, four-pi or schmidt; got {norm!r}")
+            lmax = min(lmax or RULES[grid].default_lmax(nlat), mmax or nlon // 2 + 1)
+        self.norm = _checked_norm(norm)
         if lmax <= self._spin:
             raise NotImplementedError("lmax and mmax must be at least 2, as a tangent field has no degree 0")
-        self.nlat, self.nlon, self.grid, self.norm = nlat, nlon, grid, norm
-        self.lmax = self.mmax = integer("lmax", lmax, 1, largest or MAX_L)
+        self.nlat, self.nlon = nlat, nlon
+        self.grid = grid
+        self.lmax = self.mmax = integer("lmax", lmax, 1, largest_lmax or MAX_L)
         self.csphase = flag("csphase", csphase)
         self._derive()
 
     def _derive(self) -> None:
-        L, is_named = self.lmax, not isinstance(self.grid, Grid)
+        """Set the attributes that follow from the arguments, and that a pickle therefore leaves out."""
+        L = self.lmax
         if isinstance(self.grid, Grid):
-            self._rings, self._orders, analysis = self.grid, L, FORWARD
+            self._rings = self.grid
+            self._orders = L
+            analysis = FORWARD
         else:
             assert self.nlat and self.nlon
             self._rings = named_grid(self.grid, self.nlat, self.nlon)
-            self._orders, analysis = min(L, self.nlon // 2 + 1), _WEIGHTED_SUM  # higher ones count as zero
+            # torch-harmonics' real FFT has no orders above nlon / 2, so they are zero in both directions.
+            self._orders = min(L, self.nlon // 2 + 1)
+            analysis = _WEIGHTED_SUM
         self._direction = analysis if self._analyses else INVERSE
-        self._square = Square(self.norm if self.norm in NORMS else "four-pi", self.csphase, is_named)
+        # A stored layer may have any name as its norm.
+        norm = self.norm if self.norm in NORMS else "four-pi"
+        self._square = Square(norm, self.csphase, by_fft=not isinstance(self.grid, Grid))
         shape = (2,) * self._spin + (self._rings.shape if self._analyses else (L, L))
         self._source = Space("x", shape, not self._analyses, f"this {type(self).__name__}")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._transformed(self._checked_input(x, self._source), self._rings)
+
+    def _checked_input(self, x: torch.Tensor, space: Space) -> torch.Tensor:
+        """Check that `x` has the shape of `space`, and return it in the dtype that the transform takes."""
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor; got a {type(x).__name__}")
+        # Only on HEALPix is it a convention that masked pixels count as zero.
+        has_mask = isinstance(x, torch.masked.MaskedTensor) and not x.get_mask().all()
+        if has_mask and self._analyses and not self._rings._geometry.is_healpix:
+            raise ValueError(
+                "x must have no masked pixels on this grid; to count them as zero, pass x.to_tensor(0)"
+            )
         x = plain_tensor("x", x)
-        self._source.batch_of(tuple(x.shape))
+        space.batch_of(tuple(x.shape))
         if self._analyses and x.is_complex():
             raise TypeError(f"x must hold real maps; got dtype {x.dtype}")
         is_double = x.dtype in (torch.float64, torch.complex128)
         real, complex_ = (torch.float64, torch.complex128) if is_double else (torch.float32, torch.complex64)
         dtype = real if self._analyses else complex_
+        return x if x.dtype == dtype else x.to(dtype)
+
+    def _transformed(self, x: torch.Tensor, rings: Grid) -> torch.Tensor:
         return _transform(
-            x if x.dtype == dtype else x.to(dtype), "auto", self._rings, False,
-            direction=self._direction, L=self.lmax, spin=self._spin, layout="packed", mmax=self._orders - 1,
-            square=self._square, precision="double" if is_double else "single",
-        )  # fmt: skip
+            x,
+            "auto",
+            rings,
+            nest=False,
+            direction=self._direction,
+            L=self.lmax,
+            spin=self._spin,
+            layout="packed",
+            mmax=self._orders - 1,
+            square=self._square,
+            precision="double" if x.dtype in (torch.float64, torch.complex128) else "single",
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        # The arguments and PyTorch's own state, so that any later release can load it.
+        # Store only the arguments and PyTorch's own state, so that any later release can load the layer.
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state.pop("on_device", None)  # older pickles have it
+        state.pop("on_device", None)  # Some stored layers have it.
         super().__setstate__(state)
         self._derive()
 

@@ -1,9 +1,8 @@
-"""torch-harmonics' grids, as tables of rings: on those, analysis is the plain weighted sum at any L."""
+"""torch-harmonics' named grids, as tables of rings, on which analysis is the plain weighted sum at any L."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +11,11 @@ from scipy.special import eval_legendre, roots_jacobi
 from numbasht._geometry.gauss import gauss_legendre
 from numbasht._geometry.grids import Tabulated
 from numbasht._geometry.rings import Circle, Floats
+from numbasht._memo import memoised
 from numbasht.grids import Grid
 
-Nodes = tuple[Floats, Floats, Floats]  # cos θ, sin θ and weights that add up to 2, from north to south
+# These are cos θ, sin θ and weights that add up to 2, from north to south.
+Nodes = tuple[Floats, Floats, Floats]
 
 
 def _clenshaw_curtis(n: int) -> Nodes:
@@ -29,13 +30,16 @@ def _lobatto(n: int) -> Nodes:
 
 
 def _trapezoidal(n: int) -> Nodes:
-    """Despite its name in torch-harmonics, the equal steps are in cos θ."""
-    steps, ring = n - 1, np.arange(n)
+    """Return nodes at equal steps in cos θ, though torch-harmonics calls this grid equiangular."""
+    steps = n - 1
+    ring = np.arange(n)
     sin = 2 * np.sqrt(ring * (steps - ring)) / steps
     return (steps - 2 * ring) / steps, sin, np.where(sin == 0, 1, 2) / steps
 
 
 class Rule(NamedTuple):
+    """A quadrature rule. Both of its functions take the number of rings."""
+
     nodes: Callable[[int], Nodes]
     fewest_rings: int
     default_lmax: Callable[[int], int]
@@ -49,9 +53,10 @@ RULES = {
 }
 
 
-@lru_cache(32)
+@memoised(32)
 def named_grid(name: str, nlat: int, nlon: int) -> Grid:
     cos, sin, weights = RULES[name].nodes(nlat)
-    weights = np.pi / nlon * (weights + weights[::-1])  # only exact mirror images share their work
+    # Only rings that are exact mirror images share their work, so the weights are made symmetric.
+    weights = np.pi / nlon * (weights + weights[::-1])
     rows = np.column_stack([cos, sin, np.full(nlat, nlon), np.zeros(nlat), weights])
     return Grid._of(Tabulated.of(rows, flat=False))

@@ -198,6 +198,12 @@ def test_a_stored_pickle_loads(model, x):
     assert torch.equal(pickle.loads(base64.b64decode(STORED_LAYER))(x), model.vsht(x))
 
 
+def test_a_stored_layer_with_any_other_norm_is_still_four_pi(x):
+    layer = layers.RealSHT(9, 12, norm="four-pi")
+    stored = pickle.dumps(layer).replace(b"four-pi", b"unknown")
+    assert torch.equal(pickle.loads(stored)(x), layer(x))
+
+
 def test_autocast(model, x):
     with torch.autocast("cpu", torch.bfloat16):
         result = model(x)
@@ -257,6 +263,7 @@ def test_distributed_data_parallel(model, x, tmp_path, monkeypatch):
         ({"nlat": 8, "nlon": 8, "lmax": 4.0}, TypeError, "lmax must be an integer"),
         ({"nlat": 8, "nlon": 8, "grid": "healpix"}, ValueError, "grid must be one of equiangular"),
         ({"nlat": 8, "nlon": 8, "norm": 1}, TypeError, "norm must be a name"),
+        ({"nlat": 8, "nlon": 8, "norm": "orthonormal"}, ValueError, "norm must be one of ortho"),
         ({"nlat": 8, "nlon": 8, "csphase": "no"}, TypeError, "csphase must be True or False"),
         ({"nlat": 8, "nlon": 8, "lmax": 1}, NotImplementedError, "lmax and mmax must be at least 2"),
         ({"grid": grids.healpix(2)}, ValueError, "lmax must be given"),
@@ -275,12 +282,14 @@ def test_bad_arguments(arguments, kind, message):
         layers.RealVectorSHT(**arguments)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
 def test_bad_input_runs_nothing(model, x, runs):
     for layer, given, kind, message in [
         (model.sht, x.mT, ValueError, r"x must have shape \(..., 9, 12\) for this RealSHT"),
         (model.ivsht, torch.ones(7, 7), ValueError, r"x must have shape \(..., 2, 7, 7\)"),
         (model.isht, torch.ones(1, 49), ValueError, r"x must have shape \(..., 7, 7\)"),
         (model.sht, x + 0j, TypeError, "x must hold real maps"),
+        (model.sht, torch.masked.masked_tensor(x, x > 0), ValueError, "x must have no masked pixels"),
         (model.sht, x.numpy(), TypeError, "x must be a tensor"),
     ]:
         with pytest.raises(kind, match=message):
