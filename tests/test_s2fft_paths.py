@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._s2fft_aliases.replacements import REPLACEMENTS
+from numbasht._patching.s2fft_transforms import replacements
 from numbasht.sampling import s2_samples, so3_samples
 from numbasht.utils.signal_generator import generate_flm, generate_flmn
 from tests.helpers.references import error
@@ -18,6 +18,8 @@ from tests.helpers.scripts import run_script
 jax, s2fft = pytest.importorskip("jax"), pytest.importorskip("s2fft")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:s2fft", "ignore:Reality acceleration")
 
+REPLACEMENTS = {module.__name__: functions for module, functions in replacements().items()}
+REPLACEMENTS["s2fft"] = REPLACEMENTS["s2fft.transforms.spherical"] | REPLACEMENTS["s2fft.utils.rotation"]
 L, N, NSIDE = 4, 2, 2
 PATHS = [
     *(f"transforms.{name}" for name in ("spherical", "wigner", "c_backend_spherical")),
@@ -88,6 +90,8 @@ def test_each_transform_is_s2ffts_by_position_and_by_keyword(path, name, rng):
     assert list(defaults(ours)) == list(defaults(theirs))
     assert defaults(ours) | {"method": None} == defaults(theirs) | {"method": None}
     expected, source = from_s2fft(path, name, arguments), next(iter(arguments))
+    if "kernel" in arguments:
+        arguments["kernel"] = None  # as numbasht's own `construct` gives it
     kind = jax.Array if re.search("jax|ssht|healpy", name) else np.ndarray
     if "torch" in name:
         torch = pytest.importorskip("torch")
@@ -159,7 +163,7 @@ def test_every_way_to_import_works_in_a_new_process_and_loads_no_framework():
         parent, _, name = f"numbasht.{path}".rpartition(".")
         exec(f"import numbasht.{path}; from {parent} import {name}; from numbasht.{path} import *")
         assert eval(f"numbasht.{path}") is eval(name) is sys.modules[f"numbasht.{path}"]
-    print(sorted({"jax", "torch", "s2fft", "numbasht._s2fft_aliases.replacements"} & sys.modules.keys()))
+    print(sorted({"jax", "torch", "s2fft"} & sys.modules.keys()))
     """
     stored = pickle.dumps(numbasht.precompute_transforms.spherical.inverse).hex()
     assert run_script(script, stored, *PATHS) == "[]\n"
@@ -167,12 +171,22 @@ def test_every_way_to_import_works_in_a_new_process_and_loads_no_framework():
         import_module("numbasht.transforms.otf_recursions")
 
 
-def test_every_replacement_has_an_original_and_pickles_in_its_place(monkeypatch):
-    for path, functions in REPLACEMENTS.items():
-        for name, function in functions.items():
-            monkeypatch.setattr(import_module(path), name, function)
-    for function in s2fft.forward, s2fft.wigner.inverse_torch, s2fft.rotate_flms:
-        assert pickle.loads(pickle.dumps(function)) is function
+def test_a_replacement_reads_its_arguments_as_the_installed_release_does(monkeypatch, rng):
+    def forward(f, L, sampling="healpix", nside=2, method="numpy", iter=3, novelty=0):
+        """As in s2fft 1.1, `iter` is for healpy's method alone."""
+
+    monkeypatch.setattr(s2fft.transforms.spherical, "forward", forward)
+    replacement, f = replacements()[s2fft.transforms.spherical]["forward"], rng.normal(size=48)
+    assert np.array_equal(replacement(f, L, "healpix"), numbasht.forward(f, L, 0, 2, "healpix"))
+    with pytest.raises(NotImplementedError, match="novelty"):
+        replacement(f, L, novelty=1)
+
+
+def test_a_transform_compiles_whole(rng):
+    torch = pytest.importorskip("torch")
+    inverse, flm = numbasht.transforms.spherical.inverse, torch.tensor(generate_flm(rng, L))
+    compiled = torch.compile(lambda flm: inverse(flm, L, sampling="gl"), fullgraph=True, backend="eager")
+    assert torch.equal(compiled(flm), inverse(flm, L, sampling="gl"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Putting numbasht's transforms in the place of other libraries' own, and taking them out again."""
+"""`patch` puts numbasht's transforms in the place of other libraries' own, and takes them out again."""
 
 from __future__ import annotations
 
@@ -6,35 +6,36 @@ from collections import Counter
 from importlib.util import find_spec
 
 from numbasht._checks import choice
-from numbasht._patching.libraries import LIBRARIES, Change, changes_to
+from numbasht._patching.libraries import LIBRARIES, Change, changes_to, is_matched
 from numbasht._threads import new_lock
 
 _lock = new_lock()
-_holders: Counter[str] = Counter()  # how many patches are in force on each library
+_patches_in_force: Counter[str] = Counter()  # The keys are the libraries' names.
 _changes: dict[str, list[Change]] = {}
 
 
 class Patch:
-    """What `patch` returns."""
+    """A patch that is in force until `undo()`, or the end of its ``with`` block."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
         with _lock:
             # All are imported before any is changed, so that a failure leaves no trace.
-            fresh = {library: changes_to(library) for library in libraries if not _holders[library]}
+            libraries = tuple(filter(is_matched, libraries))
+            fresh = {name: changes_to(name) for name in libraries if not _patches_in_force[name]}
             for changes in fresh.values():
                 for change in changes:
                     setattr(change.owner, change.name, change.replacement)
             _changes.update(fresh)
-            _holders.update(libraries)
+            _patches_in_force.update(libraries)
             self._libraries = libraries
 
     def undo(self) -> None:
         """Restore the libraries that no other patch holds. A second call does nothing."""
         with _lock:
             libraries, self._libraries = self._libraries, ()
-            _holders.subtract(libraries)
+            _patches_in_force.subtract(libraries)
             for library in libraries:
-                if not _holders[library]:
+                if not _patches_in_force[library]:
                     for change in _changes.pop(library):
                         setattr(change.owner, change.name, change.original)
 
@@ -53,6 +54,7 @@ def patch(*libraries: str) -> Patch:
 
     Call it before importing those packages: names already imported elsewhere, and compiled JAX code, keep
     what they had. A call that numbasht cannot serve goes to the original, with a RuntimeWarning.
+    A library whose installed release gives other results than numbasht is left alone, with one too.
 
     Parameters
     ----------

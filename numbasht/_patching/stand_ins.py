@@ -1,4 +1,7 @@
-"""What takes an original's place: numbasht's counterpart, with the original behind it."""
+"""A stand-in takes the place of another library's function or class.
+
+It calls numbasht's counterpart, and falls back on the original if numbasht cannot serve the call.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ Function = Callable[..., Any]
 _in_original = ContextVar("in_original", default=False)
 
 
-def _takes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _accepts(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
@@ -31,7 +34,7 @@ def _with_fall_back(ours: Function, original: Function, path: str) -> Function:
                 return ours(*args, **kwargs)
             except (NotImplementedError, TypeError) as error:
                 # Another release of the library may have arguments that numbasht lacks.
-                if not isinstance(error, NotImplementedError) and _takes(ours, args, kwargs):
+                if not isinstance(error, NotImplementedError) and _accepts(ours, args, kwargs):
                     raise
                 warn(f"numbasht falls back on {path}: {error}")
         token = _in_original.set(True)
@@ -44,7 +47,10 @@ def _with_fall_back(ours: Function, original: Function, path: str) -> Function:
 
 
 def _class_stand_in(ours: type, original: type, build: Function) -> Any:
-    """It can be subclassed, but has no instances of its own, as a pickle could not name their class."""
+    """Return a class that can be subclassed, and whose call returns whatever `build` does.
+
+    It has no instances of its own, because a pickle could not name their class once the patch is undone.
+    """
 
     class Builder(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -64,12 +70,14 @@ def _class_stand_in(ours: type, original: type, build: Function) -> Any:
 
 
 def stand_in(ours: Any, original: Any, module: str, qualname: str) -> Any:
-    """`module` and `qualname` say where it will be, which is how a pickle finds it."""
+    """Return the stand-in for `original`, named for the place it will take so that pickles find it."""
     call = _with_fall_back(ours, original, f"{module}.{qualname}")
     if isinstance(ours, type):
         result = _class_stand_in(ours, original, call)
     else:
         # lenspyx reads ducc0's docstrings to learn which arguments it has.
         result = functools.update_wrapper(call, original, ["__doc__"], [])
-    result.__module__, result.__qualname__, result.__name__ = module, qualname, qualname.split(".")[-1]
+    result.__module__ = module
+    result.__qualname__ = qualname
+    result.__name__ = qualname.split(".")[-1]
     return result

@@ -1,10 +1,13 @@
 """What `patch` replaces, how it restores it, and the fall-back."""
 
+import json
+import os
 import pickle
 import sys
 import threading
 import warnings
 from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -44,7 +47,7 @@ def falling_back(function, *args, **kwargs):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_every_name_is_replaced_and_comes_back_after_an_error(library):
     pytest.importorskip(library)
-    places = [(owner, name) for owner, names in LIBRARIES[library]().items() for name in names]
+    places = [(owner, name) for owner, names in LIBRARIES[library].counterparts().items() for name in names]
     before, originals = attributes(library), [getattr(*place) for place in places]
     with pytest.raises(ZeroDivisionError), numbasht.patch(library):
         assert not set(map(id, originals)) & set(attributes(library).values())
@@ -103,6 +106,38 @@ def test_a_name_that_a_release_lacks_is_not_added(monkeypatch):
         assert not hasattr(healpy.sphtfunc, "harmonic_ud_grade")
 
 
+@pytest.mark.parametrize(
+    ("version", "is_patched"),
+    [("0.30.0", False), ("0.32.0", True), ("0.100.1.dev3+g1a2b", True), ("1.0.0", False), ("unknown", False)],
+)
+def test_a_release_that_is_not_matched_is_left_alone(version, is_patched, monkeypatch):
+    monkeypatch.setattr(ducc0, "__version__", version)
+    original = ducc0.sht.synthesis
+    if is_patched:
+        patched = numbasht.patch("healpy", "ducc0")
+    else:
+        patched, message = falling_back(numbasht.patch, "healpy", "ducc0")
+        assert f"ducc0 {version}, and leaves it unpatched" in message
+    with patched:
+        assert (ducc0.sht.synthesis is not original) == is_patched == ("ducc0" in repr(patched))
+        assert "healpy" in repr(patched)
+
+
+def test_old_releases_give_their_own_results():
+    folder = os.environ.get("NUMBASHT_OLD_RELEASES", Path(sys.prefix, "old-releases"))
+    if not Path(folder).is_dir():
+        pytest.skip("`make test` installs the old releases, or NUMBASHT_OLD_RELEASES names their folder")
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    script = "from tests.patching.installed_release import main; main()"
+    reports = json.loads(run_script(script, *LIBRARIES, PYTHONPATH=str(folder)))
+    fewest_calls = {"healpy": 16, "ducc0": 117, "s2fft": 23, "torch_harmonics": 48}
+    for library, report in reports.items():
+        assert report["file"].startswith(str(folder)) and len(report["differences"]) >= fewest_calls[library]
+        assert {call: size for call, size in report["differences"].items() if not size < 1e-11} == {}
+        is_patched = library != "torch_harmonics"
+        assert (library in report["patch"], len(report["warnings"])) == (is_patched, 1 - is_patched)
+
+
 def test_healpy_gives_its_own_results(rng, runs):
     rotator, alm = healpy.Rotator(coord="GC"), random_alm(rng, 9)
 
@@ -147,6 +182,52 @@ def test_ducc0_falls_back_with_its_output_array(rng, runs):
         ducc0.sht.synthesis_2d(ntheta=2, nphi=9, **call)
     assert runs
     np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("geometry", ["CC", "GL"])
+def test_ducc0_knows_no_unseen_and_no_mask(rng, runs, geometry):
+    call = {"map": 1e30 * rng.normal(size=(1, 8, 16)), "lmax": 6, "spin": 0, "geometry": geometry}
+    call["map"][0, 3, 5] = numbasht.healpy.UNSEEN
+    masked = call | {"map": np.ma.masked_less(call["map"], 0)}
+    expected = ducc0.sht.analysis_2d(**call)
+    with numbasht.patch("ducc0"):
+        assert error(ducc0.sht.analysis_2d(**call), expected) < 1e-14 and runs
+        found, message = falling_back(ducc0.sht.analysis_2d, **masked)
+    assert np.array_equal(found, expected) and "masked" in message
+
+
+@pytest.mark.parametrize("path", ["spherical", "wigner"])
+def test_a_trained_kernel_gives_s2ffts_result_and_gradient(rng, jax, path):
+    construct = pytest.importorskip("s2fft.precompute_transforms.construct")
+    theirs, ours = (import_module(f"{name}.precompute_transforms.{path}") for name in ("s2fft", "numbasht"))
+    if path == "wigner":
+        arguments, kernel = (random_flm(rng, 3)[None], 3, 1), construct.wigner_kernel(3, 1)
+    else:
+        arguments, kernel = (random_flm(rng, 3), 3), construct.spin_spherical_kernel(3, forward=False)
+    kernel = kernel * rng.uniform(0.5, 1.5, kernel.shape)
+
+    def value_and_gradient(module):
+        return jax.value_and_grad(lambda table: abs(module.inverse(*arguments, kernel=table)).sum())(kernel)
+
+    expected = value_and_gradient(theirs)
+    with numbasht.patch("s2fft"):
+        found, message = falling_back(value_and_gradient, theirs)
+    assert found[0] == expected[0] and np.array_equal(found[1], expected[1]) and expected[1].any()
+    assert "kernel" in message
+    with pytest.raises(ValueError, match="kernel must be None"):
+        value_and_gradient(ours)
+
+
+def test_s2ffts_table_of_d_matrices_takes_the_place_of_beta(rng, jax):
+    s2fft, flm = pytest.importorskip("s2fft"), random_flm(rng, 2)
+    arguments = flm, 2, (0.1, 0.0, 0.3), s2fft.generate_rotate_dls(2, 0.2)
+    with numbasht.patch("s2fft"):
+        found, _ = falling_back(s2fft.rotate_flms, *arguments)
+    assert error(np.asarray(found), numbasht.rotate_flms(flm, 2, (0.1, 0.2, 0.3))) < 1e-14
+    with pytest.raises(ValueError, match="dl_array must be None"):
+        numbasht.rotate_flms(*arguments)
+    with pytest.raises(ValueError, match="betas must be None"):
+        numbasht.generate_precomputes_jax(2, betas=np.ones(2))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:s2fft")
