@@ -48,8 +48,8 @@ def forward(
     Parameters
     ----------
     f : array
-        Of shape ``(..., *so3_samples.f_shape(L, N, sampling, nside))``. UNSEEN and masked samples count
-        as zero.
+        Of shape ``(..., *so3_samples.f_shape(L, N, sampling, nside))``. UNSEEN samples count as zero, and
+        so do masked ones on HEALPix. Elsewhere a mask is an error.
     L : int
         The band limit: degrees run from 0 to ``L - 1``.
     N : int
@@ -62,7 +62,7 @@ def forward(
     reality : bool
         Whether signals are real, which nearly halves the work.
     precomps
-        Accepted for s2fft's sake, with no effect.
+        s2fft's tables, which are accepted and not used.
     L_lower : int
         Degrees below this count as zero.
     iter : int
@@ -83,8 +83,8 @@ def forward(
     (3, 4, 7) 8.0
     """
     sizes: dict[str, Any] = {"L": L, "N": N, "nside": nside, "sampling": sampling, "L_lower": L_lower}
-    kinds = {"reality": reality, "dtype": dtype, "precision": precision}
-    return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, **sizes | kinds), f)
+    number_types = {"reality": reality, "dtype": dtype, "precision": precision}
+    return dispatch(cached_call("wigner", method, direction=FORWARD, iter=iter, **sizes | number_types), f)
 
 
 def inverse(
@@ -121,8 +121,8 @@ def inverse(
     (3, 48) 1.0
     """
     sizes: dict[str, Any] = {"L": L, "N": N, "nside": nside, "sampling": sampling, "L_lower": L_lower}
-    kinds = {"reality": reality, "dtype": dtype, "precision": precision}
-    return dispatch(cached_call("wigner", method, direction=INVERSE, **sizes | kinds), flmn)
+    number_types = {"reality": reality, "dtype": dtype, "precision": precision}
+    return dispatch(cached_call("wigner", method, direction=INVERSE, **sizes | number_types), flmn)
 
 
 def forward_numpy(
@@ -135,7 +135,7 @@ def forward_numpy(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`forward` with ``method="cpu"``."""
+    """Call `forward` with ``method="cpu"``."""
     return forward(f, L, N, nside, sampling, "numpy", reality, L_lower=L_lower)
 
 
@@ -149,7 +149,7 @@ def inverse_numpy(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`inverse` with ``method="cpu"``."""
+    """Call `inverse` with ``method="cpu"``."""
     return inverse(flmn, L, N, nside, sampling, "numpy", reality, L_lower=L_lower)
 
 
@@ -163,7 +163,7 @@ def forward_jax(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`forward` with ``method="auto"``. It has the name `forward_torch` too."""
+    """Call `forward` with ``method="auto"``. It has the name `forward_torch` too."""
     return forward(f, L, N, nside, sampling, "jax", reality, L_lower=L_lower)
 
 
@@ -177,7 +177,7 @@ def inverse_jax(
     precomps: Any = None,
     L_lower: int = 0,
 ) -> Any:
-    """`inverse` with ``method="auto"``. It has the name `inverse_torch` too."""
+    """Call `inverse` with ``method="auto"``. It has the name `inverse_torch` too."""
     return inverse(flmn, L, N, nside, sampling, "jax", reality, L_lower=L_lower)
 
 
@@ -190,7 +190,7 @@ def forward_jax_ssht(
     reality: bool = False,
     _ssht_backend: int = 1,
 ) -> Any:
-    """`forward_jax`, with its arguments in another order."""
+    """Call `forward_jax`, with its arguments in another order."""
     return forward_jax(f, L, N, None, sampling, reality, L_lower=L_lower)
 
 
@@ -203,7 +203,7 @@ def inverse_jax_ssht(
     reality: bool = False,
     _ssht_backend: int = 1,
 ) -> Any:
-    """`inverse_jax`, with its arguments in another order."""
+    """Call `inverse_jax`, with its arguments in another order."""
     return inverse_jax(flmn, L, N, None, sampling, reality, L_lower=L_lower)
 
 

@@ -1,4 +1,4 @@
-"""Whether PyTorch is watching a tensor. If not, the kernels take its memory with no operator in between."""
+"""Tests of whether PyTorch tracks a tensor. If it does not, the kernels read its memory directly."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from typing import Any
 
 
 def is_transformed() -> bool:
-    """Inside `torch.func` or forward-mode differentiation."""
+    """Say whether the caller is inside `torch.func` or forward-mode differentiation."""
     torch = sys.modules["torch"]
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def is_watched(tensor: Any) -> bool:
-    """By anything but plain autograd."""
+    """Say whether anything but plain autograd follows the tensor, such as a compiler, tracer or `vmap`."""
     torch = sys.modules["torch"]
     return bool(
         torch.compiler.is_compiling()
         or is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
-        or not torch._C._has_storage(tensor)  # the batches of `autograd.grad(is_grads_batched=True)`
+        # The batches of `autograd.grad(is_grads_batched=True)` have no storage.
+        or not torch._C._has_storage(tensor)
     )
 
 
@@ -33,4 +34,5 @@ def needs_gradient(arrays: tuple[Any, ...]) -> bool:
 
 
 def is_tracked(arrays: tuple[Any, ...]) -> bool:
+    """Say whether a call on this source and these operands has to go through PyTorch."""
     return needs_gradient(arrays) or is_watched(arrays[0])

@@ -14,7 +14,7 @@ def band_limit(value: object, name: str = "L") -> int:
 
 
 def grid_arguments(sampling: str, L: int | None, nside: int | None) -> tuple[str, int, int | None]:
-    """Checked arguments for `make_grid`. A map of one axis is sized by nside, not L."""
+    """Return checked arguments for `make_grid`. HEALPix is sized by nside, so it alone needs no L."""
     if nside is not None:
         nside = integer("nside", nside, 1, MAX_NSIDE)
     if L is None:
@@ -25,7 +25,7 @@ def grid_arguments(sampling: str, L: int | None, nside: int | None) -> tuple[str
 
 
 def real_numbers(name: str, value: object) -> Floats:
-    """A number or an array of them, in double precision on the host."""
+    """Return a number or an array of them in double precision on the host."""
     array = host_array(name, value)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real; got dtype {array.dtype}")
@@ -33,7 +33,7 @@ def real_numbers(name: str, value: object) -> Floats:
 
 
 def coefficients(name: str, value: object, shape: tuple[int, ...]) -> Array:
-    """`value` as a complex array whose last axes have this shape."""
+    """Return `value` as a complex array, after checking that its last axes have this shape."""
     array = as_complex(name, value)
     if tuple(array.shape[-len(shape) :]) != shape:
         expected = ", ".join(map(str, shape))

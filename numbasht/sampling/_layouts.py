@@ -12,7 +12,7 @@ from numbasht.sampling._arguments import band_limit, coefficients
 
 
 def flm_shape(L: int) -> tuple[int, int]:
-    """The shape of the 2-D layout, which holds degree l and order m at ``flm[l, L - 1 + m]``.
+    """Return the shape of the 2-D layout, which holds degree l and order m at ``flm[l, L - 1 + m]``.
 
     Examples
     --------
@@ -24,7 +24,7 @@ def flm_shape(L: int) -> tuple[int, int]:
 
 
 def ncoeff(L: int) -> int:
-    """The number of coefficients below degree `L`, which is the length of the 1-D layout.
+    """Return the number of coefficients below degree `L`, which is the length of the 1-D layout.
 
     Examples
     --------
@@ -35,7 +35,7 @@ def ncoeff(L: int) -> int:
 
 
 def elm2ind(el: int | Integers, m: int | Integers) -> Any:
-    """The index of degree `el` and order `m` in the 1-D layout. Either may be an array.
+    """Return the index of degree `el` and order `m` in the 1-D layout. Either may be an array.
 
     Examples
     --------
@@ -46,7 +46,7 @@ def elm2ind(el: int | Integers, m: int | Integers) -> Any:
 
 
 def ind2elm(ind: int | Integers) -> tuple[int, int] | tuple[Integers, Integers]:
-    """The degree and order at an index of the 1-D layout, or at an array of them.
+    """Return the degree and order at an index of the 1-D layout, or at an array of them.
 
     Examples
     --------
@@ -65,7 +65,7 @@ def ind2elm(ind: int | Integers) -> tuple[int, int] | tuple[Integers, Integers]:
 
 
 def hp_getidx(L: int, el: int | Integers, m: int | Integers) -> Any:
-    """The index of degree `el` and order `m` ≥ 0 in healpy's layout. Either may be an array.
+    """Return the index of degree `el` and order `m` ≥ 0 in healpy's layout. Either may be an array.
 
     Examples
     --------
@@ -96,7 +96,8 @@ def flm_2d_to_1d(flm_2d: Array, L: int) -> Array:
     array([1.+0.j, 2.+0.j, 3.+0.j, 4.+0.j])
     """
     L, width = flm_shape(L)
-    flm_2d, l = coefficients("flm_2d", flm_2d, (L, width)), np.arange(L)
+    flm_2d = coefficients("flm_2d", flm_2d, (L, width))
+    l = np.arange(L)
     return _gather_runs(flm_2d, starts=l * width + L - 1 - l, lengths=2 * l + 1, step=1)
 
 
@@ -147,7 +148,8 @@ def flm_2d_to_hp(flm_2d: Array, L: int) -> Array:
     array([1.+0.j, 2.+0.j, 0.+3.j])
     """
     L, width = flm_shape(L)
-    flm_2d, m = coefficients("flm_2d", flm_2d, (L, width)), np.arange(L)
+    flm_2d = coefficients("flm_2d", flm_2d, (L, width))
+    m = np.arange(L)
     return _gather_runs(flm_2d, starts=m * width + L - 1 + m, lengths=L - m, step=width)
 
 
@@ -173,7 +175,8 @@ def flm_hp_to_2d(flm_hp: Array, L: int) -> Array:
            [-3.+4.j,  2.+0.j,  3.+4.j]])
     """
     L = band_limit(L)
-    size, m = L * (L + 1) // 2, np.arange(1 - L, L)
+    size = L * (L + 1) // 2
+    m = np.arange(1 - L, L)
     flm_hp = coefficients("flm_hp", flm_hp, (size,))
     signs = np.repeat(np.resize(np.array([1, -1], np.int8), L), np.arange(L, 0, -1))
     with device_of(flm_hp):
@@ -193,7 +196,7 @@ def lm2lm_hp(flm: Array, L: int) -> Array:
 
 
 def _gather_runs(flm_2d: Array, starts: Integers, lengths: Integers, step: int) -> Array:
-    """Runs of entries `step` apart in the flattened 2-D layout, end to end."""
+    """Gather runs of entries that lie `step` apart in the flattened 2-D layout, and join them end to end."""
     *batch, L, width = flm_2d.shape
     index = np.arange(0, step * lengths.sum(), step)
     index += np.repeat(starts - step * (np.cumsum(lengths) - lengths), lengths)
@@ -202,10 +205,12 @@ def _gather_runs(flm_2d: Array, starts: Integers, lengths: Integers, step: int) 
 
 
 def _fill_triangle(parts: list[Array], by_degree: Array, by_order: Array) -> Array:
-    """The 2-D layout whose (l, m) is entry `by_degree[l] + by_order[L - 1 + m]` of `parts` end to end."""
-    first, L = parts[0], len(by_degree)
+    """Return the 2-D layout whose (l, m) is `by_degree[l] + by_order[L - 1 + m]` of the joined parts."""
+    first = parts[0]
+    L = len(by_degree)
     xp = namespace(first)
-    l, m = constant(np.arange(L, dtype=np.int32), first), constant(np.arange(1 - L, L, dtype=np.int32), first)
+    l = constant(np.arange(L, dtype=np.int32), first)
+    m = constant(np.arange(1 - L, L, dtype=np.int32), first)
     with device_of(first):
         # Entries with |m| > l all read one zero, placed in front.
         source = xp.concatenate([xp.zeros_like(first[..., :1]), *parts], axis=-1)
@@ -214,6 +219,7 @@ def _fill_triangle(parts: list[Array], by_degree: Array, by_order: Array) -> Arr
         return take(source, index)
 
 
+# A pickle names a function's module, which must be a public one.
 for _function in (
     flm_shape,
     ncoeff,
@@ -225,5 +231,5 @@ for _function in (
     flm_2d_to_hp,
     flm_hp_to_2d,
     lm2lm_hp,
-):  # for their pickles
+):
     _function.__module__ = "numbasht.sampling.s2_samples"

@@ -10,7 +10,6 @@ array of the same kind on the same device: complex64 from single precision, and 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from numbasht._checks import MAX_NSIDE, angle, choice, flag, integer
 from numbasht._geometry.rings import Floats, Integers
 from numbasht._geometry.samplings import make_grid
+from numbasht._memo import memoised
 from numbasht.sampling._arguments import band_limit, grid_arguments, real_numbers
 from numbasht.sampling._layouts import (
     elm2ind,
@@ -62,7 +62,7 @@ __all__ = [
 
 
 def f_shape(L: int | None = None, sampling: str = "mw", nside: int | None = None) -> tuple[int, ...]:
-    """The shape of a map: (ntheta, nphi), or (12 nside²,) on HEALPix.
+    """Return the shape of a map: (ntheta, nphi), or (12 nside²,) on HEALPix.
 
     Examples
     --------
@@ -73,7 +73,7 @@ def f_shape(L: int | None = None, sampling: str = "mw", nside: int | None = None
 
 
 def ntheta(L: int | None = None, sampling: str = "mw", nside: int | None = None) -> int:
-    """The number of rings.
+    """Return the number of rings.
 
     Examples
     --------
@@ -84,7 +84,7 @@ def ntheta(L: int | None = None, sampling: str = "mw", nside: int | None = None)
 
 
 def thetas(L: int | None = None, sampling: str = "mw", nside: int | None = None) -> Floats:
-    """The colatitude of each ring in radians, from north to south.
+    """Return the colatitude of each ring in radians, from north to south.
 
     Examples
     --------
@@ -95,21 +95,22 @@ def thetas(L: int | None = None, sampling: str = "mw", nside: int | None = None)
 
 
 def t2theta(t: int | Integers, L: int | None = None, sampling: str = "mw", nside: int | None = None) -> Any:
-    """The colatitude of ring `t`, or of an array of rings: ``thetas(L, sampling, nside)[t]``.
+    """Return the colatitude of ring `t`, or of an array of rings: ``thetas(L, sampling, nside)[t]``.
 
     Examples
     --------
     >>> print(np.degrees(t2theta(1, L=3)))
     108.0
     """
-    every, rings = thetas(L, sampling, nside), real_numbers("t", t)
-    if not np.isin(rings, np.arange(len(every))).all():
-        raise ValueError(f"t must hold whole numbers from 0 to {len(every) - 1}; got {t}")
-    return every[rings.astype(int)]
+    colatitudes = thetas(L, sampling, nside)
+    rings = real_numbers("t", t)
+    if not np.isin(rings, np.arange(len(colatitudes))).all():
+        raise ValueError(f"t must hold whole numbers from 0 to {len(colatitudes) - 1}; got {t}")
+    return colatitudes[rings.astype(int)]
 
 
 def ntheta_extension(L: int, sampling: str = "mw") -> int:
-    """The number of points round a whole meridian, on "mw" or "mwss".
+    """Return the number of points round a whole meridian, on "mw" or "mwss".
 
     Examples
     --------
@@ -120,7 +121,7 @@ def ntheta_extension(L: int, sampling: str = "mw") -> int:
 
 
 def ftm_shape(L: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, int]:
-    """The shape in which s2fft holds ring modes: a row for each ring, and 2L - 1 or 2L columns.
+    """Return the shape in which s2fft holds ring modes: a row for each ring, and 2L - 1 or 2L columns.
 
     Examples
     --------
@@ -132,7 +133,7 @@ def ftm_shape(L: int, sampling: str = "mw", nside: int | None = None) -> tuple[i
 
 
 def nphi_equiang(L: int, sampling: str = "mw") -> int:
-    """The number of samples on every ring. For HEALPix, see `nphi_ring`.
+    """Return the number of samples on every ring. For HEALPix, see `nphi_ring`.
 
     Examples
     --------
@@ -148,7 +149,7 @@ def nphi_equiang(L: int, sampling: str = "mw") -> int:
 
 
 def phis_equiang(L: int, sampling: str = "mw") -> Floats:
-    """The longitudes on every ring, in radians. For HEALPix, see `phis_ring`.
+    """Return the longitudes on every ring, in radians. For HEALPix, see `phis_ring`.
 
     Examples
     --------
@@ -159,7 +160,7 @@ def phis_equiang(L: int, sampling: str = "mw") -> Floats:
 
 
 def p2phi_equiang(L: int, p: int | Integers, sampling: str = "mw") -> Any:
-    """The longitude of sample `p` on every ring, or of an array of samples.
+    """Return the longitude of sample `p` on every ring, or of an array of samples.
 
     Examples
     --------
@@ -170,7 +171,7 @@ def p2phi_equiang(L: int, p: int | Integers, sampling: str = "mw") -> Any:
 
 
 def nphi_equitorial_band(nside: int) -> int:
-    """The number of pixels on HEALPix's longest rings. The spelling is s2fft's.
+    """Return the number of pixels on HEALPix's longest rings. The spelling is s2fft's.
 
     Examples
     --------
@@ -181,7 +182,7 @@ def nphi_equitorial_band(nside: int) -> int:
 
 
 def nphi_ring(t: int, nside: int | None = None) -> int:
-    """The number of pixels on HEALPix ring `t`, which counts from 0 in the north.
+    """Return the number of pixels on HEALPix ring `t`, which counts from 0 in the north.
 
     Examples
     --------
@@ -192,7 +193,7 @@ def nphi_ring(t: int, nside: int | None = None) -> int:
 
 
 def phis_ring(t: int, nside: int) -> Floats:
-    """The longitudes in radians on HEALPix ring `t`, which counts from 0 in the north.
+    """Return the longitudes in radians on HEALPix ring `t`, which counts from 0 in the north.
 
     Examples
     --------
@@ -203,7 +204,7 @@ def phis_ring(t: int, nside: int) -> Floats:
 
 
 def p2phi_ring(t: int, p: int | Integers, nside: int) -> Any:
-    """The longitude of pixel `p` on HEALPix ring `t`, or of an array of pixels.
+    """Return the longitude of pixel `p` on HEALPix ring `t`, or of an array of pixels.
 
     Examples
     --------
@@ -214,7 +215,7 @@ def p2phi_ring(t: int, p: int | Integers, nside: int) -> Any:
 
 
 def ring_phase_shift_hp(L: int, t: int, nside: int, forward: bool = False, reality: bool = False) -> Any:
-    """exp(imφ) at the first pixel of HEALPix ring `t`, or with `forward` its conjugate.
+    """Return exp(imφ) at the first pixel of HEALPix ring `t`, or with `forward` its conjugate.
 
     The orders run up to L - 1, from 0 with `reality` and otherwise from 1 - L.
 
@@ -229,17 +230,19 @@ def ring_phase_shift_hp(L: int, t: int, nside: int, forward: bool = False, reali
 
 
 def hp_ang2pix(nside: int, theta: float, phi: float) -> int:
-    """The HEALPix pixel, in RING order, that holds one point. For arrays, use `healpy.ang2pix`.
+    """Return the HEALPix pixel, in RING order, that holds one point. For arrays, use `healpy.ang2pix`.
 
     Examples
     --------
     >>> hp_ang2pix(2, 0.1, 2.0)
     1
     """
-    nside, theta = integer("nside", nside, 1, MAX_NSIDE), angle("theta", theta)
+    nside = integer("nside", nside, 1, MAX_NSIDE)
+    theta = angle("theta", theta)
     if not 0 <= theta <= math.pi:
         raise ValueError(f"theta must be from 0 to π; got {theta}")
-    z, quadrants = math.cos(theta), angle("phi", phi) / (math.pi / 2) % 4
+    z = math.cos(theta)
+    quadrants = angle("phi", phi) / (math.pi / 2) % 4
     # Pixels' edges are two families of lines. Count those of each that lie before the point.
     if abs(z) <= 2 / 3:
         rising, falling = (math.floor(nside * (quadrants + 0.5 + slope * z)) for slope in (-0.75, 0.75))
@@ -257,12 +260,12 @@ def _longitudes(count: int, shifted: bool, samples: Floats | None = None) -> Flo
     return np.pi * (2.0 * (np.arange(count) if samples is None else samples) + shifted) / count
 
 
-# Scripts ask about each ring in turn.
-_last_grid = lru_cache(maxsize=1)(make_grid)
+# Scripts ask about one ring after another, so the last grid is kept.
+_last_grid = memoised(1)(make_grid)
 
 
 def _healpix_ring(t: int, nside: int | None) -> tuple[int, bool]:
-    """The length of a ring, and whether it is shifted."""
+    """Return the length of a ring, and whether its first pixel lies half a step from longitude 0."""
     grid = _last_grid("healpix", 1, integer("nside", nside, 1, MAX_NSIDE))
     t = integer("t", t, 0, len(grid.rings) - 1)
     return int(grid.lengths[t]), bool(grid.shifted[t])

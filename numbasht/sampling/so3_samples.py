@@ -25,7 +25,7 @@ __all__ = [
 
 
 def f_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, ...]:
-    """The shape of a signal: a map of the sphere in (β, α) for each of 2N - 1 angles γ.
+    """Return the shape of a signal: a map of the sphere in (β, α) for each of 2N - 1 angles γ.
 
     Examples
     --------
@@ -36,7 +36,7 @@ def f_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -> t
 
 
 def flmn_shape(L: int, N: int) -> tuple[int, int, int]:
-    """The shape of the 3-D layout, which holds (l, m, n) at ``flmn[N - 1 + n, l, L - 1 + m]``.
+    """Return the shape of the 3-D layout, which holds (l, m, n) at ``flmn[N - 1 + n, l, L - 1 + m]``.
 
     Examples
     --------
@@ -47,7 +47,7 @@ def flmn_shape(L: int, N: int) -> tuple[int, int, int]:
 
 
 def flmn_shape_1d(L: int, N: int) -> int:
-    """The length of the 1-D layout.
+    """Return the length of the 1-D layout.
 
     Examples
     --------
@@ -58,7 +58,7 @@ def flmn_shape_1d(L: int, N: int) -> int:
 
 
 def fnab_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -> tuple[int, int, int]:
-    """`s2_samples.ftm_shape` for each of the 2N - 1 values of n.
+    """Return the shape that holds `s2_samples.ftm_shape` for each of the 2N - 1 values of n.
 
     Examples
     --------
@@ -69,7 +69,7 @@ def fnab_shape(L: int, N: int, sampling: str = "mw", nside: int | None = None) -
 
 
 def elmn2ind(el: int | Integers, m: int | Integers, n: int | Integers, L: int, N: int) -> Any:
-    """The index of (`el`, `m`, `n`) in the 1-D layout. Any of the three may be an array.
+    """Return the index of (`el`, `m`, `n`) in the 1-D layout. Any of the three may be an array.
 
     Examples
     --------
@@ -126,6 +126,7 @@ def flmn_1d_to_3d(flmn_1d: Array, L: int, N: int) -> Array:
     >>> flmn_1d_to_3d(np.ones(48), L=4, N=2).shape
     (3, 4, 7)
     """
-    count, size = flmn_shape(L, N)[0], s2_samples.ncoeff(L)
+    count = flmn_shape(L, N)[0]
+    size = s2_samples.ncoeff(L)
     flmn_1d = coefficients("flmn_1d", flmn_1d, (count * size,))
     return s2_samples.flm_1d_to_2d(flmn_1d.reshape((*flmn_1d.shape[:-1], count, size)), L)
