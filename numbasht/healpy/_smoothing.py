@@ -43,7 +43,8 @@ def _copy_unseen(smoothed: Array, original: Array, single: bool) -> Array:
 
 def _smooth(analysis: Setting, polarised: bool, window: Array | None, fields: Array) -> Array:
     synthesis = analysis._replace(iterations=0)
-    # A lone sky's I leaves a GPU while its Q and U are being smoothed, so it needs its marks before that.
+    # If one sky's I is marked at once, a GPU can copy it to the host while Q and U are being smoothed.
+    # Below degree 2 those two get no step of their own, so they must be marked afterwards.
     is_one_sky = math.prod(fields.shape[:-2]) == 1
     marks_each_spin = is_one_sky and analysis.triangle.lmax >= 2
 

@@ -221,10 +221,7 @@ def transform_scalar_and_spin(
     windows: tuple[Array | None, Array | None],
     step: Step | None = None,
 ) -> Array:
-    """Transform one scalar field and one field with spin, and return their three results as one array.
-
-    Resulting maps may start their copy to the host at once, so the caller must not change them.
-    """
+    """Transform one scalar field and one field with spin, and return their three results as one array."""
     step = step or partial(transform, setting, direction)
     scalar_window, spin_window = windows
     has_spin_modes = setting.triangle.lmax >= spin  # if not, the last two results are zero
