@@ -16,6 +16,7 @@ from tests.helpers import wigner_matrices
 from tests.helpers.emulator import emulated
 from tests.helpers.references import error, noise
 from tests.helpers.scripts import run_script
+from tests.stored import test_pickles
 from tests.stored.test_pickles import FORMAT_1
 
 torch = pytest.importorskip("torch")
@@ -87,6 +88,17 @@ def test_a_file_of_format_1_loads_in_a_new_process(rng, tmp_path):
     np.save(path := tmp_path / "flm.npy", flm := noise(rng, (4, 7)))
     run_script(script, str(path))
     assert error(np.load(path), wigner_matrices.rotated(flm, *ANGLES)) < 1e-14
+
+
+def test_a_file_of_format_2_gives_what_it_gave():
+    """It holds a spectrum of filtered coefficients, a layer, and a synthesis at points."""
+    if torch.__version__ < "2.13":
+        pytest.skip("PyTorch 2.13 wrote the file")
+    program = torch.export.load(Path(__file__).with_name("format_2_program.pt2")).module()
+    sky, field = torch.arange(48.0).double().sin(), torch.arange(32.0).double().square().cos().reshape(4, 8)
+    expected = test_pickles.loaded(test_pickles.FORMAT_2["results of the program"])
+    for new, old in zip(program(sky, field), expected, strict=True):
+        assert error(new.numpy(), np.array(old)) < 1e-14
 
 
 def test_a_token_of_format_1_from_a_plan_on_a_gpu(rng):

@@ -28,6 +28,7 @@ STORED_SOLUTION = (
 
 
 FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text())
+FORMAT_2 = json.loads(Path(__file__).with_name("format_2_pickles.json").read_text())
 
 
 def loaded(text):
@@ -42,6 +43,36 @@ FUNCTIONS = {name: text for name, text in FORMAT_1["functions"].items() if not n
 @pytest.mark.parametrize(("name", "text"), FUNCTIONS.items(), ids=FUNCTIONS)
 def test_every_public_function_of_format_1_loads(name, text):
     assert loaded(text) is pkgutil.resolve_name(name) is pickle.loads(pickle.dumps(loaded(text)))
+
+
+@pytest.mark.parametrize(("name", "text"), FORMAT_2["functions"].items(), ids=FORMAT_2["functions"])
+def test_every_public_function_of_format_2_loads(name, text):
+    assert loaded(text) is pkgutil.resolve_name(name) is pickle.loads(pickle.dumps(loaded(text)))
+
+
+USES = {
+    "plan at points": lambda plan, values: plan.inverse_adjoint(values),
+    "plan": lambda plan, f: plan.forward(f),
+    "key": lambda key, cl: numbasht.healpy.synalm(cl, rng=key),
+    "partial": lambda function, f: function(f),
+    "rotator": lambda rotator, alm: rotator.rotate_alm(alm),
+    "layer": lambda layer, x: layer(pytest.importorskip("torch").tensor(x)).numpy(),
+}
+
+
+@pytest.mark.parametrize(("name", "case"), FORMAT_2["objects"].items(), ids=FORMAT_2["objects"])
+def test_an_object_of_format_2_gives_what_it_gave(name, case):
+    kind = next(kind for kind in USES if name.startswith(kind))
+    if needed := {"rotator": "healpy", "layer": "torch"}.get(kind):
+        pytest.importorskip(needed)
+    result = USES[kind](loaded(case["pickle"]), np.array(loaded(case["input"])))
+    assert error(result, np.array(loaded(case["result"]))) < (1e-6 if "single" in name else 1e-14)
+
+
+def test_a_solution_of_format_2_loads():
+    solution = loaded(FORMAT_2["solution"])
+    assert type(solution) is numbasht.Solution
+    assert solution.converged and abs(solution.flm[0] - np.sqrt(4 * np.pi)) < 1e-9
 
 
 def test_a_partial_a_method_and_a_solution_of_format_1_load(rng):
