@@ -15,7 +15,7 @@ EXTRA_FOR_DRIVER := -c 'from numbasht._devices.cuda import devices; print(device
 # The tests compile the CUDA kernels even where there is no GPU, and then use cu13.
 TEST_EXTRA = $(if $(filter Linux,$(shell uname -s)),[$(or $(shell $(DEV)/bin/python $(EXTRA_FOR_DRIVER)),cu13)])
 
-.PHONY: demo test test-quick docs lint bench bench-check
+.PHONY: demo test test-quick test-versions test-lowest test-newest test-windows test-aarch64 docs lint bench bench-check
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/numbasht check $(ARGS)
@@ -24,11 +24,32 @@ test: $(DEV)/.installed-for-tests
 	$(DEV)/bin/python -m pytest -n 2 --doctest-modules numbasht tests $(ARGS)
 
 # What takes seconds is left out: compiling, tracing, other processes, large sizes, and most of the emulator.
+QUICK := -q --doctest-modules numbasht tests/test_architecture.py tests/stored/test_pickles.py \
+	tests/arrays tests/geometry tests/grids tests/healpy tests/operators tests/runtime tests/sampling \
+	tests/utils tests/test_planner.py tests/frameworks/test_so3_gradients.py \
+	-k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients'
+
 test-quick: $(DEV)/.installed-for-tests
-	$(DEV)/bin/python -m pytest -q -n 2 --doctest-modules numbasht tests/test_architecture.py tests/stored/test_pickles.py \
-		tests/arrays tests/geometry tests/grids tests/healpy tests/operators tests/runtime tests/sampling \
-		tests/utils tests/test_planner.py tests/frameworks/test_so3_gradients.py \
-		-k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients' $(ARGS)
+	$(DEV)/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+
+# The quick tests at both ends of the versions that the project allows, and on other platforms. These
+# targets need micromamba, which fetches each Python from conda-forge.
+test-versions: test-lowest test-newest
+
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+
+# It needs Wine. Python must use its own C runtime, as Wine's lacks functions that NumPy calls.
+test-windows: .venv-windows/.installed
+	WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' \
+		wine .venv-windows/python.exe -m pytest $(QUICK) $(ARGS) </dev/null
+
+# It needs qemu-user-static, which is slow, and does not reorder memory accesses as a real ARM does.
+test-aarch64: .venv-aarch64/.installed
+	env -u OPENBLAS_CORETYPE .venv-aarch64/bin/emulated-python -m pytest $(QUICK) $(ARGS)
 
 # The pages link to files all over the repository, so its root is the source folder. Every page is read
 # afresh, or a second build would miss the first one's warnings.
@@ -78,4 +99,33 @@ $(DEV)/.installed-for-tests: $(DEV)/.installed
 	$(DEV)/bin/python -m pip install --quiet --editable '.$(TEST_EXTRA)' --group dev --group torch $(PINS)
 	$(DEV)/bin/python -m pip install --quiet --no-deps --group torch-harmonics --group s2wav
 	$(DEV)/bin/python benchmarks/install_gpu_packages.py
+	@touch $@
+
+CONDA := micromamba create --quiet --yes --channel conda-forge
+FOREIGN_WHEELS := $(DEV)/bin/python -m pip install --quiet --only-binary :all: --python-version 3.12 --upgrade \
+	. --group portable
+
+.venv-lowest/.installed: pyproject.toml
+	$(CONDA) --prefix $(CURDIR)/$(@D) python=3.11 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --editable . --group portable --group lowest
+	@touch $@
+
+.venv-newest/.installed: pyproject.toml
+	$(CONDA) --prefix $(CURDIR)/$(@D) python 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --upgrade --editable '.[healpy]' --group portable --group torch jax
+	@touch $@
+
+.venv-windows/.installed: pyproject.toml $(DEV)/.created
+	CONDA_OVERRIDE_WIN=10 $(CONDA) --prefix $(CURDIR)/$(@D) --platform win-64 python=3.12
+	$(FOREIGN_WHEELS) colorama tzdata --platform win_amd64 --target $(@D)/Lib/site-packages
+	@touch $@
+
+# The wrapper is also sys.executable, so that the processes which Python starts are emulated too.
+.venv-aarch64/.installed: pyproject.toml $(DEV)/.created
+	$(CONDA) --prefix $(CURDIR)/$(@D) --platform linux-aarch64 python=3.12 libstdcxx sysroot_linux-aarch64
+	$(FOREIGN_WHEELS) healpy $(addprefix --platform manylinux,2014_aarch64 _2_26_aarch64 _2_27_aarch64 _2_28_aarch64) \
+		--target $(@D)/lib/python3.12/site-packages
+	printf '#!/bin/sh\nexec qemu-aarch64-static -cpu neoverse-n1 -L %s -0 "$$0" %s "$$@"\n' \
+		$(CURDIR)/$(@D)/aarch64-conda-linux-gnu/sysroot $(CURDIR)/$(@D)/bin/python3 >$(@D)/bin/emulated-python
+	chmod +x $(@D)/bin/emulated-python
 	@touch $@

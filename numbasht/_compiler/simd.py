@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
@@ -24,9 +25,11 @@ class Registers(NamedTuple):
 @cache
 def host_registers() -> Registers:
     """Return the shape of the vector registers that kernels are compiled for."""
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):  # LLVM lists no features on Apple's
+        return Registers(2, 32)
     with postponing_ctrl_c():
         features = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
-    for feature, registers in ("+avx512f", (8, 32)), ("+avx", (4, 16)), ("+neon", (2, 32)):
+    for feature, registers in ("+avx512f", (8, 32)), ("+avx", (4, 16)):
         if feature in features.split(","):
             return Registers(*registers)
     return Registers(2, 16)
@@ -34,7 +37,8 @@ def host_registers() -> Registers:
 
 class Vector(types.Type):
     def __init__(self, lanes: int, real: Any = types.float64) -> None:
-        self.lanes, self.real = lanes, real
+        self.lanes = lanes
+        self.real = real
         super().__init__(f"numbasht.{type(self).__name__}({lanes}, {real})")
 
     @property
