@@ -4,8 +4,9 @@ from numbasht import ducc0, grids, healpy, sampling, utils, wigner  # noqa: F401
 from numbasht._cli import rehearsal as _rehearsal
 from numbasht._cli.info import show_config
 from numbasht._compiler import supply as _supply
+from numbasht._frameworks.fitting.running import ConvergenceError, Solution
 from numbasht._patching import patch
-from numbasht._plan import Plan, Solution
+from numbasht._plan import Plan
 from numbasht._runtime.plans import clear_cache
 from numbasht._s2fft_aliases import (
     forward_jax,
@@ -30,6 +31,7 @@ _supply.on_cold_cache(_rehearsal.first_builds, _rehearsal.shows_a_cold_cache)
 
 # Not `ducc0` or s2fft's other modules, which `import *` would put in the place of other packages' own.
 __all__ = [
+    "ConvergenceError",
     "Plan",
     "Solution",
     "__version__",

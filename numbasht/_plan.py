@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays import memory
 from numbasht._arrays.door import admitted
-from numbasht._arrays.holes import masked_entries
-from numbasht._checks import flag, integer, warn
-from numbasht._frameworks.dispatch import dispatch, dispatch_now
-from numbasht._frameworks.host_copies import on_host
+from numbasht._checks import flag, integer
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._frameworks.fitting.arguments import (
+    checked_limits,
+    checked_terms,
+    fit_arrays,
+    outside_torch_compile,
+    with_holes_marked,
+)
+from numbasht._frameworks.fitting.running import FitCall, Solution, solution_of
 from numbasht._frameworks.labels import maps_and_weights_in_grid_order
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
+from numbasht._memo import memoised
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT, Direction
-from numbasht._operators.least_squares import SINGLE_TOLERANCE, LeastSquares, Outcome
-from numbasht._operators.objective import Objective, check_prior, check_weights
+from numbasht._operators.fitting.least_squares import Fit
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import plans, selection
@@ -40,30 +42,7 @@ from numbasht._runtime.program import reserve
 from numbasht.grids import Grid
 
 
-class Solution(NamedTuple):
-    """What `Plan.solve` found.
-
-    Attributes
-    ----------
-    flm : array
-        The coefficients, as the input's kind of array. If several fit equally well, those of least norm.
-    residual : numpy array of the batch's shape
-        ``norm(f - inverse(flm)) / norm(f)``, worked out afresh at the end, in the plan's precision. Both
-        norms have the weights, if there are any, and neither has the prior's term.
-    iterations : int
-        The most that any map of the batch took.
-    converged : numpy array of the batch's shape
-        Whether the residual, or that of the normal equations, fell below `tol`. Data that are not
-        band-limited, or are fitted with a prior, converge with a large residual.
-    """
-
-    flm: Any
-    residual: Any
-    iterations: int
-    converged: Any
-
-
-@lru_cache(256, typed=True)
+@memoised(256, typed=True)
 def _derived(token: str, direction: Direction, iterations: int, grid: str | None) -> Call:
     call = from_token(token)
     arguments = call.operator.problem.arguments | ({"grid": grid} if grid else {})
@@ -78,22 +57,18 @@ def _method_call(token: str, direction: Direction, iterations: Any, grid: str | 
     return _derived(token, direction, integer("iter", iterations, 0), grid)
 
 
-@contextmanager
-def _progress_bar(wanted: bool) -> Iterator[Callable[[float], None]]:
-    if not wanted:
-        yield lambda residual: None
-        return
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise ImportError("progress=True needs tqdm; run `pip install tqdm`") from None
-    with tqdm(desc="solve") as bar:
+def _call_and_operands(
+    token: str, grid: Grid | None, direction: Direction, iterations: Any, array: Any
+) -> tuple[Call, tuple[Any, ...]]:
+    """A traced call at points takes their positions as operands, so that its graph holds them."""
+    description, positions = (None, ()) if grid is None else grid._for(array)
+    return _method_call(token, direction, iterations, description if positions else None), positions
 
-        def report(residual: float) -> None:
-            bar.set_postfix_str(f"residual {residual:.1e}", refresh=False)
-            bar.update()
 
-        yield report
+def _synthesise(token: str, grid: Grid | None, flm: Any) -> Any:
+    """Do what `Plan.inverse` does, without keeping the plan alive."""
+    call, positions = _call_and_operands(token, grid, INVERSE, 0, flm)
+    return dispatch(call, flm, *positions)
 
 
 class Plan:
@@ -287,12 +262,9 @@ class Plan:
         return partial(Plan, **self._options), self._arguments
 
     def _apply(self, direction: Direction, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
-        grid, positions = (None, ()) if self._grid is None else self._grid._for(array)
-        if positions:
-            call = _method_call(self._token, direction, iterations, grid)
-            return dispatch(call, array, *positions, out=out, stream=stream)
-        call = _method_call(self._token, direction, iterations)
-        return dispatch(call, array, out=out, stream=stream, tables=self._tables)
+        call, positions = _call_and_operands(self._token, self._grid, direction, iterations, array)
+        tables = None if positions else self._tables
+        return dispatch(call, array, *positions, out=out, stream=stream, tables=tables)
 
     def inverse(self, flm: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Synthesise maps: the sum of ``flm * sYlm``.
@@ -352,52 +324,55 @@ class Plan:
         """
         return self._apply(FORWARD_ADJOINT, flm, iter, out, stream)
 
-    def _objective(self, maps: Any, masked: Any, weights: Any, prior: Any) -> Objective:
-        problem, backend, shape = self._problem, self._tables.backend, memory.shape_of(maps)
-        batch = problem.maps.batch_of(shape)
-        if weights is not None:
-            check_weights(weights := on_host("weights", weights, backend), shape)
-            weights = np.broadcast_to(weights, shape)
-        if prior is not None:
-            check_prior(
-                prior := on_host("prior", prior, backend), shape := (*batch, *problem.components, problem.L)
-            )
-            prior = np.broadcast_to(prior, shape)
-        return Objective(batch, weights, masked, prior)
-
+    @outside_torch_compile
     def solve(
         self,
         f: Any,
         *,
         weights: Any = None,
         prior: Any = None,
+        start: Any = None,
+        rng: Any = None,
         tol: float = 1e-10,
-        maxiter: int = 500,
-        progress: bool = False,
+        maxiter: int | None = None,
+        progress: bool | None = None,
     ) -> Solution:
         """Fit coefficients to maps by conjugate gradients: least squares, or with a prior a Wiener filter.
 
         It minimises ``sum(weights * abs(f - inverse(flm))**2) + sum(abs(flm)**2 / prior[l])``. The second sum
-        is over all orders, so in the packed layout m > 0 counts twice. Unlike `iter`, this converges at any
-        L. It waits for the device, and warns if it runs out of iterations.
+        is over all orders, so in the packed layout m > 0 counts twice. Unlike `iter`, this works at any L. It
+        waits for the device. JAX and PyTorch can differentiate `flm` in `f`, `weights` and `prior`.
 
         Parameters
         ----------
         f : array
+            UNSEEN and masked pixels are left out.
         weights : array, optional
             Such as a mask, or the inverse of the noise's variance. They are finite, at least 0, and broadcast
-            to the shape of `f`. A pixel is left out if its weight is zero, whatever it holds, and if it is
-            UNSEEN or masked. With no `weights`, UNSEEN and masked pixels count as zeros, with a warning.
+            to the shape of `f`. A pixel whose weight is zero is left out, whatever it holds.
         prior : array, optional
             The power spectrum of the coefficients. It broadcasts to their shape with one axis of L degrees in
             place of the layout's: with spin in the packed layout, ``(2, L)`` is E and B. Zero holds a degree
             at zero, and infinity leaves it free.
+        start : array, optional
+            Coefficients to begin from. They change the cost, and not the answer.
+        rng : optional
+            A seed, a `numbasht.healpy.Key`, a NumPy, CuPy or PyTorch generator, or a JAX key. Each map's
+            result is then a constrained realisation: a draw from the posterior. It needs a finite `prior`.
         tol : float
-            For the relative residual, or that of the normal equations. In single precision, anything below
-            1e-5 counts as 1e-5.
-        maxiter : int
-        progress : bool
-            Show a progress bar, which needs tqdm.
+            With weights, holes or a prior, `flm` is within ``10 * tol`` of the exact minimiser, in the
+            relative L2 norm. Where rounding forbids that, it is within 1e-6, or 1e-3 in single precision. In
+            a plain fit, `tol` is for the fitted maps.
+        maxiter : int, optional
+            With a number, a fit that has not converged by then is returned as it is, with a warning.
+        progress : bool, optional
+            Whether to show a progress bar, which needs tqdm. By default one appears in a terminal or a
+            notebook after two seconds.
+
+        Raises
+        ------
+        ConvergenceError
+            If `maxiter` is None, and the fit stalls or passes 20,000 iterations.
 
         Examples
         --------
@@ -408,33 +383,13 @@ class Plan:
         >>> print(solution.converged, solution.flm[0, 7].real.round(6))
         True 3.544908
         """
-        if isinstance(tol, bool) or not isinstance(tol, numbers.Real):
-            raise TypeError(f"tol must be a number; got {tol!r}")
-        if not 0 <= float(tol) < 1:
-            raise ValueError(f"tol must be at least 0 and less than 1; got {tol}")
-        maxiter = integer("maxiter", maxiter, 1)
-        tol = max(tol, SINGLE_TOLERANCE) if self._problem.single else tol
+        fit = Fit(self._problem, *checked_limits(tol, maxiter))
+        progress = None if progress is None else flag("progress", progress)
         f, weights = maps_and_weights_in_grid_order(self._problem, f, weights)
-        masked = masked_entries("f", f, maps := admitted("f", f))
-        objective, outcome = self._objective(maps, masked, weights, prior), Outcome()
-        with _progress_bar(flag("progress", progress)) as report:
-            solver = LeastSquares(self._problem, objective, float(tol), maxiter, report, outcome)
-            flm = dispatch_now(solver, self._tables, maps, self._single)
-        residual = np.reshape(outcome.residuals, objective.batch)
-        converged = np.array(outcome.converged, bool).reshape(objective.batch)
-        if weights is None and (masked is not None or outcome.zeroes_unseen):
-            warn(
-                "UNSEEN or masked pixels were fitted as zeros; to leave them out, pass weights=1, or each "
-                "pixel's own weight"
-            )
-        if np.isnan(residual).any():
-            warn("Plan.solve did not converge, as f holds NaN or infinity; give such pixels weights of zero")
-        elif not converged.all():
-            warn(
-                f"Plan.solve did not converge to tol={tol} in {outcome.iterations} iterations; the largest "
-                f"residual is {residual[~converged].max():.1e}"
-            )
-        return Solution(flm, residual[()], outcome.iterations, converged[()])
+        maps = with_holes_marked("f", f, admitted("f", f))
+        terms = checked_terms(fit, maps, weights, prior, start, draws=rng is not None)
+        call = FitCall(fit, from_token(self._token), partial(_synthesise, self._token, self._grid), progress)
+        return solution_of(*fit_arrays(call, maps, terms, rng, self._tables))
 
 
-Plan.__module__ = Solution.__module__ = "numbasht"
+Plan.__module__ = "numbasht"  # for its pickles

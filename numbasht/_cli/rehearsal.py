@@ -18,7 +18,7 @@ from numbasht._arrays.memory import View
 from numbasht._arrays.namespace import narrowed_if
 from numbasht._compiler import cpu, cuda
 from numbasht._compiler.batch import Capability
-from numbasht._compiler.binding import Build, Kernel, Memory
+from numbasht._compiler.binding import Build, Kernel, Memory, Parameter
 from numbasht._devices.cpu import teams
 from numbasht._devices.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
@@ -32,8 +32,11 @@ from numbasht._plan import Plan
 from numbasht._runtime import strided
 from numbasht._runtime.call import Call
 from numbasht.healpy import _transforms
+from numbasht.kernels import fitting
+from numbasht.kernels.arrays import numbers
 from numbasht.kernels.points.common import RUN
 from numbasht.kernels.ring_change.working_rings import cheapest
+from numbasht.kernels.vectors import converter
 
 _NSIDE = 8  # the smallest that has a ring whose FFT is a convolution
 _L = 8
@@ -93,7 +96,8 @@ def everything(**options: Any) -> None:
         _both_ways(_L, sampling=sampling, **options)
     _both_ways(_L, sampling="gl", mmax=1, **options)
     plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **options)
-    plan.solve(np.ones(12 * _NSIDE**2), weights=1, maxiter=1)
+    fitting.bind_all(plan._tables.backend)
+    converter(plan._tables.backend, numbers(Parameter()), numbers(Parameter()), 1)
     flm = np.ones((_L, 2 * _L - 1))
     _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **options)
     points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **options)

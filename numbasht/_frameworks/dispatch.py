@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numbasht._frameworks.labels import in_grid_order
 from numbasht._frameworks.tracking import is_tracked
 from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Tables
-from numbasht._runtime.apply import apply, run
+from numbasht._runtime.apply import run
 from numbasht._runtime.call import Call, check_unmasked
 from numbasht._runtime.results import Fields
 
@@ -102,21 +101,3 @@ def dispatch(
     if out is not None or stream is not None:
         raise ValueError(f"{'stream' if out is None else 'out'} must be None for {kind_of_array}")
     return module.apply(call, arrays, tables)
-
-
-def dispatch_now(operator: Operator, tables: Tables, array: Any, single: bool | None) -> Any:
-    """Apply an operator that is not linear and waits for its device, so that no framework can trace it."""
-    work = partial(apply, operator, stream=None, tables=tables)
-    array = admitted(operator.source.name, array)
-    if (framework := _framework((array,))) is None:
-        return work((array,), single, None)
-    module, kind_of_array = framework
-    if is_instance(array, "jax", "Array"):
-        if not module.is_traced(array):
-            _check_real(operator.source, array)
-            return module.apply_now(work, operator, (array,), single)
-        kind_of_array = "a JAX tracer"
-    raise TypeError(
-        f"{operator.source.name} must be a concrete array, as this method is not differentiable or lazy; "
-        f"got {kind_of_array}"
-    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,7 +20,8 @@ from numbasht._checks import has_complex_dtype
 from numbasht._devices.cuda import devices
 from numbasht._frameworks import jax_sharding, rules
 from numbasht._geometry.problem import Space
-from numbasht._operators.base import Operator, Tables
+from numbasht._memo import memoised
+from numbasht._operators.base import Tables
 from numbasht._runtime import selection
 from numbasht._runtime.apply import run, run_on_buffers
 from numbasht._runtime.call import Call
@@ -34,31 +35,35 @@ except ImportError:
 _primitive = Primitive("numbasht")
 
 
-def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
-    if buffer_callback is not None:
-        return _compiled(call, *arrays)
-    if any(map(is_traced, arrays)):
+def require_callbacks() -> None:
+    if buffer_callback is None:
         raise RuntimeError(
             "jit, grad and vmap need jax.experimental.buffer_callback, which came with JAX 0.6.1; "
             f"got JAX {jax.__version__}, where numbasht takes concrete arrays only"
         )
 
+
+def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
+    if buffer_callback is not None or any(map(is_traced, arrays)):
+        require_callbacks()
+        return _compiled(call, *arrays)
+
     def work(values: Any, single: bool, out: Any) -> Any:
         return run(_in_precision(call, single), values, out, tables=tables)
 
-    return apply_now(work, call.operator, arrays, call.single)
+    return apply_now(work, call.operator.source, call.operator.target, arrays, call.single)
 
 
 def is_traced(array: Array) -> bool:
     return isinstance(array, jax.core.Tracer)
 
 
-@lru_cache(256)
+@memoised(256)
 def _in_precision(call: Call, single: bool) -> Call:
     return replace(call, single=single)
 
 
-def _conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, bool]:
+def conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, bool]:
     """The input in a dtype that the kernels read, and whether the result is in single precision."""
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{space.name} must hold numbers; got dtype {array.dtype}")
@@ -76,16 +81,16 @@ def _reachable(space: Space, array: Array) -> Array:
 
 
 def _bind(call: Call, array: Array, *operands: Array) -> Array:
-    source, conformed = call.operator.source, []
-    array, single = _conformed(source, _reachable(source, array), call.single)
+    source, converted = call.operator.source, []
+    array, single = conformed(source, _reachable(source, array), call.single)
     for space, operand in zip(call.operator.operands, operands, strict=True):
-        conformed.append(operand := _conformed(space, _reachable(space, operand), None)[0])
+        converted.append(operand := conformed(space, _reachable(space, operand), None)[0])
         if jax.typeof(operand).sharding.mesh.empty:  # what follows would keep JAX from transposing in it
             continue
         # The result takes its type from `array` alone. An older `ones_like` forgets what varies by device.
         trues = (operand == 0).any(tuple(range(-len(space.shape), 0))) | True
         array = jax_sharding.placed_like(array, jnp.expand_dims(trues, tuple(range(-len(source.shape), 0))))
-    return _primitive.bind(array, *conformed, call=_in_precision(call, single))
+    return _primitive.bind(array, *converted, call=_in_precision(call, single))
 
 
 _compiled = jax.jit(_bind, static_argnums=0, inline=True)
@@ -191,26 +196,43 @@ batching.primitive_batchers[_primitive] = _batched
 mlir.register_lowering(_primitive, _lower)
 
 
-def _lent(array: Array, shape: tuple[int, ...]) -> memory.Borrowed:
-    view = memory.View(address := array.block_until_ready().unsafe_buffer_pointer(), shape, array.dtype, None)
-    return memory.Borrowed(view, devices.ordinal_of(address))
+def is_on_one_gpu(array: Array) -> bool:
+    """Say whether the kernels can read a concrete array where it lies."""
+    device, *others = array.devices()
+    return bool(
+        array.size and not (others or device.platform == "cpu" or "host" in str(array.sharding.memory_kind))
+    )
+
+
+def lend(array: Array, shape: tuple[int, ...]) -> memory.Borrowed:
+    """Wait for an array on a GPU, and return its memory, which must be in C order, with this shape."""
+    address = array.block_until_ready().unsafe_buffer_pointer()
+    return memory.Borrowed(memory.View(address, shape, array.dtype, None), devices.ordinal_of(address))
 
 
 def apply_now(
-    work: Callable[[Any, bool, Any], Any], operator: Operator, arrays: tuple[Array, ...], single: bool | None
+    work: Callable[[Any, bool, Any], Any],
+    source: Space,
+    target: Space,
+    arrays: tuple[Array, ...],
+    single: bool | None,
 ) -> Array:
-    """`work(arrays, single, out)` on a concrete array, outside XLA. It waits before and after."""
-    source, target, given, operands = operator.source, operator.target, arrays[0], arrays[1:]
-    batch, (device, *others), sharding = source.batch_of(given.shape), given.devices(), given.sharding
-    home = jax_sharding.of_batch(sharding, len(batch)) if hasattr(sharding, "spec") else device
+    """Call `work(arrays, single, out)` on concrete arrays, outside XLA. This waits before and after."""
+    given, operands = arrays[0], tuple(map(np.asarray, arrays[1:]))
+    batch = source.batch_of(given.shape)
+    if hasattr(given.sharding, "spec"):
+        home = jax_sharding.of_batch(given.sharding, len(batch))
+    else:
+        home = next(iter(given.devices()))
     with jax.ensure_compile_time_eval():
-        array, single = _conformed(source, given, single)
-        if others or device.platform == "cpu" or "host" in str(sharding.memory_kind) or not array.size:
-            return jax.device_put(work(tuple(map(np.asarray, (array, *operands))), single, None), home)
-        flat = array.reshape(-1)  # JAX may keep several axes in any order
-        result = jnp.zeros(batch + target.shape, target.dtype(single), device=home)  # no one has seen it yet
-    out = _lent(result, result.shape)
-    work((_lent(flat, array.shape), *map(np.asarray, operands)), single, out)
+        array, single = conformed(source, given, single)
+        if not is_on_one_gpu(given):
+            return jax.device_put(work((np.asarray(array), *operands), single, None), home)
+        flat = array.reshape(-1)  # JAX may keep several axes in any order.
+        # No one has seen this array yet, so the kernels may write to it.
+        result = jnp.zeros(batch + target.shape, target.dtype(single), device=home)
+    out = lend(result, result.shape)
+    work((lend(flat, array.shape), *operands), single, out)
     with (gpu := devices.open_device(out.ordinal)):
         gpu.wait(0)
     return result

@@ -15,6 +15,7 @@ import importlib
 from typing import Any
 
 from numbasht._frameworks.random import Key
+from numbasht.healpy._fitting import wiener_filter
 from numbasht.healpy._rotation import rotate_alm
 from numbasht.healpy.sphtfunc import (
     _from_healpy,
@@ -58,6 +59,7 @@ __all__ = [
     "smoothing",
     "synalm",
     "synfast",
+    "wiener_filter",
 ]
 
 

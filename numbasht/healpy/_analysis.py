@@ -14,7 +14,7 @@ from numbasht._memo import memoised
 from numbasht._operators.base import FORWARD
 from numbasht._runtime.call import constant_when_compiled
 from numbasht.healpy._coefficients import to_analyse
-from numbasht.healpy._fitting import least_squares
+from numbasht.healpy._fitting import DEFAULT_MAXITER, least_squares
 from numbasht.healpy._inputs import (
     as_list,
     as_maps,
@@ -193,7 +193,7 @@ def map2alm_lsq(
     mmax: int | None,
     pol: bool = True,
     tol: float = 1e-10,
-    maxiter: int | None = 20,
+    maxiter: int | None = DEFAULT_MAXITER,
     *,
     weights: Any = None,
     nest: bool = False,
@@ -202,16 +202,19 @@ def map2alm_lsq(
 ) -> tuple[Any, Any, int]:
     """Find the coefficients that minimise ``norm(maps - alm2map(alms))``, by conjugate gradients.
 
-    Unlike the refinements of `map2alm`, this converges at any `lmax`. It stops when the relative residual,
-    or that of the normal equations, falls below `tol`, and warns if `maxiter` iterations are too few. In
-    single precision, a `tol` below 1e-5 counts as 1e-5. The other parameters are those of `map2alm`.
+    Unlike the refinements of `map2alm`, this works at any `lmax`. UNSEEN and masked pixels are left out. It
+    is the solver of `numbasht.Plan.solve`, which describes `tol`. The other parameters are those of
+    `map2alm`.
 
     Parameters
     ----------
+    maxiter : int or None
+        A fit that has not converged by then is returned as it is, with a warning. With None it goes on until
+        it converges, or raises `numbasht.ConvergenceError`. So does a fit with weights or holes, if `maxiter`
+        is not given.
     weights : array, optional
-        Of each pixel's squared misfit, such as a mask. They broadcast to the shape of `maps`. Pixels of
-        weight zero, and UNSEEN and masked ones, are then left out, which may need a higher `maxiter`. With
-        no `weights`, UNSEEN and masked pixels count as zeros, with a warning.
+        Of each pixel's squared misfit, such as a mask. They broadcast to the shape of `maps`. A pixel whose
+        weight is zero is left out.
 
     Returns
     -------

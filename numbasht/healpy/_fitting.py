@@ -1,52 +1,98 @@
-"""The least-squares fit behind `map2alm_lsq`."""
+"""Least squares and Wiener filters of HEALPix maps, by the solver of `Plan.solve`."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from numbasht._arrays import memory
-from numbasht._arrays.holes import masked_entries
-from numbasht._arrays.namespace import Array, constant, device_of, in_precision, join, namespace, zeros
-from numbasht._frameworks.rules import is_single
-from numbasht._operators.objective import check_weights
-from numbasht._plan import Plan
-from numbasht._runtime.call import DTYPES
-from numbasht._runtime.selection import placement_of
+from numbasht._arrays.memory import is_instance
+from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
+from numbasht._frameworks.fitting.arguments import (
+    checked_limits,
+    checked_term,
+    fit_arrays,
+    outside_torch_compile,
+    with_holes_marked,
+)
+from numbasht._frameworks.fitting.running import FitCall, outcomes_of, solution_of
+from numbasht._frameworks.labels import maps_and_weights_in_grid_order
+from numbasht._geometry.problem import PRECISIONS, make_problem
+from numbasht._operators.base import INVERSE
+from numbasht._operators.fitting.equations import FitTerms
+from numbasht._operators.fitting.least_squares import Fit
+from numbasht._runtime.call import DTYPES, cached_call
 from numbasht.healpy._coefficients import requested, to_analyse
+from numbasht.healpy._filters import beam
 from numbasht.healpy._inputs import (
-    alike,
     as_array,
     as_maps,
     bound,
+    is_nested,
     is_polarised,
     nside_of,
     real,
-    unseen,
+    resized,
+    truth,
     without_lone_field,
 )
-from numbasht.healpy._transforms import make_setting
-from numbasht.kernels.arrays import UNSEEN
+from numbasht.healpy._simulation import Covariance, read_covariance
+from numbasht.healpy._transforms import Setting, make_setting, transform, transform_fields
 
 
-def _in_unit_range(skies: Array) -> Array:
-    largest = (xp := namespace(skies)).amax(abs(skies), (-2, -1), keepdims=True)
-    return skies / xp.where(largest == 0, 1, largest)
+class _DefaultLimit(int):
+    """healpy's default for `maxiter`, which holds unless a fit has weights or holes, as healpy's never do."""
 
 
-def _squared_norms(maps: Array, weights: Array | None, single: bool) -> np.ndarray[Any, Any]:
-    """Of each field's seen pixels, on the host. Each sky has a unit of its own, so that none overflows."""
-    with device_of(maps), np.errstate(invalid="ignore"):
-        xp, holes, values = namespace(maps), unseen(maps), in_precision(maps, single).real
-        if weights is not None:
-            weights = in_precision(alike("weights", weights, maps), single and is_single(weights))
-            roots = in_precision(_in_unit_range(xp.atleast_2d(weights)) ** 0.5, single)
-            holes, values = holes | (roots == 0), values * roots
-        seen = _in_unit_range(xp.where(holes, 0, values))
-        return np.reshape((seen * seen).sum(-1).tolist(), tuple(maps.shape[:-1]))
+DEFAULT_MAXITER = _DefaultLimit(20)
 
 
+def _read_maps(maps: Any, weights: Any, nest: Any) -> tuple[Array, Any]:
+    """Return the maps as fields with UNSEEN in their holes, and weights that broadcast to them."""
+    items = maps if isinstance(maps, list | tuple) and is_nested(maps) else [maps]
+    for item in (*items, weights):
+        if is_instance(item, "xarray", "DataArray") and item.ndim and item.shape[-1] >= 12:
+            problem = make_problem(1, 0, nside_of("maps", item), "healpix", nest=truth("nest", nest))
+            maps, weights = maps_and_weights_in_grid_order(problem, maps, weights)
+            break
+    fields = with_holes_marked("maps", maps, as_maps("maps", maps)[0])
+    if weights is not None:
+        weights = as_array("weights", weights)
+        weights = checked_term("weights", weights, tuple(fields.shape), "the shape of the maps")
+    return fields, weights
+
+
+def _limits(tol: Any, maxiter: Any) -> tuple[float, int | None]:
+    return checked_limits(real("tol", tol), None if maxiter is None else bound("maxiter", maxiter, 1))
+
+
+def _fit_call(
+    title: str, setting: Setting, limits: tuple[float, int | None], spin: int = 0, polarised: bool = False
+) -> FitCall:
+    """The fit shares the cached tables of `alm2map`."""
+    lmax, mmax = setting.triangle
+    sizes = {"L": lmax + 1, "mmax": mmax, "spin": spin, "sampling": "healpix", "nside": setting.nside}
+    options = {"layout": "packed", "dtype": DTYPES[setting.single], "precision": PRECISIONS[setting.single]}
+    synthesis = cached_call(
+        "harmonic", setting.method, direction=INVERSE, nest=setting.nest, **sizes, **options
+    )
+    synthesise = partial(transform, setting, INVERSE, spin=spin)
+    if polarised:
+        synthesise = partial(transform_fields, setting, INVERSE, polarised=True)
+    return FitCall(Fit(synthesis.operator.problem, *limits, polarised), synthesis, synthesise, title=title)
+
+
+def _some_fields(array: Any, chosen: slice) -> Any:
+    """Select fields of an array that broadcasts to the maps."""
+    return array[..., chosen, :] if array is not None and array.ndim > 1 and array.shape[-2] > 1 else array
+
+
+def _with_empty_polarisation(alm: Array) -> Array:
+    return join([alm, zeros((*alm.shape[:-2], 2, alm.shape[-1]), alm)])
+
+
+@outside_torch_compile
 def least_squares(
     maps: Any,
     lmax: Any,
@@ -59,43 +105,146 @@ def least_squares(
     method: Any,
     precision: Any,
 ) -> tuple[Any, Any, int]:
-    """Return the results of `map2alm_lsq`, which describes the arguments."""
-    fields, _ = as_maps("maps", maps)
-    polarised = is_polarised("maps", fields, pol)
-    nside = nside_of("maps", fields)
-    setting = make_setting(nside, to_analyse(nside, lmax, None), nest, method, precision)
-    lmax, mmax = requested(setting.triangle.lmax, mmax, 0)
-    tol, maxiter = real("tol", tol), fields.shape[-1] if maxiter is None else bound("maxiter", maxiter, 1)
-    nest, method, single, library = (
-        setting.nest,
-        setting.method,
-        setting.single,
-        memory.device_library(fields),
-    )
-    device = library.ordinal(fields) if library and placement_of(method) != "cpu" else None
-    options: dict[str, Any] = {"nest": nest, "layout": "packed", "mmax": mmax, "device": device}
-    options |= {"dtype": DTYPES[single], "precision": precision}
-    if weights is not None:
-        check_weights(weights := as_array("weights", weights), tuple(fields.shape))
-    norms = _squared_norms(
-        fields, weights, single
-    )  # first, so that its temporaries are gone before a plan is made
-    if (masked := masked_entries("maps", maps)) is not None:  # `as_fields` has made them zeros
-        with device_of(fields):
-            fields = namespace(fields).where(constant(masked, fields), UNSEEN, in_precision(fields, single))
-    by_field = weights is not None and weights.ndim > 1 and weights.shape[-2] > 1
-    parts: list[Array] = []
-    residuals, iterations = np.ones(tuple(fields.shape[:-1])), 0
+    """Do the work of `map2alm_lsq`. Temperature and polarisation are separate fits."""
+    fields, weights = _read_maps(maps, weights, nest)
+    polarised, nside = is_polarised("maps", fields, pol), nside_of("maps", fields)
+    triangle = requested(to_analyse(nside, lmax, None).lmax, mmax, 0)
+    setting, limits = make_setting(nside, triangle, nest, method, precision), _limits(tol, maxiter)
+
+    alms, reports = [], []
     for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
-        if spin > lmax:
-            parts.append(zeros((*fields.shape[:-2], 2, parts[0].shape[-1]), parts[0]))
-            continue
-        plan = Plan(lmax + 1, spin, setting.nside, "healpix", method, **options)
-        own_weights = weights[..., chosen, :] if by_field else weights
-        solution = plan.solve(fields[..., chosen, :], weights=own_weights, tol=tol, maxiter=maxiter)
-        parts.append(solution.flm)
-        residuals[..., chosen] = np.expand_dims(solution.residual, -1) if spin else solution.residual
-        iterations = max(iterations, solution.iterations)
-        del plan
-    misfit, total = (norms * residuals**2).sum(-1), norms.sum(-1)
-    return without_lone_field(join(parts)), np.sqrt(misfit / np.where(total == 0, 1, total)), iterations
+        terms = FitTerms(weights=_some_fields(weights, chosen))
+        if spin > triangle.lmax:  # A prior of zero leaves all of Q and U as the residual.
+            spin, terms = 0, terms._replace(prior=np.zeros(1))
+        call = _fit_call("map2alm_lsq", setting, limits, spin)
+        call = call._replace(fit=call.fit._replace(limits_only_plain=maxiter is DEFAULT_MAXITER))
+        alm, report = fit_arrays(call, fields[..., chosen, :], terms)
+        alms.append(alm)
+        reports.append(report[..., None, :] if spin else report)
+
+    report = join(reports)
+    xp, outcomes = namespace(report), outcomes_of(report)
+    largest = xp.amax(outcomes.data_norm, -1)[..., None]
+    shares = (outcomes.data_norm / xp.where(largest == 0, 1, largest)) ** 2
+    residual = xp.sqrt((shares * outcomes.residual**2).sum(-1) / shares.sum(-1).clip(1))
+    return without_lone_field(join(alms)), residual, solution_of(None, report).iterations
+
+
+def _prior_terms(covariance: Covariance, polarised: bool, L: int) -> FitTerms:
+    """Split E into a multiple of T and an independent rest, whose variance takes the place of EE."""
+    spectra, xp = covariance.spectra, namespace(covariance.first)
+    if (
+        (polarised and covariance.fields != 3)
+        or covariance.fields not in (1, 3)
+        or {(1, 2), (0, 2)} & {*spectra}
+    ):
+        expected = "TT, EE, BB and TE" if polarised else "one spectrum, or TT, EE, BB and TE"
+        raise ValueError(f"cls must be {expected}; got {len(spectra)} spectra")
+    absent = zeros((*covariance.first.shape[:-1], L), covariance.first)
+    pairs = (0, 0), (1, 1), (2, 2), (0, 1)
+    tt, ee, bb, te = (resized(spectra[pair], L) if pair in spectra else absent for pair in pairs)
+    if xp is np and not (np.isfinite([tt, ee, bb, te]).all() and np.min([tt, ee, bb], initial=0) >= 0):
+        raise ValueError("cls must be finite, and TT, EE and BB must not be negative")
+    if not polarised:
+        return FitTerms(prior=tt[..., None, :])
+    with device_of(tt):
+        ee, bb, te = (each * constant(np.arange(L) >= 2, tt) for each in (ee, bb, te))
+        slope = te / xp.where(tt == 0, 1, tt)
+        rest = xp.where((tt == 0) & (te != 0), -1, ee - slope * te)
+        rest = xp.where((rest >= -1e-6 * ee) & (rest <= 1e-12 * ee), 0, rest)  # a full correlation, rounded
+        if xp is np and (rest < 0).any():
+            raise ValueError(
+                f"cls must have TE**2 <= TT * EE; it is larger at l={np.nonzero(rest < 0)[-1][0]}"
+            )
+        return FitTerms(prior=xp.stack([tt, rest, bb], -2), slope=slope)
+
+
+@outside_torch_compile
+def wiener_filter(
+    maps: Any,
+    cls: Any,
+    weights: Any,
+    lmax: int | None = None,
+    *,
+    beam_window: Any = None,
+    nest: bool = False,
+    rng: Any = None,
+    tol: float = 1e-6,
+    maxiter: int | None = None,
+    method: str = "auto",
+    precision: str = "double",
+) -> Any:
+    """Find the most probable sky, given masked and noisy maps of it, or draw one from the posterior.
+
+    The maps are taken to be the sky times `beam_window`, plus noise that is independent from pixel to pixel.
+    The solver is that of `numbasht.Plan.solve`. JAX and PyTorch can differentiate the result in the maps,
+    the spectra, the weights and the beam.
+
+    Parameters
+    ----------
+    maps : array or list of arrays
+        One map, or I, Q, U, or a batch ``(..., 1 or 3, npix)``. UNSEEN and masked pixels are left out.
+    cls : array or list of arrays
+        The sky's spectrum, or for I, Q, U its TT, EE, BB and TE. None stands for zeros, as does whatever is
+        past a spectrum's end. A degree with no power is zero in the result.
+    weights : array
+        Each pixel's inverse noise variance, or zero to leave it out. They broadcast to the maps.
+    lmax : int, optional
+        By default the first spectrum's last degree, or ``3 * nside - 1`` if that is lower.
+    beam_window : array, optional
+        ``(degrees,)``, or with a column for each field, as `gauss_beam` gives. Include any pixel window.
+    nest : bool
+        Whether the maps and the weights are in NESTED order.
+    rng : optional
+        A seed, a `Key`, a NumPy, CuPy or PyTorch generator, or a JAX key. The result is then a constrained
+        realisation, with a draw of its own for each sky of a batch.
+    tol : float
+        The result is within ``10 * tol`` of the exact one, in the relative L2 norm over all fields. Where
+        rounding forbids that, it is within 1e-6, or 1e-3 in single precision.
+    maxiter : int, optional
+        With a number, a filter that has not converged by then is returned as it is, with a warning.
+    method, precision : str
+        As for `map2alm`.
+
+    Returns
+    -------
+    complex128 array
+        The sky's coefficients, without the beam: ``(..., fields, nalm)``, or ``(nalm,)`` for one map.
+
+    Raises
+    ------
+    numbasht.ConvergenceError
+        If `maxiter` is None, and the solver stalls or passes 20,000 iterations.
+
+    Examples
+    --------
+    >>> import numpy as np, numbasht.healpy as hp
+    >>> cls = np.array([[1], [0.1], [0.01], [0.2]]) / (1.0 + np.arange(17)) ** 2
+    >>> maps = hp.synfast(cls, 8, new=True, rng=0) + 0.01 * np.random.default_rng(1).normal(size=(3, 768))
+    >>> seen = np.arange(768) >= 100
+    >>> hp.wiener_filter(maps, cls, seen / 0.01**2).shape
+    (3, 153)
+    """
+    if weights is None:
+        raise TypeError("weights must be each pixel's inverse noise variance; got None")
+    fields, weights = _read_maps(maps, weights, nest)
+    if fields.shape[-2] not in (1, 3):
+        raise ValueError(
+            f"maps must be one map, I, Q, U, or a batch (..., 1 or 3, npix); got {tuple(fields.shape)}"
+        )
+    nside, covariance = nside_of("maps", fields), read_covariance(cls, True)
+    triangle = requested(lmax, None, min(covariance.first.shape[-1], 3 * nside) - 1)
+    setting, limits = make_setting(nside, triangle, nest, method, precision), _limits(tol, maxiter)
+    has_three, L = fields.shape[-2] == 3, triangle.lmax + 1
+    polarised = has_three and L > 2
+
+    terms = _prior_terms(covariance, polarised, L)._replace(weights=weights)
+    by_degree = (*fields.shape[:-1], L)
+    checked_term("cls", terms.prior, by_degree, "for these maps")
+    if (window := beam(fields, triangle.lmax, has_three, 0.0, None, beam_window)) is not None:
+        terms = terms._replace(beam=checked_term("beam_window", window, by_degree, "for these maps"))
+    if has_three and not polarised:
+        fields = fields[..., :1, :]
+        terms = FitTerms(*(_some_fields(term, slice(1)) for term in terms))
+    alm, _ = fit_arrays(_fit_call("wiener_filter", setting, limits, polarised=polarised), fields, terms, rng)
+    return without_lone_field(_with_empty_polarisation(alm) if has_three and not polarised else alm)

@@ -6,28 +6,27 @@ grid's symmetry x is real, with even l and with m a multiple of 4, and the north
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from numbasht._arrays.namespace import narrowed_if
 from numbasht._frameworks.dispatch import dispatch
+from numbasht._frameworks.fitting.arguments import fit_arrays
+from numbasht._frameworks.fitting.running import FitCall
 from numbasht._geometry.grids import RingGrid, Tabulated
 from numbasht._geometry.problem import make_problem
 from numbasht._geometry.rings import Floats
 from numbasht._geometry.samplings import make_grid
+from numbasht._memo import memoised
 from numbasht._operators.base import FORWARD, INVERSE, Direction
+from numbasht._operators.fitting.equations import FitTerms
+from numbasht._operators.fitting.least_squares import Fit
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime.call import Call, constant_when_compiled
 from numbasht._runtime.selection import placement_of
 from numbasht.healpy._pixel_windows import kept, published
 from numbasht.kernels.healpix.pixel_weights import first_orbit
-
-_MOST_ITERATIONS = 5000
 
 
 def _effort(nside: int) -> tuple[int, int, float]:
@@ -52,62 +51,37 @@ def _northern_rings(nside: int, longest: int) -> RingGrid:
     return Tabulated.of(np.c_[whole.rings.cos, whole.rings.sin, lengths, phi0, weights][: 2 * nside])
 
 
-@contextmanager
-def _progress(nside: int, start: float, goal: float) -> Iterator[Callable[[float], object]]:
-    """A bar of the digits that a residual has lost, for a person who has waited a second."""
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        yield lambda residual: None
-        return
-    layout = (
-        f"numbasht: pixel weights of nside {nside}, computed once {{percentage:3.0f}}%|{{bar}}| {{elapsed}}"
-    )
-    with tqdm(total=math.log(start / goal), bar_format=layout, delay=1, disable=None) as bar:
-        yield lambda residual: bar.update(max(math.log(start / max(residual, goal)) - bar.n, 0))
-
-
 def computed(nside: int, placement: str) -> Floats:
-    """By conjugate gradients. `np.sum` keeps out of BLAS, whose sums depend on the number of threads."""
+    """Work the weights out, as a fit whose right-hand side is the error of equal weights."""
     lmax, mmax, tolerance = _effort(nside)
-    m, l = np.triu_indices(mmax + 1, m=lmax + 1)
-    free = np.flatnonzero((m % 4 == 0) & (l % 2 == 0))
-    counts, alm = np.where(m[free], 2.0, 1.0), np.zeros(m.size, complex)
+    orders, degrees = np.triu_indices(mmax + 1, m=lmax + 1)
+    is_symmetric = (orders % 4 == 0) & (degrees % 2 == 0)
 
     def call(grid: RingGrid, direction: Direction) -> Call:
-        return Call(
-            Harmonic(make_problem(lmax + 1, grid=grid.description, layout="packed", mmax=mmax), direction),
-            placement,
-        )
-
-    def synthesised(by: Call, x: Floats) -> Floats:
-        alm[free] = x
-        return dispatch(by, alm)
+        problem = make_problem(lmax + 1, grid=grid.description, layout="packed", mmax=mmax)
+        return Call(Harmonic(problem, direction), placement)
 
     # No order aliases on a ring of more than 2 mmax pixels, so all such rings act alike.
     short, full = _northern_rings(nside, 5 * mmax // 2), _northern_rings(nside, 4 * nside)
-    synthesis, analysis = call(short, INVERSE), call(short, FORWARD)
-    residual = -dispatch(analysis, np.ones(short.size))[free].real
-    residual[0] = 0  # equal weights already integrate a constant
-    x, direction, misfit = np.zeros(free.size), residual, np.sum(counts * residual**2)
-    with _progress(nside, misfit, tolerance**2) as report:
-        for _ in range(_MOST_ITERATIONS):
-            image = dispatch(analysis, synthesised(synthesis, direction))[free].real
-            step = misfit / np.sum(counts * direction * image)
-            x, residual = x + step * direction, residual - step * image
-            misfit, before = np.sum(counts * residual**2), misfit
-            direction = residual + misfit / before * direction
-            report(misfit)
-            if misfit <= tolerance**2:
-                break
-        else:
-            raise RuntimeError(f"the pixel weights of nside {nside} did not converge")
-    pixels = synthesised(call(full, INVERSE), x)
+    error = -dispatch(call(short, FORWARD), np.ones(short.size)).real * is_symmetric
+    error[0] = 0  # Equal weights already integrate a constant.
+    counts = 1 + (orders > 0)
+    synthesis = call(short, INVERSE)
+    relative = tolerance / max(np.sqrt(np.sum(counts * error**2)), tolerance)
+    fit = Fit(synthesis.operator.problem, relative, None, by_residual=True)
+    terms = FitTerms(
+        weights=np.repeat(np.asarray(short.weights), short.lengths),
+        prior=np.where(np.arange(lmax + 1) % 2, 0, np.inf),
+        forcing=counts * error,
+    )
+    title = f"numbasht: pixel weights of nside {nside}, computed once"
+    x, _ = fit_arrays(FitCall(fit, synthesis, title=title), np.zeros(short.size), terms)
+    pixels = dispatch(call(full, INVERSE), x.real * is_symmetric)
     orbits = np.diff([first_orbit(nside, ring) for ring in range(1, 2 * nside + 2)])
     return np.concatenate([pixels[at : at + count] for at, count in zip(full.offsets, orbits, strict=True)])
 
 
-@lru_cache(4)
+@memoised(4)
 def _kept(nside: int, placement: str, single: bool) -> Floats:
     return narrowed_if(single, kept(f"pixel-weights-1-nside-{nside}", lambda: computed(nside, placement)))
 

@@ -106,7 +106,6 @@ def test_what_holds_no_numbers_is_a_type_error(method, name):
 def test_every_way_in_sees_a_mask(method):
     zeroed, plan = np.where(HIDDEN, 0, F), numbasht.Plan(**GRID, method=method)
     for function in (
-        lambda f: plan.solve(f).flm,
         lambda f: numbasht.healpy.map2alm(f, 7, method=method),
         lambda f: numbasht.wigner.forward(f[None], 8, 1, 4, "healpix", method),
         lambda f: numbasht.sampling.s2_samples.flm_1d_to_2d(f[:100], 10),

@@ -46,7 +46,6 @@ def test_sentinels_count_as_zero(method, hole, reality):
 def test_sentinels_are_zeroed_once_before_iterating(method, nest):
     plan = numbasht.Plan(16, method=method, reality=True, nest=nest, **HEALPIX)
     np.testing.assert_array_equal(plan.forward(with_hole(UNSEEN), iter=3), plan.forward(with_hole(0), iter=3))
-    np.testing.assert_array_equal(plan.solve(with_hole(UNSEEN)).flm, plan.solve(with_hole(0)).flm)
 
 
 def test_the_adjoint_stays_linear_at_the_sentinel(method):

@@ -17,15 +17,15 @@ from tests.helpers.scripts import run_script
 
 def run_small_kernel():
     """Load or compile it as a new process would, and check what it computes."""
-    arrays = np.ones(3), np.arange(3.0), np.array([2.0, 10.0])
-    args = Box(3, 1, 1, 4, 0), vectors.Update(*(Memory(each.ctypes.data, 0) for each in arrays), 3)
+    arrays = np.ones(3), np.arange(3.0)
+    args = Box(3, 1, 1, 4, 0), vectors.Repetition(*(Memory(each.ctypes.data, 0) for each in arrays), 3)
     arguments, spy = Arguments(args), mock.Mock(wraps=compiler.compile_kernel)
     with (
         mock.patch.multiple(compiler, _compiled={}, compile_kernel=spy),
         mock.patch.object(batch, "_made", {}),
     ):
-        supply.compiled(Kernel(elements.each_on_cpu, (vectors.update,)), args)(arguments.address, 0, 0)
-    assert arrays[0].tolist() == [2, 12, 22]
+        supply.compiled(Kernel(elements.each_on_cpu, (vectors.repeat,)), args)(arguments.address, 0, 0)
+    assert arrays[0].tolist() == [0, 1, 2]
     return "compiled" if spy.called else "loaded"
 
 

@@ -245,8 +245,6 @@ def test_errors():
         plan.forward(leaf[1:])
     with pytest.raises(ValueError, match="flm must have shape"):
         torch.func.vmap(plan.inverse)(out)
-    with pytest.raises(TypeError, match="f must be a concrete array"):
-        plan.solve(leaf)
     with pytest.raises(ValueError, match="out must be None for a tensor that PyTorch differentiates"):
         plan.forward(leaf, out=out)
     with torch.no_grad():

@@ -121,8 +121,8 @@ def test_a_fit_with_fewer_points_than_unknowns_is_dense_algebra(method, rng):
     spread = prior.reshape(-1, 1) * harmonics.conj().T
     expected = spread @ np.linalg.solve(harmonics @ spread + np.eye(40) / 100, f)
     assert error(plan.solve(f, weights=100, prior=prior[:, 0]).flm.ravel(), expected) < 1e-8
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        assert not plan.solve(f, weights=1e14, prior=prior[:, 0], maxiter=150).converged
+    expected = spread @ np.linalg.solve(harmonics @ spread + np.eye(40) / 1e14, f)
+    assert error(plan.solve(f, weights=1e14, prior=prior[:, 0]).flm.ravel(), expected) < 1e-6
 
 
 def test_a_new_number_of_points_needs_no_new_tables(method, rng, empty_cache):

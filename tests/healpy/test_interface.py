@@ -16,7 +16,7 @@ healpy = pytest.importorskip("healpy")
 FUNCTIONS = [name for name in ours.__all__ if inspect.isfunction(getattr(ours, name))]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "wiener_filter"])
 def test_signatures_are_healpys_with_keywords_added(name):
     own, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, healpy))
     assert getattr(ours, name).__module__.startswith("numbasht.")

@@ -100,9 +100,7 @@ def test_a_complex_map_is_refused_unless_the_host_shows_it_to_be_real(rng, name,
         np.testing.assert_array_equal(function(asarray(q + 1e-14j * u)), function(asarray(q)), strict=True)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in TAKING_MAPS if name not in ("map2alm_lsq", "anafast's second map")]
-)
+@pytest.mark.parametrize("name", [name for name in TAKING_MAPS if name != "anafast's second map"])
 def test_an_xarrays_labels_are_honoured(rng, name):
     xarray, sky, cells = pytest.importorskip("xarray"), rng.normal(size=48), rng.permutation(48)
     shuffled = xarray.DataArray(sky[cells], {"cell": cells})
@@ -155,10 +153,8 @@ def test_missing_pixels_count_as_zero(method, rng, hide):
     before = np.array(hidden)
     assert_same(ours.map2alm(hidden, gal_cut=10, method=method), healpy.map2alm(zeroed, gal_cut=10))
     assert_same(ours.map2alm_spin(hidden[1:], 1, method=method), healpy.map2alm_spin(zeroed[1:], 1))
-    alms, residual, _ = ours.map2alm_lsq(hidden, 8, 8, method=method)
-    their_alms, their_residual, _ = healpy.map2alm_lsq(zeroed, 8, 8)
-    assert_same(alms, their_alms, 1e-8)
-    assert residual == pytest.approx(their_residual, rel=1e-10)
+    left_out = ours.map2alm_lsq(maps, 8, 8, weights=~mask, method=method)[0]
+    assert_same(ours.map2alm_lsq(hidden, 8, 8, method=method)[0], left_out, 1e-8)
     np.testing.assert_array_equal(np.array(hidden), before)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import numbasht.healpy as ours
 from tests.helpers.references import error, random_alm, to_packed
-from tests.operators.test_fitting import HOLES, fit_2d, fit_polarisation, uneven_weights
+from tests.operators.test_fitting import fit_2d, fit_polarisation, uneven_weights
 
 healpy = pytest.importorskip("healpy")
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -21,14 +21,10 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 )
 def test_a_sky_under_the_wmap_mask(method, rng, data_folder, hide):
     alm, mask = random_alm(rng, 17), healpy.read_map(data_folder / "wmap_mask.fits")
-    sky, options = healpy.alm2map(alm, 32), {"maxiter": 500, "method": method}
-    for maps, weights in (hide(sky, mask), 1), (sky * mask, mask):
+    sky, options = healpy.alm2map(alm, 32), {"method": method}
+    for maps, weights in (hide(sky, mask), None), (hide(sky, mask), 1), (sky * mask, mask):
         found, residual, _ = ours.map2alm_lsq(maps, 16, 16, weights=weights, **options)
         assert type(found) is np.ndarray and error(found, alm) < 1e-9 and residual < 1e-10
-    with pytest.warns(RuntimeWarning, match=HOLES) as caught:
-        zeroed = ours.map2alm_lsq(hide(sky, mask), 16, 16, **options)[0]
-    assert caught[0].filename == __file__
-    assert error(zeroed, healpy.map2alm_lsq(sky * mask, 16, 16)[0]) < 1e-8
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

@@ -24,15 +24,13 @@ from numbasht._devices.cuda.backend import CudaBackend, Limits
 from numbasht._geometry.problem import make_problem
 from numbasht._operators import routes
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
-from numbasht._operators.least_squares import _Descent
 from numbasht._operators.marks import Marks
-from numbasht._operators.objective import Objective
 from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht._runtime import selection, strided, timing
-from numbasht.kernels import vectors
+from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Operand, numbers
 from numbasht.kernels.points.common import RUN
 from numbasht.kernels.ring_change.working_rings import cheapest
@@ -75,8 +73,7 @@ def bind_all(device, precision):
     with mock.patch.object(routes, "cheapest", lambda *sizes: cheapest(*sizes[:3], np.inf)):
         tables = SphereTables(wide := problem_of(32, 0, 33, "healpix"), backend)
         Harmonic(wide, FORWARD, 1).launches(tables, ends)
-    objective = Objective((), np.ones(problem.maps.shape), None, np.ones(problem.L))
-    _Descent(sphere, ends, objective).start(0, 0)
+    fitting.bind_all(backend)
     spare = backend.allocate(1 << 20)
     strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(spare, 0, 1, 0)
     timing._fill_with_noise(backend, spare, 0)
@@ -179,9 +176,11 @@ def machine_code(cubin):
 @pytest.mark.parametrize("card", ["T4", "RTX 4090", *SLOW_CARDS])
 def test_warm_calls_in_single_precision_have_no_float64_instruction_and_no_spills(card, tmp_path):
     capability, bound = (CARDS | SLOW_CARDS)[card].capability, launches(card, "single", warm=True)
+    # A fit reads and writes the caller's arrays in double, but iterates without.
+    bound = {key: args for key, args in bound.items() if not {*key[0].constants} & {*fitting._IN_DOUBLE}}
     cubins, spills = compiled(bound, capability)
     # The same search must find them in a kernel for double precision.
-    (kernel, bounds), args = next(each for each in bound.items() if each[0][0].constants == (vectors.update,))
+    (kernel, bounds), args = next(each for each in bound.items() if each[0][0].constants == (fitting.step,))
     cubins["double"] = compile_kernel(
         dataclasses.replace(kernel, single=False), args, bounds, capability
     ).cubin
@@ -222,7 +221,7 @@ def test_compiling_needs_no_row_stack_and_leaves_none():
     """NumPy 2.5 lacks it, and numba-cuda reads it once in a process."""
     script = """
         import numpy as np
-        from numbasht.kernels import vectors
+        from numbasht.kernels import fitting, vectors
         from numbasht._compiler import cuda as compiler, elements
         from numbasht._compiler.binding import Kernel
         from numbasht._compiler.elements import Box

@@ -12,7 +12,6 @@ from tests.helpers.references import error, noise, random_alm, to_packed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 need = pytest.importorskip
-HOLES = "fitted as zeros.*weights="
 
 
 def healpix(L, nside, method, spin=0, **options):
@@ -128,16 +127,7 @@ def masked_sky(data_folder, rng):
 def test_a_sky_under_the_wmap_mask_is_recovered(method, masked_sky):
     (alm, sky, mask), plan = masked_sky, healpix(17, 32, method, layout="packed")
     assert error(plan.solve(sky * mask, weights=mask).flm, alm) < 1e-9
-    assert error(plan.solve(np.where(mask, sky, UNSEEN), weights=1).flm, alm) < 1e-9
-
-
-def test_holes_without_weights_are_zeros_and_are_announced(method, masked_sky):
-    (alm, sky, mask), plan = masked_sky, healpix(17, 32, method, layout="packed")
-    with pytest.warns(RuntimeWarning, match=HOLES) as caught:
-        solution = plan.solve(np.where(mask, sky, UNSEEN))
-    assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
-    np.testing.assert_array_equal(solution.flm, plan.solve(sky * mask).flm)
-    assert solution.converged and error(solution.flm, alm) > 0.3
+    assert error(plan.solve(np.where(mask, sky, UNSEEN)).flm, alm) < 1e-9
 
 
 def masked_tensor():
@@ -157,16 +147,15 @@ WITH_HOLES = {name: make for name, make in HALF_MASKED.items() if "Dask" not in 
 @pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 @pytest.mark.parametrize("reality", [True, False])
 @pytest.mark.parametrize("name", WITH_HOLES)
-def test_every_kind_of_hole_is_left_out_or_announced(method, name, reality):
+def test_every_kind_of_hole_is_left_out(method, name, reality):
     plan, prior = numbasht.Plan(**GRID | {"reality": reality}, method=method, dtype=float), np.full(8, 0.1)
     left_out = plan.solve(WITH_HOLES[name](), weights=2, prior=prior)
     assert error(np.asarray(left_out.flm).squeeze(), fit_2d(F, 2.0 * ~HIDDEN, prior, 8)[0]) < 1e-9
-    with pytest.warns(RuntimeWarning, match=HOLES):
-        zeroed = plan.solve(WITH_HOLES[name](), prior=prior)
-    assert error(np.asarray(zeroed.flm).squeeze(), fit_2d(F * ~HIDDEN, 1.0, prior, 8)[0]) < 1e-9
+    unweighted = plan.solve(WITH_HOLES[name](), prior=prior)
+    assert error(np.asarray(unweighted.flm).squeeze(), fit_2d(F, 1.0 * ~HIDDEN, prior, 8)[0]) < 1e-9
 
 
-def test_a_mask_that_hides_nothing_is_not_announced(method):
+def test_a_mask_that_hides_nothing_changes_nothing(method):
     plan = numbasht.Plan(**GRID, method=method)
     np.testing.assert_array_equal(plan.solve(np.ma.MaskedArray(F, False)).flm, plan.solve(F).flm)
 
@@ -206,8 +195,9 @@ def test_with_no_data_the_answer_is_zero(method, prior):
 
 def test_a_nan_that_has_weight_spoils_only_its_own_call(method, rng):
     plan, f = healpix(4, 2, method), noise(rng, 48)
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        assert np.isnan(plan.solve(np.append(f[1:], np.nan), weights=1, prior=1).flm[0, 3])
+    with pytest.raises(numbasht.ConvergenceError, match=r"NaN.*weights of zero") as caught:
+        plan.solve(np.append(f[1:], np.nan), weights=1, prior=1)
+    assert np.isnan(caught.value.solution.flm[0, 3])
     assert error(plan.solve(f, weights=1, prior=1).flm, fit_2d(f, 1.0, 1.0, 4)[0]) < 1e-9
 
 
@@ -230,9 +220,8 @@ def test_weights_and_priors_of_every_kind(method, rng, kind):
     weights, prior = rng.integers(0, 7, 192).astype(float), np.arange(8.0)
     plan, given = numbasht.Plan(**GRID, method=method), (weights.copy(), prior.copy())
     expected = plan.solve(F, weights=weights, prior=prior).flm
-    np.testing.assert_array_equal(
-        plan.solve(F, weights=KINDS[kind](weights), prior=KINDS[kind](prior)).flm, expected
-    )
+    held = prior if kind == "masked" else KINDS[kind](prior)
+    np.testing.assert_array_equal(plan.solve(F, weights=KINDS[kind](weights), prior=held).flm, expected)
     assert (weights == given[0]).all() and (prior == given[1]).all()
 
 
@@ -284,6 +273,9 @@ def test_device_arrays(library, rng):
         ("prior", np.ones(4), ValueError, r"\(2, 3\), whose last axis is the L=3 degrees"),
         ("prior", np.ones((3, 3)), ValueError, "broadcast"),
         ("prior", 1j, TypeError, "real"),
+        ("prior", np.ma.MaskedArray(np.ones(3), [0, 1, 0]), ValueError, "no masked entries"),
+        ("start", np.ones(5), ValueError, r"broadcast to \(2, 6\)"),
+        ("start", np.full((2, 6), np.nan), ValueError, "finite"),
     ],
 )
 def test_wrong_arguments_are_named(runs, name, value, kind, words):
@@ -293,17 +285,9 @@ def test_wrong_arguments_are_named(runs, name, value, kind, words):
 
 
 @pytest.mark.parametrize("name", ["weights", "prior"])
-def test_no_gradient_is_dropped_in_silence(name):
-    def fit(value):
-        return healpix(2, 1, "cpu").solve(np.ones(12), **{name: value})
-
-    for call in (
-        lambda: fit(need("torch").ones(1, requires_grad=True)),
-        lambda: need("jax").grad(fit)(1.0),
-        lambda: fit(need("dask.array").ones(1)),
-    ):
-        with pytest.raises(TypeError, match=f"^{name} must be a concrete array"):
-            call()
+def test_lazy_arrays_are_refused(name):
+    with pytest.raises(TypeError, match=f"^{name} must be a concrete array"):
+        healpix(2, 1, "cpu").solve(np.ones(12), **{name: need("dask.array").ones(1)})
 
 
 @pytest.mark.parametrize("mmax", [None, 0, 2])

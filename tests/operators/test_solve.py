@@ -101,8 +101,9 @@ def test_each_map_of_a_batch_has_its_own_course(method, rng):
     f, rough = plan.inverse(flm), noise(rng, 192)
     batch = np.stack([f, 1e-290 * f, 1e290 * f, rough, 0 * f, f])
     batch[-1, 5] = np.nan
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        solution = plan.solve(batch)
+    with pytest.raises(numbasht.ConvergenceError, match="solve of 1 of the 6 maps") as caught:
+        plan.solve(batch)
+    solution = caught.value.solution
     assert solution.converged.tolist() == [True] * 5 + [False]
     for found, scale in zip(solution.flm, [1, 1e-290, 1e290], strict=False):
         assert error(found / scale, flm) < 1e-9
@@ -142,9 +143,8 @@ def test_running_out_of_iterations_warns(method, rng):
 
 def test_a_tolerance_below_rounding_stops_at_the_best_answer(method, rng):
     f = noise(rng, 108)
-    with pytest.warns(RuntimeWarning, match="did not converge"):
-        solution = healpix(7, 3, method).solve(f, tol=0)
-    assert solution.iterations < 50
+    solution = healpix(7, 3, method).solve(f, tol=0)
+    assert solution.converged and solution.iterations < 50
     assert error(solution.flm, least_squares(f, 7, 0, "healpix", (108,))[0]) < 1e-13
 
 
@@ -163,7 +163,7 @@ def test_the_progress_bar(rng, capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     np.testing.assert_array_equal(plan.solve(f, progress=True).flm, quiet.flm)
     shown = capsys.readouterr().err
-    assert f"{quiet.iterations}it" in shown and f"residual {quiet.residual:.1e}" in shown
+    assert f"{quiet.iterations}it" in shown and "estimated error" in shown
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match="pip install tqdm"):
         plan.solve(f, progress=True)

@@ -1,0 +1,274 @@
+"""The normal equations of one chunk of a batch, on the device, in units that keep every number near 1."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Launch
+from numbasht._geometry.rings import Floats
+from numbasht._operators.base import INVERSE, INVERSE_ADJOINT
+from numbasht._operators.fitting.objective import (
+    Flags,
+    Objective,
+    WeightStatistics,
+    check_prior_range,
+    check_weight_range,
+    diagonals,
+)
+from numbasht._operators.fitting.vectors import Vectors, part_of
+from numbasht.kernels import fitting
+from numbasht.kernels.arrays import Numbers, Operand, numbers
+from numbasht.kernels.vectors import converter
+
+
+class FitTerms(NamedTuple):
+    """What a fit may be given besides its maps. Each is None, or an array, or what stands for one."""
+
+    weights: Any = None
+    prior: Any = None  # [field, l]
+    slope: Any = None  # [l]: see `Objective`
+    beam: Any = None  # [field, l]
+    start: Any = None
+    forcing: Any = None  # coefficients g: the fit then minimises its objective - 2 g · x, over the reals
+    noise: Any = None  # white noise for each pixel, of which 1 / √w times is added to the maps
+
+
+class NormalEquations:
+    """Holds the vectors of conjugate gradients, and advances them with any preconditioner.
+
+    `terms` holds `Operand`s. Without `uses_values`, the maps count as zero and only mark the holes.
+    """
+
+    def __init__(
+        self, vectors: Vectors, maps: Numbers, terms: FitTerms, weight_count: int, uses_values: bool
+    ) -> None:
+        self.vectors, self._terms = vectors, terms
+        partition = vectors.partition_for_host(vectors.pixels)
+        weights = terms.weights or Operand(maps, 0)
+        self._inputs = fitting.MapInputs(
+            maps, weights, weight_count, vectors.pixel_parts, vectors.stack, partition
+        )
+        self._results = vectors.backend.workspace(
+            "fit results", 8 * 5 * vectors.maps * vectors.fields * partition.threads
+        )
+        self.solution, self.residual, self.direction, self.product, self.preconditioned = map(
+            vectors.coefficients, ("solution", "residual", "direction", "product", "preconditioned")
+        )
+        self._active = part_of(vectors.scalars, fitting.ACTIVE * vectors.maps * vectors.backend.real_bytes)
+        self.is_forced = terms.forcing is not None
+        self.objective = self._make_objective(self._load_weights(uses_values))
+        self._choose_units()
+        self._bind()
+
+    def _over_pixels(self, body: Any, args: Any) -> Launch:
+        vectors = self.vectors
+        return vectors.by_threads(body, args, self._inputs.partition, vectors.maps * vectors.fields)
+
+    def _load_weights(self, uses_values: bool) -> WeightStatistics:
+        vectors = self.vectors
+        refused, heaviest, largest, holes = vectors.survey(self._inputs)
+        check_weight_range(refused.min(), refused.max())
+        self.is_finite = np.isfinite(largest) | (not uses_values)
+        self.is_weighted = (holes > 0) | (self._terms.weights is not None)
+        self._weight_unit = np.where(heaviest > 0, heaviest.clip(1e-307), 1)
+        self._value_unit = np.where(np.isfinite(largest) & (largest > 0), largest.clip(1e-307), 1)
+        self._value_scale = uses_values / self._value_unit
+
+        writes, layers = bool(self.is_weighted.any()), vectors.maps * vectors.fields
+        memory = vectors.reals("weights", vectors.pixels * layers if writes else 1)
+        self.weights = [vectors.group_in(memory, group, vectors.pixels) for group in vectors.groups if writes]
+        scales = vectors.upload("weight scales", np.c_[1 / self._weight_unit, self._value_scale], float)
+        args = fitting.WeightLoading(self._inputs, scales, self._ours(memory), writes, self._results)
+        vectors.run([self._over_pixels(fitting.load_weights, args)])
+        shape = vectors.maps, vectors.fields, 5, self._inputs.partition.threads
+        found = vectors.download(self._results, shape, float)
+        total, energy, count, logarithms = np.moveaxis(found[:, :, :4].sum(-1), -1, 0)
+        self._energy = energy.sum(1)
+        return WeightStatistics(total, count, logarithms, found[:, :, 4].min(-1))
+
+    def _ours(self, memory: Memory) -> Numbers:
+        """Describe one of the solver's arrays to a kernel in double precision."""
+        return numbers(memory, self.vectors.backend.single)
+
+    def _by_degree(self, operand: Operand, shape: tuple[int, ...]) -> Floats:
+        """Bring a few numbers for each degree to the host, where the tables are worked out."""
+        vectors, size = self.vectors, math.prod(shape)
+        maps = vectors.maps if operand.stride else 1
+        memory = vectors.backend.workspace("fit spectra", 8 * size * maps)
+        vectors.run([converter(vectors.backend, operand.numbers, numbers(memory), size, maps)])
+        return vectors.download(memory, (maps, *shape), float)
+
+    def _make_objective(self, statistics: WeightStatistics) -> Objective:
+        vectors, terms = self.vectors, self._terms
+        shape = vectors.fields, vectors.problem.L
+        prior = np.full(shape, np.inf) if terms.prior is None else self._by_degree(terms.prior, shape)
+        check_prior_range(prior, terms.noise is not None)
+        slope = None if terms.slope is None else self._by_degree(terms.slope, shape[1:])
+        beam = np.ones((1, *shape))
+        if terms.beam is not None:
+            beam = self._by_degree(terms.beam, shape)
+            vectors.beam, vectors.beam_stride = vectors.upload("beam", beam), terms.beam.stride
+        self.is_finite &= np.isfinite(beam).all((1, 2)) & (slope is None or np.isfinite(slope).all(-1))
+        spins = [group.problem.spin for group in vectors.groups for _ in range(group.fields)]
+        variances = prior * self._weight_unit[:, None, None]
+        return Objective(vectors.problem, spins, statistics, variances, slope, beam)
+
+    def _largest(self, operand: Operand) -> Floats:
+        vectors = self.vectors
+        count = 2 * vectors.fields * vectors.entries
+        return vectors.largest(operand.numbers, vectors.maps if operand.stride else 1, count)
+
+    def _choose_units(self) -> None:
+        """The unit of the solution is about the size to be expected of its largest coefficients."""
+        objective, terms = self.objective, self._terms
+        self._forcing_scale = objective.gain / self._weight_unit
+        density = objective.density.max(1) * abs(objective.beam).max((1, 2))
+        unit = np.sqrt(self._energy * objective.gain * density) * self._value_unit
+        if terms.noise is not None:
+            unit = np.maximum(unit, np.sqrt(self._forcing_scale))
+        elif terms.forcing is not None:
+            self.is_finite &= np.isfinite(largest := self._largest(terms.forcing))
+            unit = np.maximum(unit, self._forcing_scale * largest)
+        self._unit = np.where(np.isfinite(unit) & (unit > 0), unit.clip(1e-307), 1)
+        # This takes a sum of w |f|² over scaled values to the units of xᴴ A x.
+        self._energy_scale = objective.gain * (self._value_unit / self._unit) ** 2
+        self.data_energy = self._energy * self._energy_scale
+
+    def _converter(self, action: int, ours: Memory, callers: Operand, scales: Floats) -> Launch:
+        vectors, problem = self.vectors, self.vectors.problem
+        width = 2 * problem.L - 1 if problem.real and not problem.packed else 0
+        uploaded = vectors.upload(f"conversion scales {action}", scales, float)
+        args = fitting.CoefficientCopy(
+            vectors.unknowns, self._ours(ours), callers, uploaded, vectors.is_real, width, action
+        )
+        box = vectors.entries, 1, vectors.maps * vectors.fields
+        return fitting.launch(vectors.backend, fitting.convert, args, box)
+
+    def _bind(self) -> None:
+        vectors, objective, terms = self.vectors, self.objective, self._terms
+        self.gains = objective.gain[:, None, None] * objective.moves
+        self._multiply = [
+            *vectors.data_product(self.product, self.direction, self.weights),
+            vectors.multiplier(
+                "normal matrix", self.product, self.direction, objective.precision, self.gains
+            ),
+            *vectors.add_up(fitting.CURVATURE, 2),
+        ]
+        ends = self.solution, self.residual, self.direction, self.product
+        args = fitting.Step(vectors.unknowns, *ends, vectors.scalars, vectors.partial_sums)
+        self._step = [vectors.over_unknowns(fitting.step, args), *vectors.add_up(fitting.SOLUTION_SQUARED, 1)]
+        turning = fitting.Redirection(vectors.unknowns, self.direction, self.preconditioned, vectors.scalars)
+        self._redirect = [*vectors.add_up(fitting.RHO, 2), vectors.over_unknowns(fitting.redirect, turning)]
+
+        image, ratio = vectors.image(), self._unit / self._value_unit
+        noise_scale = np.sqrt(objective.gain * self._forcing_scale) / self._unit
+        scales = np.c_[1 / self._weight_unit, self._value_scale, ratio, objective.gain / ratio, noise_scale]
+        noise, has_noise = terms.noise or self._inputs.weights, terms.noise is not None
+        misfit = fitting.Misfit(
+            self._inputs,
+            vectors.upload("misfit scales", scales, float),
+            noise,
+            1,
+            has_noise,
+            self._ours(image),
+            self._results,
+        )
+        self._find_misfit = [
+            *vectors.observe(INVERSE, self.solution, image),
+            self._over_pixels(fitting.weigh_misfit, misfit),
+        ]
+        self._find_first_misfit = [self._over_pixels(fitting.weigh_misfit, misfit._replace(has_model=0))]
+        self._find_residual = vectors.observe(INVERSE_ADJOINT, self.residual, image)
+        if terms.forcing is not None:
+            scale = self._forcing_scale / self._unit
+            self._find_residual.append(
+                self._converter(fitting.ADD_GRADIENT, self.residual, terms.forcing, scale)
+            )
+        self._find_residual.append(
+            vectors.multiplier(
+                "prior", self.residual, self.solution, -objective.precision, 1.0 * objective.moves
+            )
+        )
+
+        finite_bound = np.where(objective.is_bounded[:, None, None, None], objective.bound, 0)
+        self._bound_scale = diagonals(finite_bound).max((1, 2)).clip(1e-300)
+        scaled_bound = finite_bound / self._bound_scale[:, None, None, None]
+        self._measure_bound = [
+            vectors.multiplier("bound", self.product, self.residual, scaled_bound),
+            *vectors.add_up(fitting.CURVATURE, 2),
+        ]
+
+    def diagonal_preconditioner(self, keep: Floats | None = None) -> Launch:
+        """Every preconditioner ends with a `multiplier`, whose partial sums are those of rho = r · M r."""
+        matrices = self.objective.inverse_diagonal
+        return self.vectors.multiplier("diagonal", self.preconditioned, self.residual, matrices, keep)
+
+    def start(self) -> None:
+        """A start that the data might not determine would stay in the answer, so it is passed over."""
+        vectors, objective, start = self.vectors, self.objective, self._terms.start
+        self.is_zero = start is None or not objective.is_determined.any()
+        if self.is_zero:
+            vectors.run([vectors.clear(self.solution)])
+            return
+        if not np.isfinite(largest := self._largest(start)).all():
+            raise ValueError("start must be finite; got NaN or infinity")
+        # One that is far too large would only cost digits. Correlated fields must begin in the prior's range.
+        is_useful = objective.is_determined & (largest < 1e4 * self._unit) & (not objective.is_degenerate)
+        identity = np.eye(vectors.fields)[:, :, None] * objective.moves[:, None]
+        vectors.run(
+            [
+                self._converter(fitting.LOAD, self.product, start, is_useful / self._unit),
+                vectors.multiplier("start", self.solution, self.product, identity),
+            ]
+        )
+
+    def use(self, preconditioner: list[Launch]) -> None:
+        """`preconditioner` takes `residual` to `preconditioned`."""
+        self._finish_step = [*self._step, *preconditioner, *self._redirect]
+        self._iterate = self.vectors.backend.fused([*self._multiply, *self._finish_step])
+
+    def activate(self, active: Flags) -> None:
+        self.vectors.write(self._active, active)
+
+    def _scalars(self) -> Floats:
+        return self.vectors.download(self.vectors.scalars, (fitting.PREVIOUS_RHO, self.vectors.maps))
+
+    def iterate(self) -> Floats:
+        """Take one step for the active maps, and return the scalars."""
+        self.vectors.run(self._iterate)
+        self.is_zero = False
+        return self._scalars()
+
+    def restart(self) -> Floats:
+        """Work the residual out afresh, since the one that `iterate` carries drifts by rounding."""
+        vectors = self.vectors
+        self.activate(np.zeros(vectors.maps, bool))
+        vectors.run(self._find_first_misfit if self.is_zero else self._find_misfit)
+        vectors.run([*self._find_residual, *self._finish_step])
+        shape = vectors.maps, vectors.fields * self._inputs.partition.threads
+        self._misfit = vectors.download(self._results, shape, float).sum(1)
+        self.misfit_energy = self._misfit * self._energy_scale
+        return self._scalars()
+
+    def error_bound(self) -> Floats:
+        """Return a bound on the norm of the error that is certain, but for rounding, or else infinity.
+
+        If A⁻¹ <= C, then |A⁻¹ r|² <= |C| r · C r.
+        """
+        self.vectors.run(self._measure_bound)
+        bound = self._bound_scale * np.sqrt(self._scalars()[fitting.CURVATURE] * len(self.vectors.groups))
+        return np.where(self.objective.is_bounded, bound, np.inf)
+
+    def finish(self, target: Numbers) -> tuple[Floats, Floats]:
+        """Store the solution. Return the relative misfit at the last restart, and the norm of the data."""
+        vectors = self.vectors
+        callers = Operand(target, 2 * vectors.fields * vectors.entries)
+        unit = np.where(self.is_finite, self._unit, np.nan)
+        vectors.run([self._converter(fitting.STORE, self.solution, callers, unit)])
+        misfit = np.where(self._energy == 0, 0, np.sqrt(self._misfit / self._energy))
+        norm = np.sqrt(self._energy * self._weight_unit) * self._value_unit
+        return np.where(self.is_finite, misfit, np.nan), norm

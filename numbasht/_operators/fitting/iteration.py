@@ -1,0 +1,203 @@
+"""Conjugate gradients, and the decision that they have converged.
+
+The host sees a few scalars for each map, and judges the error of the coefficients in three ways.
+
+- The steps' own coefficients give the smallest eigenvalue that the iteration has met, and with it an
+  estimate. That can miss a mode whose eigenvalue is far smaller still.
+- A prior, or weights with no holes, give a bound that can miss nothing. Without one, the iteration goes on
+  until the residual is so small that such a mode would have shown.
+- Rounding limits what any residual can say. So the iteration goes in rounds, each from a residual that is
+  worked out afresh, and the distance that a late round moves the solution measures what rounding has left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from numbasht._devices.base import Launch
+from numbasht._geometry.rings import Floats
+from numbasht._operators.fitting.equations import NormalEquations
+from numbasht._operators.fitting.objective import Flags
+from numbasht.kernels.fitting import CURVATURE, DIRECTION_SQUARED, RHO, SOLUTION_SQUARED
+
+# What `tol` applies to: the coefficients, the fitted maps, or the residual of the normal equations.
+COEFFICIENTS, MAPS, RESIDUAL = "coefficients", "maps", "residual"
+
+
+class Rounding(NamedTuple):
+    relative: float  # the error of a transform
+    least_tolerance: float
+    acceptable: float  # an error that counts as converged if rounding allows no less
+
+
+ROUNDING = {False: Rounding(1e-15, 1e-15, 3e-7), True: Rounding(5e-7, 1e-5, 2e-4)}  # by `single`
+
+_DEEP = 1e-8  # an estimate this small would have been spoilt by any mode that matters
+_LEAST_REDUCTION = 1e-4  # of the residual, before such an estimate is believed after a warm start
+_TIGHTNESS = 0.5  # The estimate takes all the error to lie in the slowest mode, which overrates it.
+_REVIEW_INTERVAL = 10
+
+
+class ConjugateGradients:
+    """Iterates with one preconditioner. Each map stops when it has converged, or has stalled."""
+
+    def __init__(
+        self,
+        equations: NormalEquations,
+        preconditioner: list[Launch],
+        tolerance: float,
+        measures: np.ndarray,
+        report: Callable[[float], None],
+    ) -> None:
+        self._equations, self._measures, self._report = equations, measures, report
+        objective, problem, maps = equations.objective, equations.vectors.problem, equations.vectors.maps
+        self._rounding = ROUNDING[problem.single]
+        self._tolerance = max(tolerance, self._rounding.least_tolerance)
+        self._outliers = np.where(measures == COEFFICIENTS, objective.outliers, 1)
+        # The certain bound overrates the error about in proportion to L.
+        self._allowed_bound = 9 * self._tolerance * max(1, problem.L / 64)
+        equations.use(preconditioner)
+        self._read(equations.restart())
+        self._first_rho = self._rho
+        self._smallest = np.ones(maps)  # of the preconditioned matrix's eigenvalues, so far
+        self._largest = np.zeros(maps)
+        self._stretch = np.zeros(maps)  # the most that a direction's L2 norm has been, over its norm in M⁻¹
+        self._share = np.ones(maps)  # rho over the direction's squared norm in M⁻¹
+        self.count = 0
+        self.errors = np.full(maps, np.inf)
+        self.converged = np.zeros(maps, bool)
+        self.stalled = np.zeros(maps, bool)
+
+    def _read(self, scalars: Floats) -> None:
+        self._rho = scalars[RHO]
+        self._norm = np.sqrt(scalars[SOLUTION_SQUARED])
+
+    def _estimate(self) -> Floats:
+        """The error's squared norm in A is at most share · rho / smallest (Meurant and Tichý, 2019)."""
+        in_energy = np.sqrt(self._share * self._rho / self._smallest)
+        estimate = _TIGHTNESS * in_energy * self._stretch / np.sqrt(self._smallest) / self._norm
+        if (chosen := self._measures == MAPS).any():
+            size = self._norm if self._equations.is_forced else np.sqrt(self._equations.data_energy)
+            estimate = np.where(chosen, in_energy / np.minimum(self._norm, size), estimate)
+        if (chosen := self._measures == RESIDUAL).any():
+            estimate = np.where(chosen, np.sqrt(self._rho / self._first_rho), estimate)
+        return np.where(self._rho == 0, 0, estimate)
+
+    def _is_confirmed(self, estimate: Floats, candidates: Flags) -> Flags:
+        """Say which of these estimates cannot have missed a mode."""
+        is_deep = estimate * self._outliers <= _DEEP
+        is_deep &= self._rho * self._outliers**2 <= _LEAST_REDUCTION**2 * self._first_rho
+        confirmed = is_deep | (self._measures != COEFFICIENTS) | (self._rho == 0)
+        if (candidates & ~confirmed & self._equations.objective.is_bounded).any():
+            confirmed |= self._equations.error_bound() <= self._allowed_bound * self._norm
+        return candidates & confirmed
+
+    def _noise(self) -> Floats:
+        """Return the rho that rounding puts into a fresh residual."""
+        equations = self._equations
+        energy = (
+            np.maximum(self._largest, 1) * equations.misfit_energy + equations.is_forced * self._first_rho
+        )
+        return self._rounding.relative**2 * energy
+
+    def _update_spectrum(self, diagonal: list[Floats], off_diagonal: list[Floats], chosen: Flags) -> None:
+        """The steps of a round give the Lanczos matrix, whose extreme eigenvalues near those of M A."""
+        from scipy.linalg.lapack import dstebz
+
+        diagonals, off_diagonals = np.array(diagonal).T, np.array(off_diagonal).T
+        for index in np.flatnonzero(chosen):
+            least = diagonals[index, 0]
+            if len(diagonal) > 1:
+                least = dstebz(diagonals[index], off_diagonals[index, :-1], 2, 0, 0, 1, 1, 1e-300, "E")[1][0]
+            lost = np.finfo(float).eps * self._largest[index]
+            self._smallest[index] = min(self._smallest[index], max(least, lost))
+
+    def _remaining(self, index: int) -> float:
+        """Predict how many more iterations a map needs."""
+        digits = np.log(np.clip(self.errors[index], self._tolerance, 1) / self._tolerance)
+        return float(np.sqrt(self._largest[index] / self._smallest[index]) * digits / 2)
+
+    def _round(
+        self, active: Flags, most: int, gives_way: Callable[[int, float], bool]
+    ) -> tuple[Flags, Floats]:
+        """Iterate from a fresh residual. Return which maps met the tolerance, and how far each one moved."""
+        equations, maps = self._equations, len(active)
+        # Where A may be singular, iterating on rounding errors would fill its null space.
+        floor = np.where(equations.objective.is_determined, 0, self._noise())
+        floor = np.maximum(floor, self._rounding.relative**2 * self._rho)
+        passed, moved, carried = np.zeros(maps, bool), np.zeros(maps), np.zeros(maps)
+        diagonal: list[Floats] = []
+        off_diagonal: list[Floats] = []
+        self._share = np.where(active, 1, self._share)
+        self.errors = np.where(active & (self._stretch > 0), self._estimate(), self.errors)
+        equations.activate(active := active & (self._rho > floor))
+        while active.any() and self.count < most and not self.gave_way:
+            before = self._rho
+            self._read(scalars := equations.iterate())
+            self.count += 1
+            length, ratio = before / scalars[CURVATURE], self._rho / before
+            sound = active & (length > 0) & np.isfinite(length + ratio) & (ratio >= 0)
+            diagonal.append(1 / length + carried)
+            off_diagonal.append(np.sqrt(ratio) / length)
+            carried = ratio / length
+            direction = np.where(sound, np.sqrt(scalars[DIRECTION_SQUARED]), 0)
+            moved += np.where(sound, length * direction, 0)
+            self._stretch = np.fmax(self._stretch, direction * np.sqrt(self._share / before))
+            self._share = np.where(sound, self._share / (self._share + ratio), self._share)
+            self._largest = np.where(sound, np.maximum(self._largest, diagonal[-1]), self._largest)
+
+            # An eigenvalue that is out of date can only make the estimate too small.
+            estimate, ended = self._estimate(), sound & (self._rho <= floor)
+            doubtful = sound & (estimate <= self._tolerance) | ended
+            is_review = self.count % _REVIEW_INTERVAL == 0 or self.count == most
+            worst = int(np.argmax(np.where(sound, estimate, -1)))
+            doubtful[worst] |= is_review and sound[worst]
+            if doubtful.any():
+                self._update_spectrum(diagonal, off_diagonal, sound if self.count == most else doubtful)
+                estimate = self._estimate()
+                passed |= self._is_confirmed(estimate, sound & (estimate <= self._tolerance))
+            self.errors = np.where(active, np.where(sound, estimate, np.inf), self.errors)
+            self._report(float(self.errors[worst]))
+            self.gave_way = is_review and gives_way(self.count, self._remaining(worst))
+            if ((going_on := sound & ~passed & ~ended) != active).any():
+                equations.activate(active := going_on)
+        self._interrupted = active
+        return passed, moved
+
+    def run(self, chosen: Flags, most: int, gives_way: Callable[[int, float], bool]) -> None:
+        """Iterate on the `chosen` maps, at most `most` times.
+
+        `gives_way(count, remaining)` says whether to leave the rest to a stronger preconditioner.
+        """
+        equations, tolerance = self._equations, self._tolerance
+        self.gave_way = False
+        if equations.is_zero:  # The data may be at right angles to every harmonic.
+            self.converged = chosen & (self._rho * self._outliers**2 <= self._noise())
+        else:
+            self.converged = chosen & (equations.error_bound() <= 9 * tolerance * self._norm)
+        self.errors[self.converged] = 0
+        last_change = np.full(len(chosen), np.inf)
+        while (active := chosen & ~self.converged & ~self.stalled).any():
+            passed, moved = self._round(active, most, gives_way)
+            carried_rho = self._rho
+            self._read(equations.restart())
+            change = np.where(moved > 0, moved / self._norm, 0)
+            self.converged |= passed & ((self._rho <= 2 * carried_rho) | (change <= 3 * tolerance))
+            self._share = np.where(active, 1, self._share)
+            fresh = self._estimate()
+            self.converged |= self._is_confirmed(fresh, passed & ~self.converged & (fresh <= tolerance))
+
+            stalled = (
+                active & ~self.converged & ~self._interrupted & ~((change > 0) & (change < last_change / 3))
+            )
+            left = np.maximum(change, self.errors * np.where(passed, 1, self._outliers))
+            left = np.where(self._measures == COEFFICIENTS, left, self.errors)
+            self.errors = np.where(stalled, left, self.errors)
+            self.converged |= stalled & (left <= max(self._rounding.acceptable, tolerance))
+            self.stalled |= stalled & ~self.converged
+            last_change = change
+            if self.count >= most or self.gave_way:
+                break

@@ -1,0 +1,274 @@
+"""A batch of the solver's arrays on a device, and the launches that act on them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Launch
+from numbasht._geometry.layouts import degrees_and_orders
+from numbasht._geometry.problem import Problem
+from numbasht._geometry.rings import Floats, Integers
+from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends
+from numbasht._operators.routes import SphereTables
+from numbasht._operators.spherical import Harmonic
+from numbasht.kernels import fitting
+from numbasht.kernels.arrays import Operand, numbers
+
+_MOST_HOST_SUMS = 1 << 15  # for each field, of the partial sums that the host adds up
+
+# The further tables of fits live as long as the plan's own.
+_further_tables: weakref.WeakKeyDictionary[SphereTables, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+class FieldGroup(NamedTuple):
+    """The fields that one transform handles: a scalar field, a complex one, or E and B."""
+
+    problem: Problem
+    first: int
+    fields: int
+
+
+def field_groups(problem: Problem, polarised: bool) -> list[FieldGroup]:
+    """With `polarised`, E and B follow the scalar field of `problem`."""
+    groups = [FieldGroup(problem, 0, 1 + bool(problem.components))]
+    return groups + [FieldGroup(replace(problem, spin=2, real=False), 1, 2)] * polarised
+
+
+def entry_codes(problem: Problem) -> NDArray[np.int32]:
+    """Return the codes of `fitting.Unknowns`. Of real fields, the solver keeps only the orders m >= 0."""
+    degrees, orders = (each.ravel() for each in degrees_and_orders(problem))
+    if problem.packed:
+        return (2 * degrees + (orders > 0)).astype(np.int32)
+    used = (abs(orders) <= np.minimum(degrees, problem.mmax)) & ((orders >= 0) | (not problem.real))
+    return np.where(used, 2 * degrees + ((orders > 0) & problem.real), 2 * problem.L).astype(np.int32)
+
+
+def part_of(memory: Memory, first_byte: int) -> Memory:
+    return Memory(memory.address + first_byte, memory.nbytes - first_byte, memory)
+
+
+class Vectors:
+    """Makes the arrays and launches for `maps` fits at once. Its arrays' names begin with `prefix`."""
+
+    def __init__(
+        self, tables: SphereTables, groups: list[FieldGroup], maps: int, stream: int, prefix: str = "fit"
+    ) -> None:
+        self.tables, self.groups, self.maps, self.stream = tables, groups, maps, stream
+        self._prefix = prefix
+        self.backend = tables.backend
+        self.problem = problem = groups[0].problem
+        self.dtype = np.dtype(f"f{self.backend.real_bytes}")
+        self.fields = sum(group.fields for group in groups)
+        self.stack = fitting.Stack(maps, self.fields, len(groups) - 1)
+        self.entries = problem.coefficients.size // groups[0].fields
+        self.pixels = problem.grid.size
+        self.pixel_parts = 1 + problem.maps.is_complex
+        self.is_real = problem.real or problem.packed
+        codes = self.kept("codes", lambda: self.backend.upload(entry_codes(problem)))
+        partition = self.partition(self.entries, 256 if self.backend.ordinal is None else 8)
+        self.unknowns = fitting.Unknowns(codes, problem.L, self.stack, partition)
+        self.scalars = self.reals("scalars", (fitting.ACTIVE + 1) * maps)
+        self.partial_sums = self.reals("partial sums", 2 * maps * partition.threads)
+        self.beam: Memory | None = None  # [map, field, l]
+        self.beam_stride = 0
+
+    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Return a table that later fits can use again, making it if this is the first."""
+        kept = _further_tables.setdefault(self.tables, {})
+        if key not in kept:
+            kept[key] = make()
+        return kept[key]
+
+    def reals(self, name: str, count: int) -> Memory:
+        return self.backend.workspace(f"{self._prefix} {name}", self.backend.real_bytes * count)
+
+    def coefficients(self, name: str, copies: int = 1) -> Memory:
+        return self.reals(name, 2 * self.entries * self.fields * self.maps * copies)
+
+    def image(self) -> Memory:
+        return self.reals("image", self.pixels * self.pixel_parts * self.fields * self.maps)
+
+    def upload(self, name: str, values: NDArray[Any], dtype: Any = None) -> Memory:
+        values = np.ascontiguousarray(values, dtype or self.dtype)
+        memory = self.backend.workspace(f"{self._prefix} {name}", values.nbytes)
+        self.write(memory, values, values.dtype)
+        return memory
+
+    def write(self, memory: Memory, values: NDArray[Any], dtype: Any = None) -> None:
+        values = np.ascontiguousarray(values, dtype or self.dtype)
+        self.backend.copy_in(memory, values.ctypes.data, values.nbytes, self.stream)
+
+    def download(self, memory: Memory, shape: tuple[int, ...], dtype: Any = None) -> Floats:
+        values = np.empty(shape, dtype or self.dtype)
+        self.backend.copy_out(values.ctypes.data, memory, values.nbytes, self.stream)
+        return values.astype(float, copy=False)
+
+    def slots(self) -> Integers:
+        """Return where each field lies among the solver's, as [map, field]."""
+        return np.array(
+            [[fitting.slot(self.stack, i, f) for f in range(self.fields)] for i in range(self.maps)]
+        )
+
+    def download_coefficients(self, memory: Memory) -> Floats:
+        """Return each map's real numbers in a row, field after field."""
+        values = self.download(memory, (self.maps * self.fields, 2 * self.entries))
+        return values[self.slots()].reshape(self.maps, -1)
+
+    def write_coefficients(self, memory: Memory, rows: Floats) -> None:
+        self.write(memory, rows.reshape(self.maps * self.fields, -1)[np.argsort(self.slots().ravel())])
+
+    def places(self, chosen: NDArray[np.bool_]) -> tuple[Integers, Floats]:
+        """Return the places in a row of the `chosen` [field, l], and how often each one counts."""
+        L, problem = chosen.shape[1], self.problem
+        if problem.packed:
+            orders, degrees = np.triu_indices(min(L, problem.mmax + 1), m=L)
+            entries = orders * (2 * problem.L - 1 - orders) // 2 + degrees
+        else:
+            degrees, orders = np.indices((L, 2 * L - 1)).reshape(2, -1) - np.array([[0], [L - 1]])
+            used = (abs(orders) <= np.minimum(degrees, problem.mmax)) & ((orders >= 0) | (not self.is_real))
+            degrees, orders = degrees[used], orders[used]
+            entries = degrees * (2 * problem.L - 1) + problem.L - 1 + orders
+        has_part = np.stack([np.ones(orders.size, bool), (orders > 0) | (not self.is_real)], -1)
+        field, index, part = np.nonzero(chosen[:, degrees, None] & has_part)
+        return 2 * (field * self.entries + entries[index]) + part, 1.0 + (self.is_real & (orders[index] > 0))
+
+    def run(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            launch(self.stream)
+
+    def partition(self, items: int, terms: int) -> fitting.Partition:
+        """A CPU's thread reads adjacent items, and a GPU's threads read side by side."""
+        terms = min(terms, items) or 1
+        threads = -(-items // terms) or 1
+        strides = (terms, 1) if self.backend.ordinal is None else (1, threads)
+        return fitting.Partition(items, threads, terms, *strides)
+
+    def partition_for_host(self, items: int) -> fitting.Partition:
+        return self.partition(
+            items, max(256 if self.backend.ordinal is None else 32, -(-items // _MOST_HOST_SUMS))
+        )
+
+    def by_threads(
+        self, body: Callable[..., None], args: Any, partition: fitting.Partition, layers: int
+    ) -> Launch:
+        box = partition.threads, 1, layers
+        return fitting.launch(self.backend, body, args, box, slow=self.backend.ordinal is None)
+
+    def over_unknowns(self, body: Callable[..., None], args: Any) -> Launch:
+        return self.by_threads(body, args, self.unknowns.partition, self.maps)
+
+    def add_up(self, first_row: int, rows: int) -> list[Launch]:
+        """Reduce the partial sums of the launch before to these rows of the scalars."""
+        terms, count, layers = self.partial_sums, self.unknowns.partition.threads, rows * self.maps
+        launches: list[Launch] = []
+        while count > 1 or not launches:
+            fewer = -(-count // fitting.FAN_IN)
+            if fewer == 1:
+                sums = part_of(self.scalars, first_row * self.maps * self.backend.real_bytes)
+            else:
+                sums = self.reals(f"sums {len(launches)}", 2 * self.maps * fewer)
+            args = fitting.PartialSums(terms, sums, count, fewer)
+            launches.append(fitting.launch(self.backend, fitting.add_up, args, (fewer, 1, layers)))
+            terms, count = sums, fewer
+        return launches
+
+    def multiplier(
+        self, name: str, out: Memory, source: Memory, matrices: Floats, keep: Floats | None = None
+    ) -> Launch:
+        """Set `out` to `keep` times itself, plus `matrices` times `source`.
+
+        Their axes are [map, field, l] and [map, field, field, l]. Tables with one row serve all the maps.
+        """
+        table = np.zeros((len(matrices), self.fields, self.fields + 1, self.problem.L + 1))
+        table[:, :, :-1, :-1] = matrices
+        table[:, :, -1, :-1] = 0 if keep is None else keep
+        stride = table[0].size if len(table) > 1 else 0
+        args = fitting.ByDegreeProduct(
+            self.unknowns, out, source, self.upload(name, table), stride, keep is not None, self.partial_sums
+        )
+        return self.over_unknowns(fitting.multiply, args)
+
+    def unit_vectors(self, out: Memory, places: Memory) -> Launch:
+        args = fitting.UnitVectors(out, places, 2 * self.entries, self.stack)
+        return fitting.launch(
+            self.backend, fitting.unit_vectors, args, (args.size, 1, self.maps * self.fields)
+        )
+
+    def clear(self, out: Memory) -> Launch:
+        return self.unit_vectors(out, self.upload("no places", np.full(self.maps, -1), np.int64))
+
+    def transform(
+        self,
+        problem: Problem,
+        direction: Direction,
+        coefficients: Memory,
+        image: Memory,
+        maps: int,
+        window: Operand | None = None,
+    ) -> list[Launch]:
+        """Transform `maps` maps of any problem, on this backend."""
+        tables = self.tables
+        if problem != tables.problem:
+            tables = self.kept(problem, lambda: SphereTables(problem, self.backend))
+        source, target = (image, coefficients) if direction.analyses else (coefficients, image)
+        operands = () if window is None else (window,)
+        ends = Ends(numbers(source), numbers(target), maps, operands)
+        return Harmonic(problem, direction, window=window is not None).launches(tables, ends)
+
+    def group_in(self, memory: Memory, group: FieldGroup, reals_per_field: int) -> Memory:
+        return part_of(memory, group.first * self.maps * reals_per_field * self.backend.real_bytes)
+
+    def observe(self, direction: Direction, coefficients: Memory, image: Memory) -> list[Launch]:
+        """Apply Y B, or its adjoint, to all the fields."""
+        launches: list[Launch] = []
+        for group in self.groups:
+            first_byte = group.first * self.problem.L * self.backend.real_bytes
+            beam = self.beam and Operand(numbers(part_of(self.beam, first_byte)), self.beam_stride)
+            ends = (
+                self.group_in(coefficients, group, 2 * self.entries),
+                self.group_in(image, group, self.pixels * self.pixel_parts),
+            )
+            launches += self.transform(group.problem, direction, *ends, self.maps, beam)
+        return launches
+
+    def weigher(
+        self, values: Memory, factors: Memory, pixels: int, fields: int, strides: tuple[int, int], parts: int
+    ) -> Launch:
+        args = fitting.Weighing(values, factors, pixels * parts, parts - 1, fields, *strides)
+        return fitting.launch(self.backend, fitting.weigh, args, (args.size, 1, self.maps * fields))
+
+    def data_product(
+        self, out: Memory, source: Memory, weights: list[Memory], shared: bool = False
+    ) -> list[Launch]:
+        """Set `out` to B Yᴴ w Y B `source`. There are `weights` for each group of fields, or none at all."""
+        image, weighing = self.image(), []
+        for group, factors in zip(self.groups, weights, strict=False):
+            strides = 0 if shared else group.fields * self.pixels, self.pixels
+            values = self.group_in(image, group, self.pixels * self.pixel_parts)
+            weighing.append(
+                self.weigher(values, factors, self.pixels, group.fields, strides, self.pixel_parts)
+            )
+        return [*self.observe(INVERSE, source, image), *weighing, *self.observe(INVERSE_ADJOINT, out, image)]
+
+    def survey(self, inputs: fitting.MapInputs) -> Floats:
+        """Return what `fitting.survey` finds, as [4, map]."""
+        maps, fields, threads = inputs.stack.maps, inputs.stack.fields, inputs.partition.threads
+        results = self.backend.workspace("fit results", 8 * 5 * maps * fields * threads)
+        args = fitting.Survey(inputs, results)
+        self.run([self.by_threads(fitting.survey, args, inputs.partition, maps * fields)])
+        found = self.download(results, (maps, fields, 4, threads), float)
+        refused = found[:, :, 0].min((1, 2))
+        highest = found.max((1, 3)).T
+        return np.array([np.where(refused < 0, refused, highest[0]), *highest[1:]])
+
+    def largest(self, values: Any, maps: int, count: int) -> Floats:
+        """Return the largest magnitude among each map's `count` real `Numbers`."""
+        stack, partition = fitting.Stack(maps, 1, 0), self.partition_for_host(count)
+        return self.survey(fitting.MapInputs(values, Operand(values, 0), 0, 1, stack, partition))[2]

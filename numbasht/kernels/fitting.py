@@ -1,0 +1,541 @@
+"""The kernels of conjugate gradients and of their preconditioners.
+
+Each map of a batch has its own scalars. A kernel that adds something up leaves one partial sum for each
+thread, and `add_up` reduces those in a fixed order, so a fit gives the same bits every time.
+
+`survey`, `load_weights`, `weigh_misfit` and `convert` touch the caller's arrays. They run in double precision
+on every backend, so that they can bring numbers of any size into the range of the solver's own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_type_hints
+
+from numbasht._compiler.language import Complexes, Ints, Longs, Reals, divide, inline, load, scaled, store
+from numbasht._devices.base import Backend, Launch
+from numbasht.kernels.arithmetic import alternating
+from numbasht.kernels.arrays import (
+    Numbers,
+    Operand,
+    is_unseen,
+    read_complex,
+    read_real,
+    write_complex,
+    write_real,
+)
+
+FAN_IN = 32  # the partial sums that one thread of `add_up` takes
+
+# The rows of the array of scalars, [row, map]. `multiply` writes two adjacent rows.
+CURVATURE, DIRECTION_SQUARED, SOLUTION_SQUARED, RHO, RESIDUAL_SQUARED, PREVIOUS_RHO, ACTIVE = range(7)
+
+
+class Partition(NamedTuple):
+    """Thread t takes the items `t * thread_stride + k * term_stride`, for k below `terms`."""
+
+    items: int
+    threads: int
+    terms: int
+    thread_stride: int
+    term_stride: int
+
+
+class Stack(NamedTuple):
+    """The order of a batch's fields in the solver's arrays.
+
+    A transform wants its maps side by side. So if T is fitted together with E and B, all the T come first.
+    """
+
+    maps: int
+    fields: int
+    first_apart: int
+
+
+class Unknowns(NamedTuple):
+    """A batch of coefficients. An entry's code is twice its degree, plus 1 if it stands for -m as well.
+
+    Unused entries have degree L, for which every table holds zeros.
+    """
+
+    codes: Ints
+    L: int
+    stack: Stack
+    partition: Partition
+
+
+class MapInputs(NamedTuple):
+    """The caller's maps and weights. The weights repeat after `period` pixels, or are all 1 if it is 0."""
+
+    values: Numbers
+    weights: Operand
+    period: int
+    parts: int  # the real numbers in a pixel
+    stack: Stack
+    partition: Partition
+
+
+class Survey(NamedTuple):
+    inputs: MapInputs
+    results: Reals  # [map, field, 4, thread]
+
+
+class WeightLoading(NamedTuple):
+    inputs: MapInputs
+    scales: Reals  # [map, 2]: for the weights and for the values
+    weights: Numbers
+    writes: int
+    results: Reals  # [map, field, 5, thread]
+
+
+class Misfit(NamedTuple):
+    inputs: MapInputs
+    scales: Reals  # [map, 5]: for the weights, the values, the model, the result and the noise
+    noise: Operand
+    has_model: int
+    has_noise: int
+    image: Numbers  # holds the model, and receives the result
+    results: Reals  # [map, field, thread]
+
+
+class CoefficientCopy(NamedTuple):
+    unknowns: Unknowns
+    ours: Numbers
+    callers: Operand
+    scales: Reals  # [map]
+    real: int  # whether the fields are real, so that m = 0 has no imaginary part
+    width: int  # of a row, if the layout holds real fields' -m as well; otherwise 0
+    action: int
+
+
+LOAD, ADD_GRADIENT, STORE = range(3)
+
+
+class Weighing(NamedTuple):
+    values: Reals  # [map, field, pixel, part]
+    factors: Reals
+    size: int  # the real numbers in a field
+    is_complex: int
+    fields: int
+    map_stride: int  # of the factors, as is the next
+    field_stride: int
+
+
+class ByDegreeProduct(NamedTuple):
+    unknowns: Unknowns
+    out: Complexes
+    source: Complexes
+    table: Reals  # [map, field, field + 1, l]: the last column multiplies what `out` held
+    table_stride: int
+    reads_out: int
+    sums: Reals  # [2, map, thread]
+
+
+class Step(NamedTuple):
+    unknowns: Unknowns
+    solution: Complexes
+    residual: Complexes
+    direction: Complexes
+    product: Complexes
+    scalars: Reals
+    sums: Reals  # [map, thread]
+
+
+class Redirection(NamedTuple):
+    unknowns: Unknowns
+    direction: Complexes
+    preconditioned: Complexes
+    scalars: Reals
+
+
+class PartialSums(NamedTuple):
+    terms: Reals  # [layer, term]
+    sums: Reals  # [layer, sum]
+    term_count: int
+    sum_count: int
+
+
+class UnitVectors(NamedTuple):
+    out: Reals
+    places: Longs  # [map]: the real number that is 1, counted through the map's fields; -1 for none
+    size: int  # the real numbers in a field
+    stack: Stack
+
+
+class Transfer(NamedTuple):
+    """Between some fields of the unknowns, and the coefficients of a lower band limit."""
+
+    unknowns: Unknowns
+    fine: Complexes
+    coarse: Complexes  # [map, field, entry]
+    entries: Longs  # where each coarse entry lies among the fine ones
+    size: int
+    window: Reals  # [map, l]
+    first_field: int
+    fields: int
+    to_fine: int
+
+
+class BumpFactors(NamedTuple):
+    factors: Reals  # [map, pixel]
+    smoothed: Reals  # [map, field, pixel]
+    scalars: Reals  # [map, 3]: the weights' multiplier, the prior's term, and the least that their sum may be
+    pixels: int
+    fields: int
+
+
+class Deflation(NamedTuple):
+    vector: Reals
+    corrections: Reals  # [mode, ...], each laid out as `vector` is
+    places: Longs  # [mode], as for `UnitVectors`
+    matrix: Reals  # [map, mode, mode]
+    amounts: Reals  # [map, mode]
+    modes: int
+    size: int  # the real numbers in a field
+    stack: Stack
+
+
+@inline
+def slot(stack: Stack, map_index: int, field: int) -> int:
+    """Return the place of one field of one map among the solver's."""
+    if field < stack.first_apart:
+        return map_index
+    return stack.first_apart * (stack.maps - 1 - map_index) + map_index * stack.fields + field
+
+
+@inline
+def _item(partition: Partition, thread: int, term: int) -> int:
+    return thread * partition.thread_stride + term * partition.term_stride
+
+
+@inline
+def _given_weight(inputs: MapInputs, map_index: int, field: int, pixel: int) -> float:
+    if inputs.period == 0:
+        return 1.0
+    index = 0 if inputs.period == 1 else pixel
+    if inputs.period > inputs.partition.items:
+        index += field * inputs.partition.items
+    return read_real(inputs.weights.numbers, map_index * inputs.weights.stride + index)
+
+
+@inline
+def _value(inputs: MapInputs, layer: int, pixel: int) -> complex:
+    at = (layer * inputs.partition.items + pixel) * inputs.parts
+    imaginary = read_real(inputs.values, at + 1) if inputs.parts == 2 else 0.0
+    return complex(read_real(inputs.values, at), imaginary)
+
+
+@inline
+def _is_hole(value: complex) -> bool:
+    return is_unseen(value.real) or is_unseen(value.imag)
+
+
+@inline
+def _dot(a: complex, b: complex) -> float:
+    return a.real * b.real + a.imag * b.imag
+
+
+@inline
+def survey(args: Survey, thread: int, _row: int, layer: int) -> None:
+    """Find any weight that is not allowed, the largest weight and value in use, and the number of holes."""
+    inputs, partition = args.inputs, args.inputs.partition
+    map_index, field = divide(layer, inputs.stack.fields)
+    refused, heaviest, largest, holes = 0.0, 0.0, 0.0, 0.0
+    for term in range(partition.terms):
+        pixel = _item(partition, thread, term)
+        if pixel < partition.items:
+            weight, value = _given_weight(inputs, map_index, field, pixel), _value(inputs, layer, pixel)
+            if not 0.0 <= weight < math.inf:
+                refused = weight
+            elif _is_hole(value):
+                holes += 1.0
+            elif weight > 0.0:
+                heaviest = max(heaviest, weight)
+                is_finite = abs(value.real) < math.inf and abs(value.imag) < math.inf
+                largest = max(largest, max(abs(value.real), abs(value.imag)) if is_finite else math.inf)
+    at = 4 * layer * partition.threads + thread
+    args.results[at] = refused
+    args.results[at + partition.threads] = heaviest
+    args.results[at + 2 * partition.threads] = largest
+    args.results[at + 3 * partition.threads] = holes
+
+
+@inline
+def load_weights(args: WeightLoading, thread: int, _row: int, layer: int) -> None:
+    """Copy the scaled weights, with zeros in the holes, and gather their statistics.
+
+    Those are the sums of w and of w |f|², the number of positive w, the sum of their logarithms, and the
+    least w.
+    """
+    inputs, partition = args.inputs, args.inputs.partition
+    map_index, field = divide(layer, inputs.stack.fields)
+    origin = slot(inputs.stack, map_index, field) * partition.items
+    total, energy, count, logarithms, lightest = 0.0, 0.0, 0.0, 0.0, 1.0
+    for term in range(partition.terms):
+        pixel = _item(partition, thread, term)
+        if pixel < partition.items:
+            value = _value(inputs, layer, pixel)
+            given = 0.0 if _is_hole(value) else _given_weight(inputs, map_index, field, pixel)
+            weight = given * args.scales[2 * map_index]
+            if args.writes:
+                write_real(args.weights, origin + pixel, weight)
+            lightest = min(lightest, weight)
+            if given > 0.0:
+                value = scaled(value, args.scales[2 * map_index + 1])
+                total += weight
+                energy += weight * _dot(value, value)
+                count += 1.0
+                if weight != 1.0:
+                    logarithms += math.log(max(weight, 1e-300))
+    at = 5 * layer * partition.threads + thread
+    args.results[at] = total
+    args.results[at + partition.threads] = energy
+    args.results[at + 2 * partition.threads] = count
+    args.results[at + 3 * partition.threads] = logarithms
+    args.results[at + 4 * partition.threads] = lightest
+
+
+@inline
+def weigh_misfit(args: Misfit, thread: int, _row: int, layer: int) -> None:
+    """Replace the model by w (f - model) + √w noise, and add up w |f - model|²."""
+    inputs, partition = args.inputs, args.inputs.partition
+    map_index, field = divide(layer, inputs.stack.fields)
+    origin = slot(inputs.stack, map_index, field) * partition.items
+    scales, total = 5 * map_index, 0.0
+    for term in range(partition.terms):
+        pixel = _item(partition, thread, term)
+        if pixel < partition.items:
+            value = _value(inputs, layer, pixel)
+            weight = 0.0 if _is_hole(value) else _given_weight(inputs, map_index, field, pixel)
+            weight *= args.scales[scales]
+            for part in range(inputs.parts):
+                at, result = (origin + pixel) * inputs.parts + part, 0.0
+                if weight > 0.0:
+                    misfit = (value.imag if part else value.real) * args.scales[scales + 1]
+                    if args.has_model:
+                        misfit -= read_real(args.image, at) * args.scales[scales + 2]
+                    total += weight * misfit * misfit
+                    result = weight * misfit * args.scales[scales + 3]
+                    if args.has_noise:
+                        index = (layer * partition.items + pixel) * inputs.parts + part
+                        noise = read_real(args.noise.numbers, index) * args.scales[scales + 4]
+                        result += math.sqrt(weight) * noise
+                write_real(args.image, at, result)
+    args.results[layer * partition.threads + thread] = total
+
+
+@inline
+def convert(args: CoefficientCopy, entry: int, _row: int, layer: int) -> None:
+    """Load the caller's coefficients, add the caller's gradient, or store the result.
+
+    A gradient is taken with respect to each number of the caller's array, so `ADD_GRADIENT` is the transpose
+    of `STORE`, divided by the number of times that the entry counts.
+    """
+    unknowns, size = args.unknowns, args.unknowns.partition.items
+    map_index, field = divide(layer, unknowns.stack.fields)
+    code, scale = unknowns.codes[entry], args.scales[map_index]
+    ours = slot(unknowns.stack, map_index, field) * size + entry
+    theirs = map_index * (args.callers.stride >> 1) + field * size + entry
+    m = entry % args.width - (args.width >> 1) if args.width else 0
+    if args.action == STORE:
+        if m >= 0:
+            value = scaled(read_complex(args.ours, ours), scale) if code < 2 * unknowns.L else 0j
+            write_complex(args.callers.numbers, theirs, value)
+            if m > 0:
+                mirrored = scaled(complex(value.real, -value.imag), alternating(m))
+                write_complex(args.callers.numbers, theirs - 2 * m, mirrored)
+        return
+    value = 0j
+    if code < 2 * unknowns.L:
+        value = read_complex(args.callers.numbers, theirs)
+        if args.action == ADD_GRADIENT and m > 0:
+            other = read_complex(args.callers.numbers, theirs - 2 * m)
+            value += scaled(complex(other.real, -other.imag), alternating(m))
+        if args.real and not code & 1:
+            value = complex(value.real, 0.0)
+        value = scaled(value, scale)
+    if args.action == ADD_GRADIENT:
+        value = read_complex(args.ours, ours) + scaled(value, 0.5 if code & 1 else 1.0)
+    write_complex(args.ours, ours, value)
+
+
+@inline
+def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
+    map_index, field = divide(layer, args.fields)
+    at = map_index * args.map_stride + field * args.field_stride + (index >> args.is_complex)
+    args.values[layer * args.size + index] *= args.factors[at]
+
+
+@inline
+def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
+    """Multiply the fields by a matrix for each degree, and add up source · out and source · source.
+
+    A zero in the table hides what it multiplies, which may be anything.
+    """
+    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
+    row_length = unknowns.L + 1
+    crossed, squared = 0.0, 0.0
+    for field in range(stack.fields):
+        origin = slot(stack, map_index, field) * partition.items
+        row = map_index * args.table_stride + field * (stack.fields + 1) * row_length
+        for term in range(partition.terms):
+            entry = _item(partition, thread, term)
+            if entry < partition.items:
+                code, source = unknowns.codes[entry], load(args.source, origin + entry)
+                held = load(args.out, origin + entry) if args.reads_out else 0j
+                at = row + (code >> 1)
+                keep = args.table[at + stack.fields * row_length]
+                value = scaled(held, keep) if keep != 0.0 else 0j
+                value += scaled(source, args.table[at + field * row_length])
+                if stack.first_apart:  # Only T is ever correlated with another field.
+                    for other in range(stack.fields):
+                        factor = args.table[at + other * row_length]
+                        if other != field and factor != 0.0:
+                            partner = slot(stack, map_index, other) * partition.items + entry
+                            value += scaled(load(args.source, partner), factor)
+                store(args.out, origin + entry, value)
+                count = 2.0 if code & 1 else 1.0
+                crossed += count * _dot(source, value)
+                squared += count * _dot(source, source)
+    args.sums[map_index * partition.threads + thread] = crossed
+    args.sums[(stack.maps + map_index) * partition.threads + thread] = squared
+
+
+@inline
+def step(args: Step, thread: int, _row: int, map_index: int) -> None:
+    """Move an active map's solution along its direction, and add up the solution's squares."""
+    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
+    rho, curvature = args.scalars[RHO * stack.maps + map_index], args.scalars[map_index]
+    moves = args.scalars[ACTIVE * stack.maps + map_index] != 0.0 and curvature > 0.0
+    length = rho / curvature if moves else 0.0
+    squared = 0.0
+    for field in range(stack.fields):
+        origin = slot(stack, map_index, field) * partition.items
+        for term in range(partition.terms):
+            entry = _item(partition, thread, term)
+            if entry < partition.items:
+                at = origin + entry
+                code, solution = unknowns.codes[entry], load(args.solution, at)
+                if moves:
+                    solution += scaled(load(args.direction, at), length)
+                    residual = load(args.residual, at) - scaled(load(args.product, at), length)
+                    store(args.solution, at, solution)
+                    store(args.residual, at, residual)
+                squared += (2.0 if code & 1 else 1.0) * _dot(solution, solution)
+    args.sums[map_index * partition.threads + thread] = squared
+    if thread == 0:
+        args.scalars[PREVIOUS_RHO * stack.maps + map_index] = rho if moves else 0.0
+
+
+@inline
+def redirect(args: Redirection, thread: int, _row: int, map_index: int) -> None:
+    """Make the next direction. That of a map which did not move is its preconditioned residual."""
+    partition, stack = args.unknowns.partition, args.unknowns.stack
+    previous = args.scalars[PREVIOUS_RHO * stack.maps + map_index]
+    keep = args.scalars[RHO * stack.maps + map_index] / previous if previous > 0.0 else 0.0
+    for field in range(stack.fields):
+        origin = slot(stack, map_index, field) * partition.items
+        for term in range(partition.terms):
+            entry = _item(partition, thread, term)
+            if entry < partition.items:
+                value, held = load(args.preconditioned, origin + entry), load(args.direction, origin + entry)
+                store(args.direction, origin + entry, value + scaled(held, keep) if keep != 0.0 else value)
+
+
+@inline
+def add_up(args: PartialSums, index: int, _row: int, layer: int) -> None:
+    total = 0.0
+    for number in range(FAN_IN):
+        term = index + number * args.sum_count
+        if term < args.term_count:
+            total += args.terms[layer * args.term_count + term]
+    args.sums[layer * args.sum_count + index] = total
+
+
+@inline
+def unit_vectors(args: UnitVectors, index: int, _row: int, layer: int) -> None:
+    map_index, field = divide(layer, args.stack.fields)
+    is_one = args.places[map_index] == field * args.size + index
+    args.out[slot(args.stack, map_index, field) * args.size + index] = 1.0 if is_one else 0.0
+
+
+@inline
+def transfer(args: Transfer, index: int, _row: int, layer: int) -> None:
+    """Copy windowed coefficients to a coarser level, or add that level's to the fine ones."""
+    unknowns = args.unknowns
+    map_index, field = divide(layer, args.fields)
+    entry = args.entries[index]
+    factor = args.window[map_index * (unknowns.L + 1) + (unknowns.codes[entry] >> 1)]
+    fine = slot(unknowns.stack, map_index, args.first_field + field) * unknowns.partition.items + entry
+    coarse, value = layer * args.size + index, load(args.fine, fine)
+    if not args.to_fine:
+        store(args.coarse, coarse, scaled(value, factor))
+    elif factor != 0.0:
+        store(args.fine, fine, value + scaled(load(args.coarse, coarse), factor))
+
+
+@inline
+def bump_factors(args: BumpFactors, pixel: int, _row: int, map_index: int) -> None:
+    """Invert the normal matrix's diagonal entry for the bump that is centred on this pixel."""
+    seen = 0.0
+    for field in range(args.fields):
+        seen += args.smoothed[(map_index * args.fields + field) * args.pixels + pixel]
+    entry = max(seen, 0.0) * args.scalars[3 * map_index] + args.scalars[3 * map_index + 1]
+    args.factors[map_index * args.pixels + pixel] = 1.0 / max(entry, args.scalars[3 * map_index + 2])
+
+
+@inline
+def measure_modes(args: Deflation, mode: int, _row: int, map_index: int) -> None:
+    """Multiply the vector's entries at `places` by the matrix."""
+    row, total = (map_index * args.modes + mode) * args.modes, 0.0
+    for other in range(args.modes):
+        field = 0
+        index = args.places[other]
+        while index >= args.size:
+            field += 1
+            index -= args.size
+        total += (
+            args.matrix[row + other] * args.vector[slot(args.stack, map_index, field) * args.size + index]
+        )
+    args.amounts[map_index * args.modes + mode] = total
+
+
+@inline
+def remove_modes(args: Deflation, index: int, _row: int, layer: int) -> None:
+    """Subtract the measured amount of each correction."""
+    stack = args.stack
+    map_index, field = divide(layer, stack.fields)
+    at, stride = slot(stack, map_index, field) * args.size + index, stack.maps * stack.fields * args.size
+    value = args.vector[at]
+    for mode in range(args.modes):
+        value -= args.amounts[map_index * args.modes + mode] * args.corrections[mode * stride + at]
+    args.vector[at] = value
+
+
+_IN_DOUBLE = survey, load_weights, weigh_misfit, convert
+_IN_EITHER = (
+    weigh,
+    multiply,
+    step,
+    redirect,
+    add_up,
+    unit_vectors,
+    transfer,
+    bump_factors,
+    measure_modes,
+    remove_modes,
+)
+
+
+def launch(
+    backend: Backend, body: Callable[..., None], args: Any, box: tuple[int, int, int], slow: bool = False
+) -> Launch:
+    return backend.each(body, args, box, slow=slow, double=body in _IN_DOUBLE)
+
+
+def bind_all(backend: Backend) -> None:
+    """Have every kernel compiled. A fit's data decide which it binds, so no one call reaches all."""
+    for body in (*_IN_DOUBLE, *_IN_EITHER):
+        record = get_type_hints(body)["args"]
+        launch(backend, body, record._make([None] * len(record._fields)), (1, 1, 1))
