@@ -43,8 +43,8 @@ def test_every_configuration_fits_the_card(card):
         classes = fft_classes(cells, channels, point_bytes, config.fft_threads, limits)
         assert [piece for own in classes for piece in own.pieces] == list(range(pairs))
         for own in classes:
-            assert point_bytes * cells[own.pieces.start] * own.teams <= limits.shared_bytes
-            assert own.teams * own.team in range(32, config.fft_threads + 1, 32)
+            assert point_bytes * cells[own.pieces.start] * own.maps_per_block <= limits.shared_bytes
+            assert own.maps_per_block * own.threads_per_map in range(32, config.fft_threads + 1, 32)
     for name, values in candidates(limits).items():
         for value in values:
             check_config(dataclasses.replace(config, **{name: value}), limits)

@@ -67,14 +67,14 @@ class RingGrid:
         return None
 
     @property
-    def turns(self) -> Floats:
+    def phases(self) -> Floats:
         """Each ring's φ₀, measured in the direction in which its pixels run."""
         return -self.phi0 if self.westward else self.phi0
 
     @cached_property
     def shifted(self) -> Integers:
         """1 for each ring that starts half a step from longitude 0, which costs the ring FFTs nothing."""
-        return (self.turns == np.pi / self.lengths).astype(np.int64)
+        return (self.phases == np.pi / self.lengths).astype(np.int64)
 
     @property
     def size(self) -> int:

@@ -1,6 +1,11 @@
-"""Kernels for single precision hold no float64 instruction, so arrays in double reach them through a copy."""
+"""Copies between a caller's arrays in double precision and the kernels for single precision.
+
+Those kernels hold no float64 instruction, as many cards run them slowly, so they cannot read such arrays.
+"""
 
 from __future__ import annotations
+
+from collections import Counter
 
 from numbasht._devices.base import Launch
 from numbasht._geometry.problem import Space
@@ -10,34 +15,34 @@ from numbasht.kernels.vectors import converter
 
 
 def launches_between(operator: Operator, tables: Tables, ends: Ends) -> list[Launch]:
-    """The operator's launches, for ends in either precision."""
+    """Return the operator's launches, with any copies that its arrays' precisions need before and after."""
     backend = tables.backend
     if not backend.single:
         return operator.launches(tables, ends)
-    before: list[Launch] = []
-    after: list[Launch] = []
-    names: list[str] = []  # both directions share the copies, but two arrays of one call may share a name
+    copies_in: list[Launch] = []
+    copies_out: list[Launch] = []
+    # A copy is named for its space, so that both directions share it. But one call may use a name twice.
+    uses_of_name: Counter[str] = Counter()
 
-    def own(end: Numbers, space: Space, maps: int, copies: list[Launch]) -> Numbers:
-        """As these kernels take it: float32 is their `Reals`."""
+    def in_single(array: Numbers, space: Space, maps: int, is_result: bool = False) -> Numbers:
+        """Return the array that the kernels take in place of this one. To them, float32 is `Reals`."""
         if space.keeps_digits:
-            return end
-        if end.single:
-            return numbers(end.singles)
-        names.append(space.name)
-        name = f"{space.name} in single {names.count(space.name)}"
+            return array
+        if array.single:
+            return numbers(array.singles)
+        uses_of_name[space.name] += 1
+        name = f"{space.name} in single {uses_of_name[space.name]}"
         copy = numbers(backend.workspace(name, 4 * space.parts * maps), single=True)
-        copies.append(
-            converter(backend, *((end, copy) if copies is before else (copy, end)), space.parts, maps)
-        )
+        if is_result:
+            copies_out.append(converter(backend, copy, array, space.parts, maps))
+        else:
+            copies_in.append(converter(backend, array, copy, space.parts, maps))
         return numbers(copy.singles)
 
-    source, target = (
-        own(ends.source, operator.source, ends.maps, before),
-        own(ends.target, operator.target, ends.maps, after),
-    )
+    source = in_single(ends.source, operator.source, ends.maps)
+    target = in_single(ends.target, operator.target, ends.maps, is_result=True)
     operands = tuple(
-        each._replace(numbers=own(each.numbers, space, ends.maps if each.stride else 1, before))
-        for each, space in zip(ends.operands, operator.operands, strict=True)
+        operand._replace(numbers=in_single(operand.numbers, space, ends.maps if operand.stride else 1))
+        for operand, space in zip(ends.operands, operator.operands, strict=True)
     )
-    return [*before, *operator.launches(tables, Ends(source, target, ends.maps, operands)), *after]
+    return [*copies_in, *operator.launches(tables, Ends(source, target, ends.maps, operands)), *copies_out]

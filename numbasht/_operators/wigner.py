@@ -1,8 +1,9 @@
-"""The Wigner transforms.
+"""The operator of the Wigner transforms, between coefficients and a signal on the rotation group.
 
     flmn --[scaling]--> a set of flm for each n --[spin transforms]--> slices --[sums over γ]--> signal
 
-The slices of a batch are one batch of maps whose spins take turns, so they share every launch.
+Slice n is the signal's Fourier coefficient in γ, which is a map of spin -n. The slices of all the signals
+form one batch of maps whose spins repeat in a cycle, so they share every launch.
 """
 
 from __future__ import annotations
@@ -29,7 +30,9 @@ class WignerTables:
     """The tables that the Wigner transforms of one size share. `sphere` has the spins of the slices."""
 
     def __init__(self, sphere: SphereTables, N: int) -> None:
-        self.sphere, self.backend, self.N = sphere, sphere.backend, N
+        self.sphere = sphere
+        self.backend = sphere.backend
+        self.N = N
         self._norms = np.sqrt((2 * np.arange(sphere.problem.L) + 1) / (16 * np.pi**3))
 
     @cached_property
@@ -47,7 +50,10 @@ class WignerTables:
 
 @dataclass(frozen=True)
 class Wigner(Operator):
-    """`scalar` is the transform of the slice n = 0, as a complex map even if the signal is `real`."""
+    """A Wigner transform, in any direction.
+
+    `scalar` is the transform of the slice n = 0, as a complex map even if the signal is `real`.
+    """
 
     name = "wigner"
     scalar: Harmonic
@@ -56,7 +62,8 @@ class Wigner(Operator):
 
     @classmethod
     def checked(cls, N: Any, reality: Any, **arguments: Any) -> Wigner:
-        scalar, N = Harmonic.checked(spin=0, layout="2d", **arguments), integer("N", N, 1)
+        scalar = Harmonic.checked(spin=0, layout="2d", **arguments)
+        N = integer("N", N, 1)
         if N > scalar.problem.L:
             raise ValueError(f"N must be at most L={scalar.problem.L}; got {N}")
         return cls(scalar, N, flag("reality", reality))
@@ -70,6 +77,7 @@ class Wigner(Operator):
 
     @cached_property
     def problem(self) -> Problem:  # type: ignore[override]
+        """The problem of the slices, whose spins count down from that of the lowest n."""
         highest_spin = 0 if self.real else self.N - 1
         return replace(self.scalar.problem, spin=highest_spin, spin_count=highest_spin + self.N)
 
@@ -82,9 +90,14 @@ class Wigner(Operator):
         return replace(self.scalar, problem=self.problem)
 
     def _stacked(self, space: Space) -> Space:
-        shape, origin = (2 * self.N - 1, *space.shape), f"{space.origin} and N={self.N}"
-        name, is_complex = ("f", not self.real) if space.name == "f" else ("flmn", True)
-        return Space(name, shape, is_complex, origin)
+        """Return the space that has one of these for each n, or for each γ."""
+        is_signal = space.name == "f"
+        return Space(
+            "f" if is_signal else "flmn",
+            (2 * self.N - 1, *space.shape),
+            not (is_signal and self.real),
+            f"{space.origin} and N={self.N}",
+        )
 
     @cached_property
     def source(self) -> Space:
@@ -110,35 +123,41 @@ class Wigner(Operator):
         return WignerTables(SphereTables(self.problem, backend), self.N)
 
     def workspace_bytes(self, tables: WignerTables, maps: int) -> int:
-        slices, sizes = maps * self.transforms, self.problem.coefficients.size + self.problem.maps.size
-        return tables.backend.complex_bytes * sizes * slices + self._slices.workspace_bytes(
-            tables.sphere, slices
-        )
+        slices = maps * self.transforms
+        slice_bytes = tables.backend.complex_bytes * (self.problem.coefficients.size + self.problem.maps.size)
+        return slice_bytes * slices + self._slices.workspace_bytes(tables.sphere, slices)
 
     def missing_table_bytes(self, tables: WignerTables) -> int:
         return self._slices.missing_table_bytes(tables.sphere)
 
+    def _slice_buffer(self, backend: Backend, space: Space, signals: int) -> wigner.Slices:
+        nbytes = backend.complex_bytes * space.size * signals * self.transforms
+        return wigner.Slices(backend.workspace(space.name, nbytes), space.size, self.N, self.real)
+
     def launches(self, tables: WignerTables, ends: Ends) -> list[Launch]:
-        (source, target, maps, _), (analyses, weighted, plain) = ends, self.scalar.direction
-        backend, slices, N = tables.backend, maps * self.transforms, self.N
-        flm, f = (
-            wigner.Slices(
-                backend.workspace(space.name, backend.complex_bytes * space.size * slices),
-                space.size,
-                N,
-                self.real,
-            )
-            for space in (self.problem.coefficients, self.problem.maps)
-        )
-        flmn, signal, first, last = (target, source, f, flm) if analyses else (source, target, flm, f)
+        backend = tables.backend
+        analyses, weighted, plain = self.scalar.direction
+        signals = ends.maps
+        slices = signals * self.transforms
+        flmn, f = (ends.target, ends.source) if analyses else (ends.source, ends.target)
+        coefficients = self._slice_buffer(backend, self.problem.coefficients, signals)
+        maps = self._slice_buffer(backend, self.problem.maps, signals)
+
         scales = tables.forward_scales if weighted else tables.inverse_scales
-        scaling = wigner.Scaling(flmn, flm, scales, self.problem.L, plain)
-        sums, sums_box = wigner.GammaSums(signal, f, tables.roots, self.skips_unseen), (f.size, N, maps)
-        spherical = self._slices.launches(
-            tables.sphere, Ends(numbers(first.values), numbers(last.values), slices)
-        )
+        scaling = wigner.Scaling(flmn, coefficients, scales, self.problem.L, plain)
+        sums = wigner.GammaSums(f, maps, tables.roots, self.skips_unseen)
+        sums_box = maps.size, self.N, signals
+        source, target = (maps, coefficients) if analyses else (coefficients, maps)
+        slice_ends = Ends(numbers(source.values), numbers(target.values), slices)
+        spin_transforms = self._slices.launches(tables.sphere, slice_ends)
         if analyses:
-            scale = backend.each(wigner.from_slices, scaling, (flm.size, 1, maps * (2 * N - 1)))
-            return [backend.each(wigner.analyse_gamma, sums, sums_box), *spherical, scale]
-        scale = backend.each(wigner.to_slices, scaling, (flm.size, 1, slices))
-        return [scale, *spherical, backend.each(wigner.synthesise_gamma, sums, sums_box)]
+            return [
+                backend.each(wigner.analyse_gamma, sums, sums_box),
+                *spin_transforms,
+                backend.each(wigner.from_slices, scaling, (coefficients.size, 1, signals * (2 * self.N - 1))),
+            ]
+        return [
+            backend.each(wigner.to_slices, scaling, (coefficients.size, 1, slices)),
+            *spin_transforms,
+            backend.each(wigner.synthesise_gamma, sums, sums_box),
+        ]

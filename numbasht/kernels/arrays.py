@@ -5,44 +5,38 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht._compiler.binding import Memory, Parameter
-from numbasht._compiler.language import (
-    Complexes,
-    Reals,
-    Singles,
-    inline,
-    load,
-    store,
-)
+from numbasht._compiler.language import Complexes, Reals, Singles, inline, load, store
 
 
 class Numbers(NamedTuple):
-    """A caller's array, which may be `single` in a kernel for double. The pointers are one address."""
+    """A caller's array. The three pointers are one address, so that a kernel can read it as any type."""
 
     reals: Reals
     complexes: Complexes
     singles: Singles
-    single: int
+    single: int  # whether the array is in single precision, though the kernel is for double
 
 
 def numbers(memory: Memory | Parameter, single: bool = False) -> Numbers:
+    """Describe the array at an address to a kernel."""
     return Numbers(memory, memory, memory, int(single))
 
 
 class Operand(NamedTuple):
-    """A further array of a call."""
+    """An array that a call takes beside its input, such as a window or a rotation's angles."""
 
     numbers: Numbers
     stride: int  # real numbers from one map's to the next one's; 0 if all maps share it
 
 
-UNSEEN = -1.6375e30
+UNSEEN = -1.6375e30  # healpy's mark for a pixel with no data
 UNSEEN_TOLERANCE = 1e-5 * abs(UNSEEN)  # wide enough for single precision, and for arithmetic on a map
 
 
 class Marking(NamedTuple):
-    source: Numbers
-    original: Operand
-    target: Numbers
+    source: Numbers  # [map, size]
+    original: Operand  # [map, size]: the maps that may hold UNSEEN
+    target: Numbers  # [map, size]
     size: int
     mark: float
     copies: int  # 0 if `target` is `source`
@@ -83,12 +77,15 @@ def is_unseen(value: float) -> bool:
 
 @inline
 def seen_part(value: float) -> float:
+    """Return the value, or 0 if it is UNSEEN."""
     return 0.0 if is_unseen(value) else value
 
 
 @inline
 def mark_unseen(args: Marking, index: int, _row: int, map_index: int) -> None:
-    at, original = map_index * args.size + index, args.original
+    """Write `mark` where the original map is UNSEEN, and the source's value elsewhere."""
+    at = map_index * args.size + index
+    original = args.original
     if is_unseen(read_real(original.numbers, map_index * original.stride + index)):
         write_real(args.target, at, args.mark)
     elif args.copies:

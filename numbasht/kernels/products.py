@@ -1,6 +1,14 @@
-"""The derivatives of the form  Σ_pairs Σ_lm weight(l, m) Re(conj(left[i, lm]) matrix[pair, l] right[j, lm]).
+"""Element kernels for filters, for the colouring of random numbers, and for power spectra.
 
-Coefficients are in the packed layout. The pairs (i, j), i >= j, go by diagonals, the main one first.
+All three are derivatives of one trilinear form, so each one's gradients are the others:
+
+    Σ_pairs Σ_lm weight(l, m) Re(conj(left[i, lm]) matrix[pair, l] right[j, lm])
+
+`multiply` gives the derivative by `left` or by `right`, which is the matrix times the other's coefficients.
+`sum_slab` and then `add_slabs` give that by `matrix`, which is the cross-spectra of the two.
+
+Coefficients are in the packed layout. The pairs (i, j) of fields, with i >= j, are numbered diagonal by
+diagonal, starting with the main one.
 """
 
 from __future__ import annotations
@@ -22,24 +30,27 @@ from numbasht._compiler.language import (
 from numbasht.kernels.arithmetic import integer_root
 from numbasht.kernels.arrays import Numbers, read_complex, read_real, write_complex, write_real
 
-RUN, SUM_RUN = 1024, 128  # degrees that a CPU multiplies, and sums, in one call
-SLAB = 64  # orders that one thread sums
-LANES_LOG2 = 5  # neighbouring threads take this many degrees, and then the same ones of the next pair
+RUN = 1024  # the consecutive degrees that a CPU multiplies in one call
+SUM_RUN = 128  # and those that it sums in one call
+SLAB = 64  # the orders in each partial sum of a spectrum
+LANES_LOG2 = 5  # on a GPU, 32 neighbouring threads take 32 degrees, and the next 32 take the next pair
 
 
 class Table(NamedTuple):
-    """An array [set, row, entry]. Steps count its own numbers, real or complex."""
+    """An array [set, row, entry], where a row is a field or a pair. Steps count real or complex entries."""
 
     numbers: Numbers
     set_step: int
     row_step: int
     is_complex: int
-    imaginary_step: int  # if it is real and this is not 0, imaginary parts lie that much further on
+    imaginary_step: int  # if the array is real and this is not 0, imaginary parts lie that much further on
 
 
 class Weights(NamedTuple):
-    off_axis: float  # of m > 0
-    real_axis: int  # whether `right`'s imaginary parts at m = 0 count as zero
+    """The form's weight(l, m)."""
+
+    off_axis: float  # the weight of m > 0; that of m = 0 is 1
+    real_axis: int  # whether the imaginary parts of `right` at m = 0 count as zero
     averaged: int  # whether to divide by 2 l + 1
 
 
@@ -47,76 +58,80 @@ class ProductSizes(NamedTuple):
     L: int
     mmax: int
     fields: int
-    pairs: int
-    degrees: int  # of the matrix, which is zero beyond them
+    pairs: int  # of the matrix, which is zero beyond them
+    degrees: int  # likewise
 
 
 class Multiplication(NamedTuple):
-    source: Table
-    matrix: Table
-    target: Table
+    source: Table  # [set, field, coefficient]
+    matrix: Table  # [set, pair, degree]
+    target: Table  # [set, field, coefficient]
     sizes: ProductSizes
     weights: Weights
-    adjoint: int  # from left to right
-    span: int  # the fields that one thread writes: one, or all of them if they mix
+    adjoint: int  # whether the source is `left` and the target is `right`
+    span: int  # the fields that one thread writes: one, or all of them if the matrix mixes them
 
 
 class Summation(NamedTuple):
-    left: Table
-    right: Table
-    matrix: Table
+    left: Table  # [set, field, coefficient]
+    right: Table  # [set, field, coefficient]
+    matrix: Table  # [set, pair, degree]: the result
     sizes: ProductSizes
     weights: Weights
-    partial_sums: Reals  # [set, slab, part, pair, degree]
+    partial_sums: Reals  # [set, slab, real or imaginary part, pair, degree]
     slabs: int
 
 
 @inline
 def origin(L: int, m: int) -> int:
-    """Where degree 0 of order m would be."""
+    """Return the index that degree 0 of order m would have in the packed layout."""
     return (m * (2 * L - 1 - m)) >> 1
 
 
 @inline
-def _start(table: Table, number: int, row: int) -> int:
-    return number * table.set_step + row * table.row_step
+def _row_start(table: Table, set_index: int, row: int) -> int:
+    return set_index * table.set_step + row * table.row_step
 
 
 @inline
-def _read(table: Table, at: int) -> complex:
+def _read(table: Table, index: int) -> complex:
     if table.is_complex:
-        return read_complex(table.numbers, at)
-    imaginary = read_real(table.numbers, at + table.imaginary_step) if table.imaginary_step else 0.0
-    return complex(read_real(table.numbers, at), imaginary)
+        return read_complex(table.numbers, index)
+    imaginary = read_real(table.numbers, index + table.imaginary_step) if table.imaginary_step else 0.0
+    return complex(read_real(table.numbers, index), imaginary)
 
 
 @inline
-def _write(table: Table, at: int, value: complex) -> None:
+def _write(table: Table, index: int, value: complex) -> None:
     if table.is_complex:
-        write_complex(table.numbers, at, value)
+        write_complex(table.numbers, index, value)
         return
-    write_real(table.numbers, at, value.real)
+    write_real(table.numbers, index, value.real)
     if table.imaginary_step:
-        write_real(table.numbers, at + table.imaginary_step, value.imag)
+        write_real(table.numbers, index + table.imaginary_step, value.imag)
 
 
 @inline
-def _add_term(
-    args: Multiplication, source: int, matrix: int, target: int, l: int, m: int, run: int, first: bool
+def _add_pair(
+    args: Multiplication, source: int, matrix: int, target: int, l: int, m: int, run: int, is_first: bool
 ) -> None:
-    """One pair's share of a run of degrees from l on. The offsets are those of degree 0."""
-    weights, stop = args.weights, l + 1 if run == 1 else min(l + run, args.sizes.L)
-    weight, real = weights.off_axis if m else 1.0, m == 0 and weights.real_axis != 0
-    mixed = args.source.numbers.single | args.matrix.numbers.single | args.target.numbers.single
-    usual = args.source.is_complex & args.target.is_complex and not (mixed | args.matrix.is_complex)
-    if (
-        run > 1 and first and usual and not (real or weights.averaged)
-    ):  # the same, with no branches in the loop
-        values, factors, products = (
-            args.source.numbers.complexes,
-            args.matrix.numbers.reals,
-            args.target.numbers.complexes,
-        )
+    """Add one pair's products to the target, for `run` degrees from l on. The first pair overwrites it.
+
+    `source`, `matrix` and `target` are the indices that degree 0 would have in those three tables.
+    """
+    weights = args.weights
+    stop = l + 1 if run == 1 else min(l + run, args.sizes.L)
+    weight = weights.off_axis if m else 1.0
+    is_real = m == 0 and weights.real_axis != 0
+    any_single = args.source.numbers.single | args.matrix.numbers.single | args.target.numbers.single
+    usual_types = args.source.is_complex & args.target.is_complex and not (
+        any_single | args.matrix.is_complex
+    )
+    if run > 1 and is_first and usual_types and not (is_real or weights.averaged):
+        # This does what the loop below would, but it has no branches, so it vectorises.
+        values = args.source.numbers.complexes
+        factors = args.matrix.numbers.reals
+        products = args.target.numbers.complexes
         end = min(stop, args.sizes.degrees)
         while l < end:
             store(products, target + l, scaled(load(values, source + l), weight * factors[matrix + l]))
@@ -124,117 +139,136 @@ def _add_term(
     while l < stop:
         term = 0j
         if l < args.sizes.degrees:
-            factor, value = _read(args.matrix, matrix + l), _read(args.source, source + l)
-            value = complex(value.real, 0.0) if real and not args.adjoint else value
-            term = scaled(
-                (conj(factor) if args.adjoint else factor) * value,
-                weight / (2 * l + 1) if weights.averaged else weight,
-            )
-            term = complex(term.real, 0.0) if real and args.adjoint else term
-        _write(args.target, target + l, term if first else term + _read(args.target, target + l))
+            factor = _read(args.matrix, matrix + l)
+            value = _read(args.source, source + l)
+            value = complex(value.real, 0.0) if is_real and not args.adjoint else value
+            product = (conj(factor) if args.adjoint else factor) * value
+            term = scaled(product, weight / (2 * l + 1) if weights.averaged else weight)
+            term = complex(term.real, 0.0) if is_real and args.adjoint else term
+        _write(args.target, target + l, term if is_first else term + _read(args.target, target + l))
         l += 1
 
 
 @inline
-def _multiply(args: Multiplication, column: int, m: int, layer: int, run: int) -> None:
-    """It goes from the last field to the first, so that `left` may take the place of `right`."""
-    sizes, l = args.sizes, m + column * run
+def _multiply(args: Multiplication, run_index: int, m: int, layer: int, run: int) -> None:
+    """Write one run of the degrees of order m, for one field or for all the fields of a set.
+
+    The fields go from the last to the first, so that `left` can overwrite `right`.
+    """
+    sizes = args.sizes
+    l = m + run_index * run
     if l >= sizes.L:
         return
-    number, lowest = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
-    field, at = lowest + args.span, origin(sizes.L, m)
-    while field > lowest:
+    set_index, first_field = divide(layer, sizes.fields) if args.span == 1 else (layer, 0)
+    field = first_field + args.span
+    order_origin = origin(sizes.L, m)
+    while field > first_field:
         field -= 1
-        pair, other, length, target = field, field, sizes.fields, _start(args.target, number, field) + at
+        pair = other_field = field  # the main diagonal comes first
+        diagonal_length = sizes.fields
+        target = _row_start(args.target, set_index, field) + order_origin
         if pair >= sizes.pairs:
             for degree in range(l, l + 1 if run == 1 else min(l + run, sizes.L)):
                 _write(args.target, target + degree, 0j)
-        while 0 <= other < sizes.fields and pair < sizes.pairs:
-            source, matrix = _start(args.source, number, other) + at, _start(args.matrix, number, pair)
-            _add_term(args, source, matrix, target, l, m, run, other == field)
-            pair += length if args.adjoint else length - 1  # the same field's, on the next diagonal
-            other += 1 if args.adjoint else -1
-            length -= 1
+        while 0 <= other_field < sizes.fields and pair < sizes.pairs:
+            source = _row_start(args.source, set_index, other_field) + order_origin
+            matrix = _row_start(args.matrix, set_index, pair)
+            _add_pair(args, source, matrix, target, l, m, run, other_field == field)
+            # Go on to this field's pair on the next diagonal.
+            pair += diagonal_length if args.adjoint else diagonal_length - 1
+            other_field += 1 if args.adjoint else -1
+            diagonal_length -= 1
 
 
 @inline
-def multiply_run(args: Multiplication, column: int, m: int, layer: int) -> None:
-    _multiply(args, column, m, layer, RUN)
+def multiply_run(args: Multiplication, run_index: int, m: int, layer: int) -> None:
+    """Multiply `RUN` degrees of one order, as a CPU does."""
+    _multiply(args, run_index, m, layer, RUN)
 
 
 @inline
-def multiply(args: Multiplication, column: int, m: int, layer: int) -> None:
-    """For a GPU, which needs fewer registers if the run is a constant."""
-    _multiply(args, column, m, layer, 1)
+def multiply(args: Multiplication, degrees_above_m: int, m: int, layer: int) -> None:
+    """Multiply one coefficient, as a GPU does."""
+    _multiply(args, degrees_above_m, m, layer, 1)
 
 
 @inline
 def _fields_of(pair: int, fields: int) -> tuple[int, int]:
-    after = ((fields * (fields + 1)) >> 1) - 1 - pair
-    shorter = (integer_root(8 * after + 1) - 1) >> 1  # the diagonals after this pair's
-    right = shorter - after + ((shorter * (shorter + 1)) >> 1)
-    return right + fields - 1 - shorter, right
+    """Return the fields (i, j) of a pair."""
+    later_pairs = ((fields * (fields + 1)) >> 1) - 1 - pair
+    later_diagonals = (integer_root(8 * later_pairs + 1) - 1) >> 1
+    j = later_diagonals - later_pairs + ((later_diagonals * (later_diagonals + 1)) >> 1)
+    return j + fields - 1 - later_diagonals, j
 
 
 @inline
-def _partial_sum(args: Summation, number: int, slab: int, entry: int) -> Reals:
+def _partial_sum(args: Summation, set_index: int, slab: int, entry: int) -> Reals:
     size = (1 + args.matrix.is_complex) * args.sizes.pairs * args.sizes.degrees
-    return advance(args.partial_sums, (number * args.slabs + slab) * size + entry)
+    return advance(args.partial_sums, (set_index * args.slabs + slab) * size + entry)
 
 
 @inline
-def _sum_slab(args: Summation, totals: Complexes, run: int, pair: int, first: int, layer: int) -> None:
-    """For a run of degrees from `first` on."""
-    sizes, (number, slab) = args.sizes, divide(layer, args.slabs)
-    stop, lowest = min(first + run, sizes.degrees), slab * SLAB
-    if stop <= max(lowest, first):
+def _sum_slab(args: Summation, totals: Complexes, run: int, pair: int, first_degree: int, layer: int) -> None:
+    """Store one pair's sums over one slab of orders, for `run` degrees from `first_degree` on."""
+    sizes = args.sizes
+    set_index, slab = divide(layer, args.slabs)
+    stop = min(first_degree + run, sizes.degrees)
+    first_order = slab * SLAB
+    if stop <= max(first_order, first_degree):
         return
     i, j = _fields_of(pair, sizes.fields)
-    left, right = _start(args.left, number, i) + first, _start(args.right, number, j) + first
+    left = _row_start(args.left, set_index, i) + first_degree
+    right = _row_start(args.right, set_index, j) + first_degree
     for k in range(run):
         totals[k] = 0j
-    m, last = max(lowest, 1), min(stop - 1, sizes.mmax, lowest + SLAB - 1)
-    at = origin(sizes.L, m)
-    while m <= last:
+    m = max(first_order, 1)  # order 0 has a different weight, and is added last
+    last_order = min(stop - 1, sizes.mmax, first_order + SLAB - 1)
+    order_origin = origin(sizes.L, m)
+    while m <= last_order:
         for k in range(run):
-            if run == 1 or m <= first + k < stop:
-                totals[k] += read_complex(args.left.numbers, left + at + k) * conj(
-                    _read(args.right, right + at + k)
-                )
+            if run == 1 or m <= first_degree + k < stop:
+                left_value = read_complex(args.left.numbers, left + order_origin + k)
+                totals[k] += left_value * conj(_read(args.right, right + order_origin + k))
         m += 1
-        at += sizes.L - m
-    own = _partial_sum(args, number, slab, pair * sizes.degrees + first)
+        order_origin += sizes.L - m
+    sums = _partial_sum(args, set_index, slab, pair * sizes.degrees + first_degree)
     for k in range(run):
-        if first + k < stop:
+        if first_degree + k < stop:
             total = scaled(totals[k], args.weights.off_axis)
             if slab == 0:
                 a, b = _read(args.left, left + k), _read(args.right, right + k)
                 total += scaled(a, b.real) if args.weights.real_axis else a * conj(b)
-            own[k] = total.real
+            sums[k] = total.real
             if args.matrix.is_complex:
-                own[sizes.pairs * sizes.degrees + k] = total.imag
+                sums[sizes.pairs * sizes.degrees + k] = total.imag
 
 
 @inline
 def sum_slab(args: Summation, column: int, _row: int, layer: int) -> None:
-    """Neighbouring threads read neighbouring coefficients, and the pairs share them through the cache."""
+    """Sum one degree of one pair over a slab, as a GPU does.
+
+    Neighbouring threads read neighbouring coefficients, and the pairs share them through the cache.
+    """
     tile, pair = divide(column >> LANES_LOG2, args.sizes.pairs)
     l = (tile << LANES_LOG2) + (column & ((1 << LANES_LOG2) - 1))
     _sum_slab(args, local_complexes(1), 1, pair, l, layer)
 
 
 @inline
-def sum_slab_run(args: Summation, pair: int, row: int, layer: int) -> None:
-    """For a CPU, which fetches ahead only along an order."""
-    _sum_slab(args, local_complexes(SUM_RUN), SUM_RUN, pair, row * SUM_RUN, layer)
+def sum_slab_run(args: Summation, pair: int, run_index: int, layer: int) -> None:
+    """Sum `SUM_RUN` degrees of one pair over a slab, as a CPU does, since it prefetches along an order."""
+    _sum_slab(args, local_complexes(SUM_RUN), SUM_RUN, pair, run_index * SUM_RUN, layer)
 
 
 @inline
-def add_slabs(args: Summation, entry: int, part: int, number: int) -> None:
-    size, l = args.sizes.pairs * args.sizes.degrees, divide(entry, args.sizes.degrees)[1]
-    total, slab = 0.0, 0
+def add_slabs(args: Summation, entry: int, part: int, set_index: int) -> None:
+    """Add up the partial sums of the real or imaginary part of one entry [pair, degree] of the matrix."""
+    size = args.sizes.pairs * args.sizes.degrees
+    l = divide(entry, args.sizes.degrees)[1]
+    total = 0.0
+    slab = 0
     while slab < args.slabs and slab * SLAB <= l:
-        total += _partial_sum(args, number, slab, part * size + entry)[0]
+        total += _partial_sum(args, set_index, slab, part * size + entry)[0]
         slab += 1
-    at = (number * size + entry) * (1 + args.matrix.is_complex) + part
-    write_real(args.matrix.numbers, at, total / (2 * l + 1) if args.weights.averaged else total)
+    index = (set_index * size + entry) * (1 + args.matrix.is_complex) + part
+    write_real(args.matrix.numbers, index, total / (2 * l + 1) if args.weights.averaged else total)

@@ -9,7 +9,7 @@ import pytest
 from numbasht import rotate_flms
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._runtime.call import cached_call
-from numbasht.kernels.angles import TICKS, exact_angle
+from numbasht.kernels.angles import UNITS_IN_PI, exact_angle
 from tests.frameworks.test_so3_gradients import ANGLES
 from tests.helpers import wigner_matrices
 from tests.helpers.references import error, noise, random_flm
@@ -25,9 +25,9 @@ def each_rotated(flm, angles):
 def test_angles_are_reduced_without_loss(radians):
     angle = exact_angle(radians, 0.0, 1)
     with mpmath.workdps(60):
-        tick = mpmath.pi / TICKS
-        turns = (int(angle.real) * tick + angle.imag - mpmath.pi / 2 - radians) / (2 * mpmath.pi)
-        assert 0 <= angle.imag <= float(tick) and abs(turns - mpmath.nint(turns)) < 1e-29 + 1e-32 * abs(
+        unit = mpmath.pi / UNITS_IN_PI
+        turns = (int(angle.real) * unit + angle.imag - mpmath.pi / 2 - radians) / (2 * mpmath.pi)
+        assert 0 <= angle.imag <= float(unit) and abs(turns - mpmath.nint(turns)) < 1e-29 + 1e-32 * abs(
             radians
         )
     assert Fraction(angle.real).denominator == 1

@@ -4,7 +4,6 @@ import ducc0
 import numpy as np
 import pytest
 
-import numbasht
 from numbasht import wigner
 from numbasht.sampling import s2_samples, so3_samples
 from tests.helpers import references, wigner_matrices
@@ -179,8 +178,3 @@ def test_a_large_device_array_agrees_with_ducc(rng, reality):
 def test_bad_arguments(changes, kind, message):
     with pytest.raises(kind, match=message):
         wigner.forward(np.zeros((3, 4, 7)), **{"L": 4, "N": 2} | changes)
-
-
-def test_iterating_above_three_nside_warns():
-    with pytest.warns(RuntimeWarning, match="iter diverges"):
-        numbasht.wigner.forward(np.zeros((1, 12)), 4, 1, 1, "healpix", iter=1)

@@ -1,40 +1,36 @@
 """The ring FFTs, which take the Fourier modes of each ring to its pixels, or for the adjoint, back.
 
-They also fold the orders that alias on a short ring, and shift the phase to the ring's first pixel. A ring
-whose length has a prime factor above 5 is transformed as a convolution.
+They also sum the orders that alias on a short ring, and shift the phase to the ring's first pixel. A ring
+whose length has a prime factor above 5 is transformed as a convolution, by Bluestein's method.
 """
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Backend, Launch
-from numbasht._geometry.rings import Colatitudes as Colatitudes
-from numbasht._geometry.rings import Floats as Floats
 from numbasht._geometry.rings import Integers
 from numbasht.kernels.angles import exact_angle
 from numbasht.kernels.arrays import Numbers
-from numbasht.kernels.arrays import numbers as numbers
 from numbasht.kernels.healpix import nested
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.ring_fft import cpu, cuda
 from numbasht.kernels.ring_fft.common import (
-    Aliasing,
     Cut,
     LineFfts,
     LinePixels,
     ModeRows,
-    Turning,
+    ModesOfLines,
+    PhaseShift,
     alias_modes,
     clear_cut,
     restore_order_zero,
-    turn_modes,
+    shift_phases,
 )
-from numbasht.kernels.ring_fft.tables import column, ring_lines, turns_of
+from numbasht.kernels.ring_fft.tables import column, residual_longitudes, ring_lines
 
 
 def line_ffts(backend: Backend, lines: Integers) -> LineFfts:
@@ -51,15 +47,23 @@ class PixelRings(Rings):
     """Rings that hold a grid's pixels, and so have FFTs as well as a Legendre product."""
 
     def fft_table_bytes(self) -> int:
-        """Each length of ring has its chirp's spectrum, and on a CPU its phases too."""
-        per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, and if no ring can be split
+        """Estimate the size of the FFTs' tables, or return 0 if they exist already.
+
+        Each length of ring has its chirp's spectrum, and on a CPU its phases too.
+        """
         if "_ffts" in vars(self):
             return 0
-        return per_pixel * int(np.unique(self.problem.grid.lengths[self.table.rings[:, 0]]).sum())
+        bytes_per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, if no ring can be split
+        lengths = np.unique(self.problem.grid.lengths[self.table.rings[:, 0]])
+        return bytes_per_pixel * int(lengths.sum())
 
     @cached_property
     def _lines(self) -> Integers:
         return ring_lines(self.problem, self.table)
+
+    @cached_property
+    def _uploaded_lines(self) -> Memory:
+        return self.backend.upload(self._lines)
 
     @cached_property
     def _ffts(self) -> LineFfts:
@@ -69,69 +73,81 @@ class PixelRings(Rings):
         return ModeRows(ring_modes, self.table.half_width, self.table.channel_size * self.problem.signs)
 
     @cached_property
-    def _turned_lines(self) -> tuple[Memory, Memory, Memory, int] | None:
-        turned = (angles := turns_of(self.problem, self._lines)) != 0
-        if not turned.any():
+    def _phase_tables(self) -> tuple[Memory, Memory, Memory, int] | None:
+        """The tables of a `PhaseShift` and their length, or None if the FFTs allow for every ring's φ₀."""
+        longitudes = residual_longitudes(self.problem, self._lines)
+        needs_shift = longitudes != 0
+        if not needs_shift.any():
             return None
-        exact = np.array([exact_angle(angle, 0.0, 0) for angle in angles[turned].tolist()])
-        lines, ticks, rests = map(
-            self.backend.upload, (self._lines[turned], exact.real.astype(np.int64), exact.imag)
-        )
-        return lines, ticks, rests, len(exact)
+        angles = np.array([exact_angle(angle, 0.0, 0) for angle in longitudes[needs_shift].tolist()])
+        lines = self.backend.upload(self._lines[needs_shift])
+        fixed_angles = self.backend.upload(angles.real.astype(np.int64))
+        remainders = self.backend.upload(angles.imag)
+        return lines, fixed_angles, remainders, len(angles)
 
-    @cached_property
-    def _every_line(self) -> Memory:
-        return self.backend.upload(self._lines)
-
-    def _turn(self, ring_modes: Memory, maps: int, adjoint: bool) -> list[Launch]:
-        """Between the rings' modes and those that the FFTs see, for any φ₀ and direction."""
-        each, mode_rows, launches = self.backend.each, self._mode_rows(ring_modes), []
+    def _align_modes(self, ring_modes: Memory, maps: int, adjoint: bool) -> list[Launch]:
+        """Return the launches that adjust the modes for rings that run westward or start at any longitude."""
+        mode_rows = self._mode_rows(ring_modes)
+        launches = []
         if self.problem.grid.westward and not (adjoint or self.problem.real):
-            box = len(self._lines), 1, maps
-            launches.append(each(restore_order_zero, Aliasing(self._every_line, mode_rows), box))
-        if self._turned_lines is not None:
-            lines, ticks, rests, count = self._turned_lines
-            args = Turning(lines, ticks, rests, mode_rows, adjoint)
-            launches.append(each(turn_modes, args, (self.problem.mmax + 1, count, maps)))
+            all_lines = ModesOfLines(self._uploaded_lines, mode_rows)
+            launches.append(self.backend.each(restore_order_zero, all_lines, (len(self._lines), 1, maps)))
+        if self._phase_tables is not None:
+            lines, fixed_angles, remainders, count = self._phase_tables
+            shift = PhaseShift(lines, fixed_angles, remainders, mode_rows, adjoint)
+            launches.append(self.backend.each(shift_phases, shift, (self.problem.mmax + 1, count, maps)))
         return launches
 
     def fft(
         self, ring_modes: Memory, f: Numbers, maps: int, adjoint: bool, skip_unseen: bool, cut: range
     ) -> list[Launch]:
-        """`f` is in RING order."""
+        """Return the launches from the ring modes to the maps `f`, in RING order, or for the adjoint, back.
+
+        The rings in `cut` count as zero.
+        """
         map_stride = self.problem.signs * self.problem.grid.extent
         pixels = LinePixels(f, self.problem.interleaved, map_stride, skip_unseen, self._cut(cut))
         ffts = self._ffts(self._mode_rows(ring_modes), pixels, maps, adjoint)
         if cut and not adjoint:
             box = pixels.cut.length, self.problem.signs, maps
             ffts = [*ffts, self.backend.each(clear_cut, pixels, box)]
-        turn = self._turn(ring_modes, maps, adjoint)
-        return ffts + turn if adjoint else turn + ffts
+        alignment = self._align_modes(ring_modes, maps, adjoint)
+        return ffts + alignment if adjoint else alignment + ffts
 
     def _cut(self, rings: range) -> Cut:
         grid = self.problem.grid
-        first, stop = (int(grid.lengths[:ring].sum()) for ring in (rings.start, rings.stop))
-        return Cut(first, first + grid.size * (not self.problem.real), stop - first)
+        first_pixel = int(grid.lengths[: rings.start].sum())
+        end_pixel = int(grid.lengths[: rings.stop].sum())
+        first_imaginary = first_pixel if self.problem.real else first_pixel + grid.size
+        return Cut(first_pixel, first_imaginary, end_pixel - first_pixel)
 
     def reorder(self, source: Numbers, target: Numbers, maps: int, to_ring: bool) -> Launch:
-        space, nside = self.problem.maps, self.problem.grid.nside or 1
+        """Return the launch that copies HEALPix maps from NESTED to RING order, or the other way."""
+        space = self.problem.maps
+        nside = self.problem.grid.nside or 1
         args = nested.Reordering(source, target, nside.bit_length() - 1, 1 + space.is_complex, to_ring)
         box = nside * nside, 1, 12 * maps * space.size // self.problem.grid.size
         return self.backend.each(nested.reorder, args, box)
 
     @cached_property
-    def _aliased_lines(self) -> tuple[Any, int, int]:
+    def _aliased_lines(self) -> tuple[Memory | None, int, int]:
+        """The lines on which two orders fall in one bin, with their greatest length and their number."""
         aliased = self._lines[column(self._lines, "length") <= 2 * column(self._lines, "limit")]
         if len(aliased) == 0:
             return None, 0, 0
         return self.backend.upload(aliased), int(column(aliased, "length").max()), len(aliased)
 
     def alias(self, ring_modes: Memory, maps: int) -> list[Launch]:
-        """`fft` and then its adjoint, divided by the ring's length. Most rings need nothing at all."""
+        """Return launches with the effect of `fft` and then its adjoint, divided by each ring's length.
+
+        The two cancel on every ring where no orders alias, which is most of them.
+        """
         lines, longest, count = self._aliased_lines
         if not count:
             return []
-        alias = self.backend.each(
-            alias_modes, Aliasing(lines, self._mode_rows(ring_modes)), (longest, count, maps)
-        )
-        return [*self._turn(ring_modes, maps, False), alias, *self._turn(ring_modes, maps, True)]
+        args = ModesOfLines(lines, self._mode_rows(ring_modes))
+        return [
+            *self._align_modes(ring_modes, maps, adjoint=False),
+            self.backend.each(alias_modes, args, (longest, count, maps)),
+            *self._align_modes(ring_modes, maps, adjoint=True),
+        ]

@@ -1,8 +1,11 @@
 """The lines that the ring FFTs transform, and how both devices reach a line's modes and pixels.
 
-A *line* is one complex FFT with modes Z_m, |m| <= limit. For complex maps it is a ring, with Z_m in one
-channel and Z_-m in the next. For real maps it is north + i south, and a pair's two rows are Z_m and Z_-m.
-`kernels/legendre/common.py` says how the rows are stored.
+A *line* is one complex FFT, with modes Z_m for |m| <= limit. For a complex map it is one ring. For a real map
+it is a ring plus i times its mirror image in the equator, so that one FFT serves both. Z_m and Z_-m lie in
+two rows, each with its even orders first. A line of n pixels has n frequencies, or *bins*, and order m falls
+in bin m mod n.
+
+The kernels here touch each mode or pixel on its own, and run on either device.
 """
 
 from __future__ import annotations
@@ -27,47 +30,49 @@ from numbasht._devices.base import Launch
 from numbasht.kernels.angles import phase_of
 from numbasht.kernels.arithmetic import alternating
 from numbasht.kernels.arrays import Numbers, seen_part, write_real
-from numbasht.kernels.legendre.common import (
-    column_of,
-)
+from numbasht.kernels.legendre.common import column_of
 
 
 class Line(NamedTuple):
-    length: int
-    shifted: int  # 1 if the first pixel is half a step from the origin
-    limit: int
-    plus: int  # the rows of Z_m and Z_-m, as offsets into a map's modes
-    minus: int
-    real_part: int  # the first pixel of each part, as an offset into a map's real numbers
-    imaginary_part: int  # -1 if there is none
+    """One row of a table of lines."""
+
+    length: int  # in pixels
+    shifted: int  # 1 if the first pixel is half a step from φ = 0
+    limit: int  # the highest order that is not negligible
+    plus: int  # the row of Z_m, as an offset into a map's modes
+    minus: int  # the row of Z_-m
+    real_start: int  # the first pixel's real part, as an offset into a map's real numbers
+    imaginary_start: int  # its imaginary part, or -1 for a real ring with no mirror image
 
 
 LINE_FIELDS = len(Line._fields)
 
 
 class ModeRows(NamedTuple):
-    modes: Complexes
+    """The modes of all the lines of a batch of maps."""
+
+    modes: Complexes  # [map, row, parity of m, half_width]
     half_width: int
     map_stride: int
 
 
-class Rows(NamedTuple):
-    """One line's modes."""
+class LineModes(NamedTuple):
+    """The modes of one line of one map."""
 
-    plus: Complexes
-    minus: Complexes
+    plus: Complexes  # [parity of m, half_width]: Z_m
+    minus: Complexes  # [parity of m, half_width]: Z_-m
     half_width: int
 
 
-class Aliasing(NamedTuple):
-    lines: Longs
+class ModesOfLines(NamedTuple):
+    lines: Longs  # [line, LINE_FIELDS]
     mode_rows: ModeRows
 
 
-class Turning(NamedTuple):
-    lines: Longs
-    ticks: Longs  # [line]: with `rests`, φ₀ as an `exact_angle`
-    rests: Reals
+class PhaseShift(NamedTuple):
+    lines: Longs  # [line, LINE_FIELDS]
+    fixed_angles: Longs  # [line]: the fixed-point part of φ₀, as `exact_angle` gives it
+    remainders: Reals  # [line]: the rest of φ₀
     mode_rows: ModeRows
     adjoint: int
 
@@ -78,88 +83,100 @@ def line_at(row: Longs) -> Line:
 
 
 @inline
-def rows_of(mode_rows: ModeRows, line: Line, map_index: int) -> Rows:
-    own = advance(mode_rows.modes, map_index * mode_rows.map_stride)
-    return Rows(advance(own, line.plus), advance(own, line.minus), mode_rows.half_width)
+def modes_of(mode_rows: ModeRows, line: Line, map_index: int) -> LineModes:
+    map_modes = advance(mode_rows.modes, map_index * mode_rows.map_stride)
+    return LineModes(advance(map_modes, line.plus), advance(map_modes, line.minus), mode_rows.half_width)
 
 
 @inline
-def mode_at(rows: Rows, m: int) -> Complexes:
-    return advance(rows.plus if m >= 0 else rows.minus, column_of(abs(m), rows.half_width))
+def _mode_address(modes: LineModes, m: int) -> Complexes:
+    return advance(modes.plus if m >= 0 else modes.minus, column_of(abs(m), modes.half_width))
 
 
 @inline
-def first_alias(line: Line, bin_index: int) -> tuple[int, float]:
-    """The lowest order that falls in a bin, and its sign relative to the order `bin_index`."""
+def _lowest_alias(line: Line, bin_index: int) -> tuple[int, float]:
+    """Return the lowest order that falls in a bin, and its sign relative to the order `bin_index`.
+
+    On a shifted line, the phases of two orders that are `length` apart differ by π.
+    """
     wraps = divide(bin_index + line.limit, line.length)[0]
     return bin_index - wraps * line.length, alternating(wraps & line.shifted)
 
 
 @inline
-def spread_bin(rows: Rows, line: Line, bin_index: int, value: complex) -> None:
-    """Give every order that falls in a bin its value."""
-    if bin_index == 0:
-        store(rows.minus, 0, value)
-    if line.limit < line.length:  # nearly every line: at most one order of each sign
-        below = narrow(line.length - bin_index)
+def _spread_bin(modes: LineModes, line: Line, bin_index: int, value: complex) -> None:
+    """Give the value of a bin to every order that falls in it."""
+    if bin_index == 0:  # order 0 is stored in both rows
+        store(modes.minus, 0, value)
+    if line.limit < line.length:  # as on nearly every line, the bin has at most one order of each sign
+        opposite = narrow(line.length - bin_index)
         if narrow(bin_index) <= narrow(line.limit):
-            store(rows.plus, column_of(bin_index, rows.half_width), value)
-        if below <= narrow(line.limit):
-            store(rows.minus, column_of(below, rows.half_width), scaled(value, alternating(line.shifted)))
+            store(modes.plus, column_of(bin_index, modes.half_width), value)
+        if opposite <= narrow(line.limit):
+            signed_value = scaled(value, alternating(line.shifted))
+            store(modes.minus, column_of(opposite, modes.half_width), signed_value)
         return
-    m, sign = first_alias(line, bin_index)
+    m, sign = _lowest_alias(line, bin_index)
     while m <= line.limit:
-        store(mode_at(rows, m), 0, scaled(value, sign))
-        m, sign = m + line.length, sign * alternating(line.shifted)
+        store(_mode_address(modes, m), 0, scaled(value, sign))
+        m += line.length
+        sign *= alternating(line.shifted)
 
 
 @inline
-def alias_modes(args: Aliasing, bin_index: int, line_number: int, map_index: int) -> None:
-    """What a ring FFT and its adjoint do to one bin's modes, apart from a factor of the ring's length."""
+def alias_modes(args: ModesOfLines, bin_index: int, line_number: int, map_index: int) -> None:
+    """Replace each mode of one bin by the sum of them all, as an FFT followed by its inverse would."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))
     if bin_index < line.length:
-        rows, total = rows_of(args.mode_rows, line, map_index), 0j
-        m, sign = first_alias(line, bin_index)
+        modes = modes_of(args.mode_rows, line, map_index)
+        total = 0j
+        m, sign = _lowest_alias(line, bin_index)
         while m <= line.limit:
-            total += scaled(load(mode_at(rows, m), 0), sign)
-            m, sign = m + line.length, sign * alternating(line.shifted)
-        spread_bin(rows, line, bin_index, total)
+            total += scaled(load(_mode_address(modes, m), 0), sign)
+            m += line.length
+            sign *= alternating(line.shifted)
+        _spread_bin(modes, line, bin_index, total)
 
 
 @inline
-def restore_order_zero(args: Aliasing, line_number: int, _row: int, map_index: int) -> None:
-    """A westward line's rows are exchanged, but a complex map has order 0 only in its first channel."""
-    rows = rows_of(args.mode_rows, line_at(advance(args.lines, LINE_FIELDS * line_number)), map_index)
-    store(rows.plus, 0, load(rows.minus, 0))
+def restore_order_zero(args: ModesOfLines, line_number: int, _row: int, map_index: int) -> None:
+    """Copy order 0 to the row where the FFT of a westward line looks for it.
+
+    Such a line has its two rows exchanged, but a complex map stores order 0 only with the positive orders.
+    """
+    line = line_at(advance(args.lines, LINE_FIELDS * line_number))
+    modes = modes_of(args.mode_rows, line, map_index)
+    store(modes.plus, 0, load(modes.minus, 0))
 
 
 @inline
-def turn_modes(args: Turning, m: int, line_number: int, map_index: int) -> None:
-    """Multiply Z_m and Z_-m by exp(±i m φ₀), for a line whose first pixel lies at any φ₀."""
+def shift_phases(args: PhaseShift, m: int, line_number: int, map_index: int) -> None:
+    """Multiply Z_m and Z_-m by exp(±i m φ₀), for a line whose first pixel lies at any longitude φ₀."""
     line = line_at(advance(args.lines, LINE_FIELDS * line_number))
     if 0 < m <= line.limit:
-        rows, factor = (
-            rows_of(args.mode_rows, line, map_index),
-            phase_of(args.ticks[line_number], args.rests[line_number], m),
-        )
-        plus, minus = mode_at(rows, m), mode_at(rows, -m)
-        store(plus, 0, load(plus, 0) * (factor if args.adjoint else conj(factor)))
-        store(minus, 0, load(minus, 0) * (conj(factor) if args.adjoint else factor))
+        modes = modes_of(args.mode_rows, line, map_index)
+        phase = phase_of(args.fixed_angles[line_number], args.remainders[line_number], m)
+        plus = _mode_address(modes, m)
+        minus = _mode_address(modes, -m)
+        store(plus, 0, load(plus, 0) * (phase if args.adjoint else conj(phase)))
+        store(minus, 0, load(minus, 0) * (conj(phase) if args.adjoint else phase))
 
 
 class Cut(NamedTuple):
-    """Lines' parts that count as zero: those that start less than `length` past these offsets."""
+    """Two runs of a map's real numbers that count as zero: one of real parts, and one of imaginary parts."""
 
-    real_part: int = 0
-    imaginary_part: int = 0
-    length: int = 0
+    real_start: int = 0
+    imaginary_start: int = 0
+    length: int = 0  # of each run, which is made of whole rings
 
 
 class LinePixels(NamedTuple):
-    numbers: Numbers
-    interleaved: int  # 1 if the array is complex
+    """The pixels of all the lines of a batch of maps."""
+
+    numbers: Numbers  # [map, map_stride]
+    interleaved: int  # 1 if real and imaginary parts alternate, as in a complex array
     map_stride: int  # in real numbers
-    skip_unseen: int
+    skip_unseen: int  # whether UNSEEN is read as zero
     cut: Cut = Cut()
 
 
@@ -167,52 +184,45 @@ class LinePixels(NamedTuple):
 LineFfts = Callable[[ModeRows, LinePixels, int, bool], list[Launch]]
 
 
-class Parts(NamedTuple):
-    """One line's pixels, in either precision. A line with no imaginary part has its real one twice."""
+class PixelPointers(NamedTuple):
+    """The pixels of one line of one map, in either precision."""
 
     real: Any
-    imaginary: Any
+    imaginary: Any  # the same as `real` if the line has no imaginary part
     stride: int
-    both: bool
+    has_imaginary: bool
 
 
 @inline
-def parts_of(numbers: Any, pixels: LinePixels, line: Line, map_index: int) -> Parts:
-    """`numbers` is `pixels.numbers.singles` or `reals`, so that a caller chooses outside its loop."""
-    own, both = advance(numbers, map_index * pixels.map_stride), line.imaginary_part >= 0
-    imaginary = advance(own, line.imaginary_part if both else line.real_part)
-    return Parts(advance(own, line.real_part), imaginary, 1 + pixels.interleaved, both)
+def pixels_of(numbers: Any, pixels: LinePixels, line: Line, map_index: int) -> PixelPointers:
+    """Locate a line in `numbers`, which is `pixels.numbers.singles` or `pixels.numbers.reals`.
+
+    The caller chooses between the two, so that the choice stays outside its loop.
+    """
+    map_numbers = advance(numbers, map_index * pixels.map_stride)
+    has_imaginary = line.imaginary_start >= 0
+    imaginary = advance(map_numbers, line.imaginary_start if has_imaginary else line.real_start)
+    real = advance(map_numbers, line.real_start)
+    return PixelPointers(real, imaginary, 1 + pixels.interleaved, has_imaginary)
 
 
 @inline
-def read_pixel(parts: Parts, pixel: int) -> complex:
-    at = narrow(pixel * parts.stride)
-    return complex(float(parts.real[at]), float(parts.imaginary[at]))
-
-
-@inline
-def cleaned(pixels: LinePixels, line: Line, value: complex) -> complex:
-    """What `read_pixel` gave, without UNSEEN values, or a part that the line lacks or that is cut."""
+def masked_pixel(pixels: LinePixels, line: Line, value: complex) -> complex:
+    """Return a pixel's value with zero for any part that is UNSEEN, is cut, or is missing from the line."""
     if pixels.skip_unseen:
         value = complex(seen_part(value.real), seen_part(value.imag))
     cut = pixels.cut
-    no_real = (cut.real_part <= line.real_part) & (line.real_part < cut.real_part + cut.length)
-    is_cut = (cut.imaginary_part <= line.imaginary_part) & (
-        line.imaginary_part < cut.imaginary_part + cut.length
+    real_is_cut = (cut.real_start <= line.real_start) & (line.real_start < cut.real_start + cut.length)
+    imaginary_is_cut = (cut.imaginary_start <= line.imaginary_start) & (
+        line.imaginary_start < cut.imaginary_start + cut.length
     )
-    return complex(0.0 if no_real else value.real, 0.0 if is_cut | (line.imaginary_part < 0) else value.imag)
-
-
-@inline
-def write_pixel(parts: Parts, pixel: int, value: complex) -> None:
-    at = narrow(pixel * parts.stride)
-    parts.real[at] = value.real
-    if parts.both:
-        parts.imaginary[at] = value.imag
+    real = 0.0 if real_is_cut else value.real
+    imaginary = 0.0 if imaginary_is_cut | (line.imaginary_start < 0) else value.imag
+    return complex(real, imaginary)
 
 
 @inline
 def clear_cut(pixels: LinePixels, index: int, part: int, map_index: int) -> None:
-    """The transpose of reading with a cut, for maps of real numbers."""
-    first = pixels.cut.imaginary_part if part else pixels.cut.real_part
-    write_real(pixels.numbers, map_index * pixels.map_stride + first + index, 0.0)
+    """Set one number of a cut to zero, which is the transpose of reading it as zero."""
+    start = pixels.cut.imaginary_start if part else pixels.cut.real_start
+    write_real(pixels.numbers, map_index * pixels.map_stride + start + index, 0.0)

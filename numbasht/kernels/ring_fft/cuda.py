@@ -1,4 +1,7 @@
-"""The launches of the GPU's line FFTs."""
+"""The launches of the GPU's ring FFTs: which pieces share one, and the shape of its blocks.
+
+The kernel is in `cuda_pieces.py`, and its tables are in `cuda_tables.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,6 @@ from numbasht.kernels.arrays import Numbers
 from numbasht.kernels.ring_fft.common import LineFfts, LinePixels, ModeRows
 from numbasht.kernels.ring_fft.cuda_passes import reciprocal
 from numbasht.kernels.ring_fft.cuda_pieces import (
-    BATCH,
-    PIECE_FIELDS,
     FftTables,
     PieceFfts,
     analyse_piece,
@@ -25,46 +26,70 @@ from numbasht.kernels.ring_fft.cuda_pieces import (
     ring_ffts,
     synthesise_piece,
 )
-from numbasht.kernels.ring_fft.cuda_tables import PieceTable, cells_of, field, shape_of
+from numbasht.kernels.ring_fft.cuda_registers import POINTS
+from numbasht.kernels.ring_fft.cuda_tables import PIECE_FIELDS, PieceTable, cells_of, factoring_of, field
 
-_RESERVED_BYTES = 1024  # of shared memory, for each block
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 _FULL_BLOCK = 128  # threads, which short lines fill with several maps
-_THREAD_POINTS = 16
-_ROUNDS = 2
-_NO_MODES, _NO_PIXELS = ModeRows(None, 0, 0), LinePixels(Numbers(None, None, None, 0), 0, 0, 0)
+_CELLS_PER_THREAD = 16  # one butterfly of the largest radix
+_FEWEST_WAVES = 2  # of blocks that fill the card, for smaller pieces to be worth a separate launch
 
 
 class FftClass(NamedTuple):
-    """The pieces that share a launch, and its blocks."""
+    """The pieces that share a launch, and the shape of its blocks."""
 
     pieces: range
-    teams: int
-    team: int
-    resident: int  # blocks on a multiprocessor
+    maps_per_block: int
+    threads_per_map: int
+    resident_blocks: int  # on a multiprocessor
 
 
-def fft_classes(cells: Integers, maps: int, point_bytes: int, threads: int, limits: Limits) -> list[FftClass]:
-    """For pieces of these sizes, largest first. Short ones, if many, do not hold a long one's share."""
-    classes, first = [], 0
+def _blocks_that_fit(shared_bytes: int, limits: Limits) -> int:
+    """Return how many blocks with so much shared memory a multiprocessor holds at once."""
+    return max(1, (limits.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES))
+
+
+def _block_shape(
+    cells: int, transforms: int, maps: int, cell_bytes: int, threads: int, limits: Limits
+) -> tuple[int, int]:
+    """Return the maps of a block and the threads of each, for `transforms` pieces of up to `cells`.
+
+    A multiprocessor has registers for `threads` threads, which its blocks must share.
+    """
+    room = _blocks_that_fit(cell_bytes * cells, limits)
+    at_once = min(room, -(-transforms // limits.multiprocessors))
+    # If the card is not full, more threads shorten the wait for each line.
+    wanted = min(cells // (POINTS if at_once < room else _CELLS_PER_THREAD), threads)
+    threads_per_map = max(8, 1 << (max(1, wanted).bit_length() - 1))
+    if threads_per_map * at_once > 1.5 * threads and threads_per_map >= 64:
+        threads_per_map //= 2
+    if room <= 3:
+        threads_per_map = max(threads_per_map, threads // room // 32 * 32)
+    most_maps = max(1, min(_FULL_BLOCK // threads_per_map, transforms // (4 * limits.multiprocessors), maps))
+    maps_per_block = 1 << (most_maps.bit_length() - 1)
+    return maps_per_block, max(threads_per_map, 32 // maps_per_block)
+
+
+def fft_classes(cells: Integers, maps: int, cell_bytes: int, threads: int, limits: Limits) -> list[FftClass]:
+    """Divide pieces with so many cells, largest first, among launches.
+
+    Every block of a launch takes the shared memory of the largest piece. So the pieces of half that size or
+    less get a further launch, if there are enough of them.
+    """
+    classes = []
+    first = 0
     while first < len(cells):
-        largest, lines = int(cells[first]), (len(cells) - first) * maps
-        room = max(1, (limits.shared_bytes + _RESERVED_BYTES) // (point_bytes * largest + _RESERVED_BYTES))
-        at_once = min(room, -(-lines // limits.multiprocessors))
-        wanted = min(largest // (BATCH if at_once < room else _THREAD_POINTS), threads)
-        team = max(8, 1 << (max(1, wanted).bit_length() - 1))
-        if team * at_once > 1.5 * threads and team >= 64:
-            team //= 2
-        if room <= 3:
-            team = max(team, threads // room // 32 * 32)
-        teams = max(1, min(_FULL_BLOCK // team, lines // (4 * limits.multiprocessors), maps))
-        teams = 1 << (teams.bit_length() - 1)
-        team = max(team, 32 // teams)
-        shared = point_bytes * largest * teams + _RESERVED_BYTES
-        resident = max(1, min((limits.shared_bytes + _RESERVED_BYTES) // shared, threads // (teams * team)))
+        largest = int(cells[first])
+        transforms = (len(cells) - first) * maps
+        maps_per_block, threads_per_map = _block_shape(largest, transforms, maps, cell_bytes, threads, limits)
+        by_memory = _blocks_that_fit(cell_bytes * largest * maps_per_block, limits)
+        by_registers = max(1, threads // (maps_per_block * threads_per_map))
+        resident_blocks = min(by_memory, by_registers)
         stop = int(np.searchsorted(-cells, -(largest // 2)))
-        if (len(cells) - stop) * maps < _ROUNDS * limits.multiprocessors * resident * teams:
+        transforms_in_a_wave = limits.multiprocessors * resident_blocks * maps_per_block
+        if (len(cells) - stop) * maps < _FEWEST_WAVES * transforms_in_a_wave:
             stop = len(cells)
-        classes.append(FftClass(range(first, stop), teams, team, resident))
+        classes.append(FftClass(range(first, stop), maps_per_block, threads_per_map, resident_blocks))
         first = stop
     return classes
 
@@ -74,43 +99,84 @@ def _most_cells(backend: CudaBackend) -> int:
 
 
 def scratch_bytes(backend: CudaBackend, longest_line: int) -> int:
-    shape = shape_of(longest_line, _most_cells(backend))
-    points = shape.rows * shape.bins * (shape.parts > 1)
+    """Estimate the size of the sums that a convolution needs if it runs in parts."""
+    factoring = factoring_of(longest_line, _most_cells(backend))
+    points = factoring.rows * factoring.bins if factoring.parts > 1 else 0
     return backend.complex_bytes * points * backend.limits.multiprocessors
 
 
+def _bind(
+    backend: CudaBackend, process_piece: Callable[..., int], args: PieceFfts, blocks: int, cells: int
+) -> Launch:
+    kernel = backend.kernel(ring_ffts, process_piece)
+    bounds = Bounds(backend.config.fft_threads, 1)
+    threads = args.maps_per_block * args.threads_per_map
+    shared_bytes = backend.complex_bytes * cells * args.maps_per_block
+    return backend.device.bind(kernel, args, bounds, blocks, threads, shared_bytes)
+
+
+def _upload_tables(backend: CudaBackend, table: PieceTable) -> FftTables:
+    """Copy the tables to the card, and work out the chirps and their spectra there."""
+    tables = FftTables(
+        passes=backend.upload(table.passes),
+        roots=backend.upload(table.roots),
+        result_cells=backend.upload(table.result_cells),
+        chirps=backend.table(backend.complex_bytes * table.chirp_points),
+    )
+    if count := len(table.chirp_pieces):
+        cells = int(field(table.chirp_pieces, "pitch").max())
+        threads = min(backend.config.fft_threads, 32 * -(-cells // (32 * _CELLS_PER_THREAD)))
+        args = PieceFfts(
+            pieces=backend.upload(table.chirp_pieces),
+            tables=tables,
+            mode_rows=ModeRows(None, 0, 0),
+            pixels=LinePixels(Numbers(None, None, None, 0), 0, 0, 0),
+            sums=None,
+            sum_length=0,
+            piece_count=count,
+            maps=1,
+            maps_per_block=1,
+            threads_per_map=threads,
+            threads_reciprocal=reciprocal(threads),
+        )
+        backend.fill_tables([_bind(backend, fill_chirp, args, count, cells)])
+    return tables
+
+
 def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
+    """Build the tables for the FFTs of these lines, and return the function that gives their launches."""
     table = PieceTable(lines, _most_cells(backend))
-    passes, roots, cells = map(backend.upload, (table.passes, table.roots, table.cells))
-    tables = FftTables(passes, roots, cells, backend.table(backend.complex_bytes * table.chirp_points))
-    if count := len(table.chirps):
-        largest = int(field(table.chirps, "pitch").max())
-        threads = min(backend.config.fft_threads, 32 * -(-largest // 512))
-        counts = 0, count, 1, 1, threads, reciprocal(threads)
-        args = PieceFfts(backend.upload(table.chirps), tables, _NO_MODES, _NO_PIXELS, None, *counts)
-        backend.fill_tables([_bind(backend, fill_chirp, args, count, largest)])
-    pieces, sizes = backend.upload(table.pieces), cells_of(table.pieces)
-    summed = field(table.pieces, "rows") * field(table.pieces, "bins") * (field(table.pieces, "parts") > 1)
+    tables = _upload_tables(backend, table)
+    pieces = backend.upload(table.pieces)
+    cells = cells_of(table.pieces)
+    points = field(table.pieces, "rows") * field(table.pieces, "bins")
+    sum_lengths = np.where(field(table.pieces, "parts") > 1, points, 0)
 
-    def launch(own: FftClass, mode_rows: ModeRows, pixels: LinePixels, maps: int, adjoint: bool) -> Launch:
-        first, stop, sums = own.pieces.start, own.pieces.stop, None
-        blocks = tasks = len(own.pieces) * -(-maps // own.teams)
-        if capacity := int(summed[first:stop].max()):  # few blocks, so that their sums stay in the cache
-            blocks = min(tasks, own.resident * backend.limits.multiprocessors)
-            sums = backend.workspace("fft", backend.complex_bytes * capacity * own.teams * blocks)
-        rows = Memory(pieces.address + 8 * PIECE_FIELDS * first, 0, pieces)
-        counts = capacity, len(own.pieces), maps, own.teams, own.team, reciprocal(own.team)
-        args = PieceFfts(rows, tables, mode_rows, pixels, sums, *counts)
-        task = analyse_piece if adjoint else synthesise_piece
-        return _bind(backend, task, args, blocks, int(sizes[first]))
+    def launch(kind: FftClass, mode_rows: ModeRows, pixels: LinePixels, maps: int, adjoint: bool) -> Launch:
+        first, stop = kind.pieces.start, kind.pieces.stop
+        blocks = len(kind.pieces) * -(-maps // kind.maps_per_block)
+        sums = None
+        if sum_length := int(sum_lengths[first:stop].max()):
+            # With few blocks, their sums stay in the cache.
+            blocks = min(blocks, kind.resident_blocks * backend.limits.multiprocessors)
+            sums = backend.workspace("fft", backend.complex_bytes * sum_length * kind.maps_per_block * blocks)
+        args = PieceFfts(
+            pieces=Memory(pieces.address + 8 * PIECE_FIELDS * first, 0, pieces),
+            tables=tables,
+            mode_rows=mode_rows,
+            pixels=pixels,
+            sums=sums,
+            sum_length=sum_length,
+            piece_count=len(kind.pieces),
+            maps=maps,
+            maps_per_block=kind.maps_per_block,
+            threads_per_map=kind.threads_per_map,
+            threads_reciprocal=reciprocal(kind.threads_per_map),
+        )
+        return _bind(backend, analyse_piece if adjoint else synthesise_piece, args, blocks, int(cells[first]))
 
-    return lambda mode_rows, pixels, maps, adjoint: [
-        launch(own, mode_rows, pixels, maps, adjoint)
-        for own in fft_classes(sizes, maps, backend.complex_bytes, backend.config.fft_threads, backend.limits)
-    ]
+    def launches(mode_rows: ModeRows, pixels: LinePixels, maps: int, adjoint: bool) -> list[Launch]:
+        classes = fft_classes(cells, maps, backend.complex_bytes, backend.config.fft_threads, backend.limits)
+        return [launch(kind, mode_rows, pixels, maps, adjoint) for kind in classes]
 
-
-def _bind(backend: CudaBackend, task: Callable[..., int], args: PieceFfts, blocks: int, cells: int) -> Launch:
-    kernel, bounds = backend.kernel(ring_ffts, task), Bounds(backend.config.fft_threads, 1)
-    shared = backend.complex_bytes * cells * args.teams
-    return backend.device.bind(kernel, args, bounds, blocks, args.teams * args.team, shared)
+    return launches

@@ -1,12 +1,22 @@
-"""Ring FFTs of any length, with the folding of aliased orders and the phase shift inside the kernel.
+"""The GPU's kernel for ring FFTs of any length. `cuda.py` launches it.
 
-A line of splits × rows × bins points is cut into `splits` independent pieces, if shared memory needs that.
-Piece r makes the results r, r + splits, …. A block owns one piece of some maps, with a *team* of threads for
-each. A piece has one row, or four: then its first pass is made on the way in, and they take turns on the way
-out. A row whose length has a prime factor above 5 is a convolution with a chirp (Bluestein's method). One
-that is too long runs in `parts`, one after another: part h has the frequencies h, h + parts, ….
+A block transforms one *piece* of a line, for one map or for a few side by side, in three steps:
 
-Analysis is the same transform as synthesis, so its result p is the order -p.
+1. `load_rows` reads the input from global memory, sums what aliases, applies phases, and fills shared memory.
+2. `run_passes` transforms shared memory in place.
+3. `store_results` reads the results in natural order, applies phases, and writes them to global memory.
+
+Most lines are a single piece. One that is too long for shared memory is cut into `splits` independent pieces:
+piece r makes the results r, r + splits, …, from the whole input folded onto length / splits points.
+
+A piece lies in shared memory as one row of `bins` entries, or as four. With four, step 1 makes a pass of
+radix 4 in registers, and row q then makes the piece's results q, q + 4, …. If `bins` has a prime factor above
+5, each row is multiplied by the chirp exp(iπ k² / bins), convolved with the chirp's conjugate, and multiplied
+by the chirp again (Bluestein's method). A convolution that is too long for shared memory runs the three steps
+once for each of its `parts`, and adds the results. Part h has its frequencies h, h + parts, ….
+
+Synthesis goes from modes to pixels, and analysis from pixels to modes. Both use exp(+2πi jk / n), so result p
+of analysis is the order -p. "Ring FFTs" in docs/mathematics.md derives all of this.
 """
 
 from collections.abc import Callable
@@ -28,360 +38,348 @@ from numbasht._compiler.language import (
     store,
 )
 from numbasht._compiler.unrolling import word
-from numbasht.kernels.arithmetic import half_turns
-from numbasht.kernels.arrays import seen_part
-from numbasht.kernels.ring_fft import cuda_batches as batches
-from numbasht.kernels.ring_fft.common import (
-    LINE_FIELDS,
-    Line,
-    LinePixels,
-    ModeRows,
-    Rows,
-    cleaned,
-    line_at,
-    parts_of,
-    rows_of,
-)
-from numbasht.kernels.ring_fft.cuda_batches import BATCH, Walk
-from numbasht.kernels.ring_fft.cuda_passes import TURN_RADIX, Padding, cell, quotient, transform
-
-
-class Piece(NamedTuple):
-    residue: int
-    splits: int
-    rows: int
-    bins: int
-    size: int  # of the FFT: `bins` if it is plain
-    parts: int
-    pitch: int  # the fields of `Padding`
-    per_group: int
-    per_stride: int
-    passes: int  # offsets into the tables
-    table: int  # the chirp and then each part's spectrum, or for a plain FFT the cell where each bin ends up
-    aliases: int  # the most orders that fall on one point
-    wraps: int  # how often the points must be taken from point 0 to pass the lowest order
-
-
-PIECE_FIELDS = LINE_FIELDS + len(Piece._fields)
+from numbasht.kernels.arithmetic import exp_i_pi
+from numbasht.kernels.ring_fft import cuda_registers as registers
+from numbasht.kernels.ring_fft.common import LINE_FIELDS, Line, LinePixels, ModeRows, line_at, modes_of
+from numbasht.kernels.ring_fft.cuda_passes import MIDDLE_RADIX, Padding, cell_of, quotient, run_passes
+from numbasht.kernels.ring_fft.cuda_registers import POINTS, Indices
+from numbasht.kernels.ring_fft.cuda_tables import PIECE_FIELDS, Piece
 
 
 class FftTables(NamedTuple):
-    passes: Ints
-    roots: Complexes
-    cells: Ints
-    chirps: Complexes
+    """What `PieceTable` makes. A `Piece` holds offsets into these."""
+
+    passes: Ints  # [pass, PASS_FIELDS]
+    roots: Complexes  # twiddle factors
+    result_cells: Ints  # for each direct FFT, [bins]: the cell where each result ends up
+    chirps: Complexes  # for each convolution, the chirp [bins] and then its conjugate's spectra [parts, size]
 
 
 class PieceFfts(NamedTuple):
-    pieces: Longs  # [piece]: a Line, then a Piece
+    pieces: Longs  # [piece, PIECE_FIELDS]
     tables: FftTables
     mode_rows: ModeRows
     pixels: LinePixels
-    sums: Complexes  # [block, team, capacity]: of the parts so far
-    capacity: int
+    sums: Complexes  # [block, maps_per_block, sum_length]: the results of a convolution's parts so far
+    sum_length: int  # 0 if no piece has more than one part
     piece_count: int
     maps: int
-    teams: int
-    team: int  # threads in each
-    per_team: int  # its reciprocal
+    maps_per_block: int
+    threads_per_map: int
+    threads_reciprocal: int
 
 
-class Share(NamedTuple):
-    """A thread's share of one part of a piece."""
+class ThreadWork(NamedTuple):
+    """What one thread works on in steps 1 and 3. In step 2 all the threads serve all the block's maps."""
 
     line: Line
     piece: Piece
     part: int
-    map_index: int
-    member: int  # which team
-    lane: int  # within it
-    team: int
+    map_index: int  # in the batch
+    map_in_block: int
+    rank: int  # among the threads of its map
+    threads: int  # of its map
 
 
 @inline
-def _share(args: PieceFfts, number: int, first_map: int, part: int) -> Share:
-    """It is read anew for each phase, which keeps it out of the others' registers."""
-    thread, team = simt.opaque(simt.thread()), simt.opaque(args.team)
-    row, member = advance(args.pieces, word(PIECE_FIELDS * number)), quotient(thread, args.per_team)
-    own, line = advance(row, LINE_FIELDS), line_at(row)
-    sizes = word(own[0]), word(own[1]), word(own[2]), word(own[3]), word(own[4]), word(own[5])
-    piece = Piece(*sizes, own[6], own[7], own[8], own[9], own[10], word(own[11]), word(own[12]))
-    return Share(line, piece, part, word(first_map + member), member, word(thread - member * team), team)
+def _thread_work(args: PieceFfts, piece_number: int, first_map: int, part: int) -> ThreadWork:
+    """Read the thread's work from the table.
+
+    Each step calls this afresh, and `opaque` stops the optimiser from merging the calls. Otherwise these
+    values would occupy registers throughout the passes, which need them all.
+    """
+    thread = simt.opaque(simt.thread())
+    threads = simt.opaque(args.threads_per_map)
+    row = advance(args.pieces, word(PIECE_FIELDS * piece_number))
+    map_in_block = quotient(thread, args.threads_reciprocal)
+    fields = advance(row, LINE_FIELDS)
+    line = line_at(row)
+    piece = Piece(
+        residue=word(fields[0]),
+        splits=word(fields[1]),
+        rows=word(fields[2]),
+        bins=word(fields[3]),
+        size=word(fields[4]),
+        parts=word(fields[5]),
+        pitch=fields[6],
+        last_radix_reciprocal=fields[7],
+        first_stride_reciprocal=fields[8],
+        passes=fields[9],
+        table=fields[10],
+        aliases=word(fields[11]),
+        wraps=word(fields[12]),
+    )
+    map_index = word(first_map + map_in_block)
+    rank = word(thread - map_in_block * threads)
+    return ThreadWork(line, piece, part, map_index, map_in_block, rank, threads)
 
 
 @inline
 def _padding(piece: Piece) -> Padding:
-    return Padding(piece.pitch, piece.per_group, piece.per_stride)
+    return Padding(piece.pitch, piece.last_radix_reciprocal, piece.first_stride_reciprocal)
 
 
 @inline
-def _phase(length: int, cycle: int, half_steps: int, frequency: int) -> complex:
-    """Of so many half steps along the line, and so many of the whole convolution's lowest frequency."""
-    return half_turns(half_steps * cycle + 2 * frequency * length, length * cycle)
+def _cells_of_map(work: ThreadWork) -> Complexes:
+    """Return the rows of the thread's map. Shared memory is [maps_per_block, rows, pitch]."""
+    return advance(simt.shared_complexes(), word(work.map_in_block * work.piece.rows * work.piece.pitch))
 
 
 @inline
-def _fold_modes(args: PieceFfts, share: Share, walk: Walk, step: complex, values: Complexes) -> None:
-    """Sum the orders that share a point. Those one wrap higher have a phase that is `step` further on."""
-    line, piece, terms = share.line, share.piece, local_complexes(BATCH)
-    rows, last = rows_of(args.mode_rows, line, share.map_index), word(-piece.wraps * walk.end)
-    shift, lowest = word(last + (piece.aliases - 1) * walk.end), word(-last - line.limit)
-    batches.read_modes(rows, walk, shift, lowest, line.limit, values)
-    while shift != last:
-        shift = word(shift - walk.end)
-        batches.read_modes(rows, walk, shift, lowest, line.limit, terms)
-        batches.horner(values, step, terms)
-    if word(piece.residue | line.shifted):
-        batches.turn_first(walk, lowest, step, values)
+def _phase(length: int, period: int, a: int, b: int) -> complex:
+    """Return exp(iπ a / length) exp(2πi b / period), for a, b >= 0, with one evaluation of sine and cosine.
+
+    The first factor shifts the line along itself, and the second picks one part of a convolution.
+    """
+    return exp_i_pi(a * period + 2 * b * length, length * period)
 
 
-@inline
-def _read_pixels(
-    pixels: LinePixels, line: Line, map_index: int, walk: Walk, start: int, values: Complexes
-) -> None:
-    stride, kept = 1 + pixels.interleaved, cleaned(pixels, line, 1 + 1j)
-    end = stride * line.length
-    own = Walk(
-        stride * (walk.first + start), stride * walk.inner, stride * walk.outer, end if kept.real else 0
-    )
-    if pixels.numbers.single:
-        singles = parts_of(pixels.numbers.singles, pixels, line, map_index)
-        batches.read_parts(singles.real, singles.imaginary, own, end if kept.imag else 0, values)
-    else:
-        reals = parts_of(pixels.numbers.reals, pixels, line, map_index)
-        batches.read_parts(reals.real, reals.imaginary, own, end if kept.imag else 0, values)
-    if pixels.skip_unseen:
-        for n in range(BATCH):
-            values[n] = complex(seen_part(values[n].real), seen_part(values[n].imag))
-
-
-@inline
-def _fold_pixels(args: PieceFfts, share: Share, walk: Walk, step: complex, values: Complexes) -> None:
-    terms, start = local_complexes(BATCH), word(share.line.length - walk.end)
-    _read_pixels(args.pixels, share.line, share.map_index, walk, start, values)
-    while start:
-        start = word(start - walk.end)
-        _read_pixels(args.pixels, share.line, share.map_index, walk, start, terms)
-        batches.horner(values, step, terms)
-
-
-@inline
-def _write_pixels(args: PieceFfts, share: Share, results: Walk, values: Complexes) -> None:
-    pixels, line = args.pixels, share.line
-    end = results.end if line.imaginary_part >= 0 else 0
-    if pixels.numbers.single:
-        singles, stride = (
-            parts_of(pixels.numbers.singles, pixels, line, share.map_index),
-            1 + pixels.interleaved,
-        )
-        own = Walk(
-            stride * results.first, stride * results.inner, stride * results.outer, stride * results.end
-        )
-        batches.write_parts(singles.real, singles.imaginary, own, stride * end, values)
-    elif not pixels.interleaved:
-        reals = parts_of(pixels.numbers.reals, pixels, line, share.map_index)
-        batches.write_parts(reals.real, reals.imaginary, results, end, values)
-    else:  # whole sectors, where writing each part in turn would write half of each twice
-        first = (share.map_index * pixels.map_stride + line.real_part) >> 1
-        batches.write_points(advance(pixels.numbers.complexes, first), results, values)
-
-
-@inline
-def _write_modes(args: PieceFfts, share: Share, results: Walk, values: Complexes) -> None:
-    """Result p goes to the orders -p and length - p, and to their aliases."""
-    line, wrapped = share.line, 0
-    own = rows_of(args.mode_rows, line, share.map_index)
-    rows = Rows(own.minus, own.plus, own.half_width)
-    if results.first == 0:
-        store(own.plus, 0, values[0])
-    while wrapped <= word(line.limit):
-        orders = Walk(results.first + wrapped, results.inner, results.outer, results.end + wrapped)
-        batches.write_modes(rows, orders, line.limit, values)
-        if line.shifted:
-            batches.negate(values)
-        wrapped = word(wrapped + line.length)
-        batches.write_opposite_modes(rows, results, wrapped, line.limit, values)
-
-
-def _entering(fold: Callable[..., None], adjoint: bool) -> Callable[..., None]:
+def _row_loader(adjoint: bool) -> Callable[..., None]:
     @inline
-    def enter(args: PieceFfts, share: Share, work: Complexes, origin: int) -> None:
-        """Put the bins from `origin` on in their cells, or add them to the earlier ones of a longer row."""
-        values, phases, roots = local_complexes(BATCH), local_complexes(3), local_complexes(2)
-        line, piece, part, team, k = share.line, share.piece, share.part, share.team, share.lane
-        count, points = min(word(piece.bins - origin), piece.size), word(piece.rows * piece.bins)
-        # A group of four is one bin of each row, or else four bins of the one row.
-        inner, outer, apart, pitch = team, word(4 * team), team, 0
-        phases[0] = phases[1] = phases[2] = roots[0] = roots[1] = step = 0j
-        if piece.rows != 1:
-            inner, outer, apart, pitch = 0, team, piece.bins, word(piece.pitch)
-            roots[0], roots[1] = half_turns(origin + k, 2 * piece.bins), half_turns(team, 2 * piece.bins)
-        # The piece's first pixel lies `slope` half steps from φ = 0, which turns order m by π slope m / n.
-        slope, step = word(2 * piece.residue + (0 if adjoint else line.shifted)), 1 + 0j
-        if slope | part:
-            # A point's phase is that of its lowest order. Whole turns keep it positive.
-            order = origin + k + (0 if adjoint else piece.wraps * (2 * line.length - points))
-            cycle = piece.size * piece.parts
-            phases[0] = _phase(line.length, cycle, slope * order, part * (origin + k))
-            phases[1] = _phase(line.length, cycle, slope * apart, part * inner)
-            phases[2] = _phase(line.length, cycle, slope * outer, part * outer)
-            step = half_turns(slope, piece.splits)
-        while k < count:
+    def load_rows(args: PieceFfts, work: ThreadWork, cells: Complexes, first_bin: int) -> None:
+        """Fill the rows with up to `size` bins, from `first_bin` on.
+
+        If a convolution runs in parts, a row may have more bins than cells. Later calls then add to them.
+        """
+        line, piece, part = work.line, work.piece, work.part
+        values = local_complexes(POINTS)
+        phases = local_complexes(3)  # as `apply_phases` takes them
+        roots = local_complexes(2)  # as `radix_4_pass` takes them
+        phases[0] = phases[1] = phases[2] = roots[0] = roots[1] = 0j
+        k = work.rank
+        bin_count = min(word(piece.bins - first_bin), piece.size)
+        point_count = word(piece.rows * piece.bins)
+
+        # With one row, each of the thread's groups of four points is four bins of that row.
+        point_step = bin_step = work.threads
+        group_step = word(4 * work.threads)
+        row_step = 0
+        if piece.rows != 1:  # with four rows, it is a butterfly, which gives one bin to each row
+            point_step = piece.bins
+            bin_step = 0
+            group_step = work.threads
+            row_step = word(piece.pitch)
+            roots[0] = exp_i_pi(first_bin + k, 2 * piece.bins)
+            roots[1] = exp_i_pi(work.threads, 2 * piece.bins)
+
+        # The piece's first result lies so many half steps along the line. That multiplies the input's order
+        # or pixel j by exp(iπ half_steps j / length).
+        half_steps = word(2 * piece.residue + (0 if adjoint else line.shifted))
+        alias_ratio = 1 + 0j
+        if half_steps | part:
+            # `fold_modes` counts from a negative order. Adding multiples of 2 length changes no phase.
+            j = first_bin + k + (0 if adjoint else piece.wraps * (2 * line.length - point_count))
+            period = piece.size * piece.parts
+            phases[0] = _phase(line.length, period, half_steps * j, part * (first_bin + k))
+            phases[1] = _phase(line.length, period, half_steps * point_step, part * bin_step)
+            phases[2] = _phase(line.length, period, half_steps * group_step, part * group_step)
+            alias_ratio = exp_i_pi(half_steps, piece.splits)
+
+        while k < bin_count:
             simt.keep_rolled()
-            fold(args, share, Walk(origin + k, apart, outer, points), step, values)
-            bins = Walk(k, inner, outer, count)
-            if slope | part:
-                batches.twist(phases, values)
+            points = Indices(first_bin + k, point_step, group_step, point_count)
+            if adjoint:
+                registers.fold_pixels(args.pixels, line, work.map_index, points, alias_ratio, values)
+            else:
+                modes = modes_of(args.mode_rows, line, work.map_index)
+                registers.fold_modes(modes, line, piece, points, alias_ratio, values)
+            bins = Indices(k, bin_step, group_step, bin_count)
+            if half_steps | part:
+                registers.apply_phases(phases, values)
             if piece.rows != 1:
-                batches.first_pass(roots, values)
+                registers.radix_4_pass(roots, values)
             if piece.size != piece.bins:
-                batches.multiply(advance(args.tables.chirps, piece.table + origin), bins, values)
-            if origin:
-                batches.add_cells(work, _padding(piece), bins, pitch, values)
-            batches.put(work, _padding(piece), bins, pitch, values)
-            k = word(k + (BATCH // 4) * outer)
+                chirp = advance(args.tables.chirps, piece.table + first_bin)
+                registers.multiply_by_array(chirp, bins, values)
+            if first_bin:
+                registers.add_cells(cells, _padding(piece), bins, row_step, values)
+            registers.write_cells(cells, _padding(piece), bins, row_step, values)
+            k = word(k + (POINTS // 4) * group_step)
 
-    return enter
+    return load_rows
 
 
 @inline
-def _pad_with_zeros(share: Share, work: Complexes) -> None:
-    piece, shift = share.piece, share.piece.rows >> 1
-    row, k = (
-        advance(work, (share.lane & (piece.rows - 1)) * piece.pitch),
-        word(piece.bins + (share.lane >> shift)),
-    )
+def _pad_with_zeros(work: ThreadWork, cells: Complexes) -> None:
+    """Clear the entries of a convolution's rows from `bins` to `size`."""
+    piece = work.piece
+    rows_log2 = piece.rows >> 1  # as there are 1 or 4
+    row = advance(cells, (work.rank & (piece.rows - 1)) * piece.pitch)
+    k = word(piece.bins + (work.rank >> rows_log2))
     while k < piece.size:
-        store(row, cell(_padding(piece), k), 0j)
-        k = word(k + (share.team >> shift))
+        store(row, cell_of(_padding(piece), k), 0j)
+        k = word(k + (work.threads >> rows_log2))
 
 
-def _leaving(write: Callable[..., None], adjoint: bool) -> Callable[..., None]:
+def _result_storer(adjoint: bool) -> Callable[..., None]:
     @inline
-    def leave(args: PieceFfts, share: Share, work: Complexes, origin: int) -> None:
-        """Write the results of the bins from `origin` on, or keep them for the next part."""
-        values, phases, tables = local_complexes(BATCH), local_complexes(3), args.tables
-        line, piece, part, team, lane = share.line, share.piece, share.part, share.team, share.lane
-        count, shift = min(word(piece.bins - origin), piece.size), piece.rows >> 1
-        k, inner, point = word(lane >> shift), word(team >> shift), word((origin << shift) + lane)
-        row, end = advance(work, (lane & (piece.rows - 1)) * piece.pitch), word((origin + count) << shift)
-        slope, apart = word(line.shifted) if adjoint else 0, word(piece.splits * team)
-        phases[0] = phases[1] = phases[2] = 0j
-        if slope | part:
-            cycle = piece.size * piece.parts  # frequencies are taken from this, to keep them positive
-            result = piece.splits * point + piece.residue
-            phases[0] = _phase(line.length, cycle, slope * result, part * max(cycle - origin - k, 0))
-            phases[1] = _phase(line.length, cycle, slope * apart, part * max(cycle - inner, 0))
-            phases[2] = _phase(line.length, cycle, slope * 4 * apart, part * max(cycle - 4 * inner, 0))
-        while k < count:
-            simt.keep_rolled()
-            bins, points = Walk(k, inner, 4 * inner, count), Walk(point, team, 4 * team, end)
-            if piece.size != piece.bins:
-                chirp = advance(tables.chirps, piece.table + origin)
-                batches.take_convolved(row, _padding(piece), bins, chirp, values)
-            else:
-                batches.take_scrambled(row, advance(tables.cells, piece.table), bins, values)
-            if slope | part:
-                batches.twist(phases, values)
-            sums = advance(args.sums, (simt.block() * args.teams + share.member) * args.capacity)
-            if part:  # a thread reads only what it wrote itself
-                batches.add_points(sums, points, values)
-            if word(part + 1) != piece.parts:
-                batches.write_points(sums, points, values)
-            else:
-                results = Walk(
-                    word(piece.splits * point + piece.residue), apart, 4 * apart, piece.splits * end
-                )
-                write(args, share, results, values)
-            k, point = word(k + BATCH * inner), word(point + BATCH * team)
+    def store_results(args: PieceFfts, work: ThreadWork, cells: Complexes, first_bin: int) -> None:
+        """Write the results of up to `size` bins of each row, from `first_bin` on.
 
-    return leave
+        Bin k of row q is the piece's point rows × k + q, and neighbouring threads take neighbouring points.
+        Until the last part of a convolution, the results go to `args.sums`.
+        """
+        line, piece, part = work.line, work.piece, work.part
+        values = local_complexes(POINTS)
+        phases = local_complexes(3)  # as `apply_phases` takes them
+        bin_count = min(word(piece.bins - first_bin), piece.size)
+        rows_log2 = piece.rows >> 1  # as there are 1 or 4
+        k = word(work.rank >> rows_log2)
+        bin_step = word(work.threads >> rows_log2)
+        point = word((first_bin << rows_log2) + work.rank)
+        row = advance(cells, (work.rank & (piece.rows - 1)) * piece.pitch)
+        point_end = word((first_bin + bin_count) << rows_log2)
+
+        # Analysis allows for a shifted line here, as its results are the orders.
+        half_steps = word(line.shifted) if adjoint else 0
+        result_step = word(piece.splits * work.threads)
+        phases[0] = phases[1] = phases[2] = 0j
+        if half_steps | part:
+            # A part's phase has the opposite sign to that in `load_rows`, so bins count down from `period`.
+            period = piece.size * piece.parts
+            result = piece.splits * point + piece.residue
+            n = line.length
+            phases[0] = _phase(n, period, half_steps * result, part * max(period - first_bin - k, 0))
+            phases[1] = _phase(n, period, half_steps * result_step, part * max(period - bin_step, 0))
+            phases[2] = _phase(n, period, half_steps * 4 * result_step, part * max(period - 4 * bin_step, 0))
+
+        while k < bin_count:
+            simt.keep_rolled()
+            bins = Indices(k, bin_step, 4 * bin_step, bin_count)
+            points = Indices(point, work.threads, 4 * work.threads, point_end)
+            if piece.size != piece.bins:
+                chirp = advance(args.tables.chirps, piece.table + first_bin)
+                registers.read_convolution_results(row, _padding(piece), bins, chirp, values)
+            else:
+                result_cells = advance(args.tables.result_cells, piece.table)
+                registers.read_direct_results(row, result_cells, bins, values)
+            if half_steps | part:
+                registers.apply_phases(phases, values)
+            sums_row = simt.block() * args.maps_per_block + work.map_in_block
+            sums = advance(args.sums, sums_row * args.sum_length)
+            if part:  # a thread reads only the sums that it wrote itself, so they need no barrier
+                registers.add_array(sums, points, values)
+            if word(part + 1) != piece.parts:
+                registers.write_array(sums, points, values)
+            else:
+                first_result = word(piece.splits * point + piece.residue)
+                results = Indices(first_result, result_step, 4 * result_step, piece.splits * point_end)
+                if adjoint:
+                    modes = modes_of(args.mode_rows, line, work.map_index)
+                    registers.write_modes(modes, line, results, values)
+                else:
+                    registers.write_pixels(args.pixels, line, work.map_index, results, values)
+            k = word(k + POINTS * bin_step)
+            point = word(point + POINTS * work.threads)
+
+    return store_results
 
 
 @inline
-def _transform(tables: FftTables, piece: Piece, part: int, rows: int) -> None:
+def _transform_rows(tables: FftTables, piece: Piece, part: int, rows: int) -> None:
     spectrum = advance(tables.chirps, piece.table + piece.bins + part * piece.size)
     passes = advance(tables.passes, piece.passes)
-    transform(simt.shared_complexes(), rows, _padding(piece), passes, tables.roots, spectrum)
+    run_passes(simt.shared_complexes(), rows, _padding(piece), passes, tables.roots, spectrum)
 
 
-@inline
-def _own_rows(piece: Piece, member: int) -> Complexes:
-    return advance(simt.shared_complexes(), word(member * piece.rows * piece.pitch))
+def _piece_transform(adjoint: bool, name: str) -> Callable[..., int]:
+    load_rows = _row_loader(adjoint)
+    store_results = _result_storer(adjoint)
 
-
-def _task(enter: Callable[..., None], leave: Callable[..., None], name: str) -> Callable[..., int]:
-    def run(args: PieceFfts, number: int, first_map: int, part: int) -> int:
-        share, origin = _share(args, number, first_map, part), 0
-        if share.map_index < word(args.maps):
+    def transform_piece(args: PieceFfts, piece_number: int, first_map: int, part: int) -> int:
+        """Run the three steps for one part of a piece, and return the number of its parts."""
+        work = _thread_work(args, piece_number, first_map, part)
+        first_bin = 0
+        if work.map_index < word(args.maps):
             while True:
-                enter(args, share, _own_rows(share.piece, share.member), origin)
-                share = _share(args, number, first_map, part)
-                origin = word(origin + share.piece.size)
-                if origin >= share.piece.bins:
+                load_rows(args, work, _cells_of_map(work), first_bin)
+                work = _thread_work(args, piece_number, first_map, part)
+                first_bin = word(first_bin + work.piece.size)
+                if first_bin >= work.piece.bins:
                     break
-            _pad_with_zeros(share, _own_rows(share.piece, share.member))
-        maps = min(word(args.teams), word(args.maps - first_map))
-        _transform(args.tables, share.piece, part, word(maps * share.piece.rows))
-        share, origin = _share(args, number, first_map, part), 0
-        while (origin < share.piece.bins) & (share.map_index < word(args.maps)):
-            leave(args, share, _own_rows(share.piece, share.member), origin)
-            origin = word(origin + share.piece.size)
-        return share.piece.parts
+            _pad_with_zeros(work, _cells_of_map(work))
 
-    run.__name__ = run.__qualname__ = name  # by which it is cached, and pickled for a worker
-    return inline(run)
+        maps = min(word(args.maps_per_block), word(args.maps - first_map))
+        _transform_rows(args.tables, work.piece, part, word(maps * work.piece.rows))
+
+        work = _thread_work(args, piece_number, first_map, part)
+        first_bin = 0
+        while (first_bin < work.piece.bins) & (work.map_index < word(args.maps)):
+            store_results(args, work, _cells_of_map(work), first_bin)
+            first_bin = word(first_bin + work.piece.size)
+        return work.piece.parts
+
+    # The disk cache and the workers that compile for it find the function by this name.
+    transform_piece.__name__ = transform_piece.__qualname__ = name
+    return inline(transform_piece)
 
 
-synthesise_piece = _task(_entering(_fold_modes, False), _leaving(_write_pixels, False), "synthesise_piece")
-analyse_piece = _task(_entering(_fold_pixels, True), _leaving(_write_modes, True), "analyse_piece")
+synthesise_piece = _piece_transform(False, "synthesise_piece")
+analyse_piece = _piece_transform(True, "analyse_piece")
 
 
 @inline
-def fill_chirp(args: PieceFfts, number: int, first_map: int, part: int) -> int:
-    """And the spectrum of its conjugate, with negative lags wrapped round, and the inverse's scale."""
-    share, work = _share(args, number, first_map, part), simt.shared_complexes()
-    piece, index = share.piece, share.lane
-    chirps, cycle = advance(args.tables.chirps, piece.table), piece.size * piece.parts
+def fill_chirp(args: PieceFfts, piece_number: int, first_map: int, part: int) -> int:
+    """Store a convolution's chirp, and one part of its conjugate's spectrum. Return the number of parts.
+
+    The spectrum includes the scale of the inverse FFT, and is in the order that the middle pass reads.
+    """
+    work = _thread_work(args, piece_number, first_map, part)
+    cells = simt.shared_complexes()
+    piece = work.piece
+    chirp = advance(args.tables.chirps, piece.table)
+    period = piece.size * piece.parts
+    index = work.rank
     while index < piece.size:
-        total, at = 0j, index
-        while at < cycle:
-            lag = min(at, cycle - at)
+        total = 0j
+        position = index
+        while position < period:
+            lag = min(position, period - position)  # the negative lags wrap round to the end
             if lag < piece.bins:
-                chirp = half_turns(lag * lag, piece.bins)
-                total += conj(chirp) * half_turns(2 * part * at, cycle)
-                if at == lag:
-                    store(chirps, lag, chirp)
-            at += piece.size
-        store(work, cell(_padding(piece), index), scaled(total, one_over(cycle)))
-        index += share.team
-    _transform(args.tables, piece, part, 1)
-    share = _share(args, number, first_map, part)
-    piece, index = share.piece, share.lane
+                value = exp_i_pi(lag * lag, piece.bins)
+                total += conj(value) * exp_i_pi(2 * part * position, period)
+                if position == lag:
+                    store(chirp, lag, value)
+            position += piece.size
+        store(cells, cell_of(_padding(piece), index), scaled(total, one_over(period)))
+        index += work.threads
+
+    _transform_rows(args.tables, piece, part, 1)
+
+    work = _thread_work(args, piece_number, first_map, part)
+    piece = work.piece
     spectrum = advance(args.tables.chirps, piece.table + piece.bins + part * piece.size)
+    index = work.rank
     while index < piece.size:
-        butterfly, q = divide(index, TURN_RADIX)
-        store(
-            spectrum,
-            q * divide(piece.size, TURN_RADIX)[0] + butterfly,
-            load(work, cell(_padding(piece), index)),
-        )
-        index += share.team
+        butterfly, term = divide(index, MIDDLE_RADIX)
+        butterflies = divide(piece.size, MIDDLE_RADIX)[0]
+        store(spectrum, term * butterflies + butterfly, load(cells, cell_of(_padding(piece), index)))
+        index += work.threads
     return piece.parts
 
 
-def ring_ffts(run: Callable[..., int]) -> Callable[[PieceFfts], None]:
+def ring_ffts(process_piece: Callable[..., int]) -> Callable[[PieceFfts], None]:
+    """Return the kernel that runs `synthesise_piece`, `analyse_piece` or `fill_chirp` on every piece.
+
+    A task is one piece for one set of maps, and normally each has a block. But if convolutions run in parts,
+    there are only as many blocks as the card holds at once, and each takes one task after another.
+    """
+
     def kernel(args: PieceFfts) -> None:
-        task, part = word(simt.block()), 0
+        task = word(simt.block())
+        part = 0
         while True:
-            group, number = divide(task, simt.opaque(args.piece_count))
-            if word(group * args.teams) >= word(args.maps):
+            map_set, piece_number = divide(task, simt.opaque(args.piece_count))
+            first_map = word(map_set * args.maps_per_block)
+            if first_map >= word(args.maps):
                 break
-            parts, part = run(args, word(number), word(group * args.teams), part), word(part + 1)
+            parts = process_piece(args, word(piece_number), first_map, part)
+            part = word(part + 1)
             if part == parts:
-                if not args.capacity:  # there is a block for each task
+                if not args.sum_length:
                     break
-                task, part = word(task + simt.blocks()), 0
+                task = word(task + simt.blocks())
+                part = 0
             simt.barrier()
 
     return kernel

@@ -1,8 +1,8 @@
 """Packing and the sweeps, which take a caller's coefficients to the amplitudes of the Legendre product.
 
-Packing copies from the caller's layout and precision to those of the groups of orders. The sweeps are chains
-of plane rotations along the degrees. They rewrite any spin as spin 0, and each order of a group in the basis
-of the lowest one.
+Packing copies from the caller's layout and precision to those of the groups of orders. A sweep is a chain of
+Givens rotations along the degrees. The sweeps rewrite any spin as spin 0, and each order of a group in the
+basis of the lowest one, so that the whole group can share one Legendre recurrence.
 """
 
 from __future__ import annotations
@@ -17,23 +17,20 @@ from numbasht._geometry.problem import Problem
 from numbasht.kernels import vectors
 from numbasht.kernels.arrays import Numbers, Operand, numbers
 from numbasht.kernels.legendre import OrderGroups
-from numbasht.kernels.legendre import recurrence as recurrence
-from numbasht.kernels.legendre.common import Groups as Groups
-from numbasht.kernels.legendre.common import Spins as Spins
-from numbasht.kernels.legendre.tables import GroupTable as GroupTable
-from numbasht.kernels.sweeps import cpu, cuda, packing
+from numbasht.kernels.sweeps import cpu, cuda
 from numbasht.kernels.sweeps.common import Sweeps
-from numbasht.kernels.vectors import converter as converter
+from numbasht.kernels.sweeps.packing import PackingLayout, UnusedOrders, clear_orders
 
 
 class Coefficients:
-    """Packing, the sweeps, and the sums of `iter` and of bands."""
+    """The launches that work on one problem's coefficients: packing, the sweeps, and sums."""
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
-        self.problem, self.backend = problem, backend
+        self.problem = problem
+        self.backend = backend
         self.groups = OrderGroups(problem, backend)
         self._kernels = backend.select(cpu=cpu, cuda=cuda)
-        self._windows: dict[tuple[str, bool], Operand | None] = {}
+        self._norm_windows: dict[tuple[str, bool], Operand | None] = {}
 
     @cached_property
     def _roots(self) -> Any:
@@ -45,35 +42,52 @@ class Coefficients:
         largest_spin = max(map(abs, self.problem.spins))
         return self._kernels.scratch_bytes(self.backend, len(self.groups.table), channels, largest_spin)
 
-    def _sweeps(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int) -> Sweeps:
-        p = self.problem
+    def _arguments(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int) -> Sweeps:
         return Sweeps(
-            self.groups.record, coefficients, amplitudes, None, p.L, p.L_lower, maps * p.signs, slabs
+            groups=self.groups.record,
+            coefficients=coefficients,
+            amplitudes=amplitudes,
+            carries=None,
+            L=self.problem.L,
+            L_lower=self.problem.L_lower,
+            channels=maps * self.problem.signs,
+            slabs=slabs,
         )
 
     def pack(
-        self, layout: packing.PackingLayout, own: Memory, maps: int, adjoint: bool, slabs: int | None = None
+        self, layout: PackingLayout, grouped: Memory, maps: int, adjoint: bool, slabs: int | None = None
     ) -> list[Launch]:
-        """`own` holds the groups' coefficients; or given its `slabs`, their amplitudes."""
-        p, args = self.problem, self._sweeps(own, own, maps, slabs or 1)
+        """Return the launches from the caller's array to `grouped`, or for the adjoint, back.
+
+        If `slabs` is None, `grouped` holds the groups' coefficients. Otherwise the sweeps run too, and it
+        holds their amplitudes, as the sum of so many arrays.
+        """
+        L, mmax = self.problem.L, self.problem.mmax
+        args = self._arguments(grouped, grouped, maps, slabs or 1)
         launches = self._kernels.pack(self.backend, args, self._roots, layout, adjoint, slabs is not None)
-        if adjoint and not layout.packed and p.mmax + 1 < p.L:
-            box = p.L - p.mmax - 1, p.L, maps * layout.components
-            launches.append(self.backend.each(packing.clear_orders, packing.Unused(layout, p.mmax + 1), box))
+        if adjoint and not layout.packed and mmax + 1 < L:
+            box = L - mmax - 1, L, maps * layout.components
+            launches.append(self.backend.each(clear_orders, UnusedOrders(layout, mmax + 1), box))
         return launches
 
     def sweep(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int, adjoint: bool) -> Launch:
-        """The two buffers may be one. The adjoint spoils `amplitudes`."""
-        args = self._sweeps(coefficients, amplitudes, maps, slabs)
+        """Return the launch from the groups' coefficients to their amplitudes, or for the adjoint, back.
+
+        The two may be one buffer. The adjoint may overwrite `amplitudes` even if they are not.
+        """
+        args = self._arguments(coefficients, amplitudes, maps, slabs)
         return self._kernels.sweep(self.backend, args, self._roots, adjoint)
 
-    def _norm_window(self, square: Square, analysed: bool) -> Operand | None:
-        if (key := (square.norm, analysed)) not in self._windows:
-            factors = square.by_degree(self.problem) ** (1 if analysed else -1)
-            self._windows[key] = (
-                None if (factors == 1).all() else Operand(numbers(self.backend.upload(factors)), 0)
+    def _norm_window(self, square: Square, weighted: bool) -> Operand | None:
+        """Return the factor for each degree that converts from or to `square.norm`, unless all are 1."""
+        key = square.norm, weighted
+        if key not in self._norm_windows:
+            factors = square.by_degree(self.problem) ** (1 if weighted else -1)
+            is_trivial = (factors == 1).all()
+            self._norm_windows[key] = (
+                None if is_trivial else Operand(numbers(self.backend.upload(factors)), 0)
             )
-        return self._windows[key]
+        return self._norm_windows[key]
 
     def layout(
         self,
@@ -82,43 +96,44 @@ class Coefficients:
         window: Operand | None,
         curl: bool,
         square: Square | None,
-    ) -> packing.PackingLayout:
-        p, (adjoint, weighted, plain) = self.problem, direction
-        mixed, width = bool(p.components), p.L if p.packed else 2 * p.L - 1
-        packed, scale = p.packed and not square, 0.5 if mixed and adjoint else 1.0
-        if plain and (p.real or mixed):
+    ) -> PackingLayout:
+        """Describe the caller's array `flm` to the kernels.
+
+        Without `curl`, a field with spin has only its E coefficients. `square` gives the conventions of the
+        [l, m] arrays that the PyTorch layers use.
+        """
+        problem = self.problem
+        adjoint, weighted, plain = direction
+        has_e_and_b = bool(problem.components)
+        packed = problem.packed and not square
+        row_width = problem.L if problem.packed else 2 * problem.L - 1
+        scale = 0.5 if has_e_and_b and adjoint else 1.0
+        if plain and (problem.real or has_e_and_b):
             scale *= 2.0 if adjoint else 0.5
         if square:
-            window, scale = (
-                self._norm_window(square, weighted),
-                scale / (2 if square.by_fft and weighted else 1),
-            )
-        has_nyquist = square and square.by_fft and not weighted and p.grid.shape[-1] == 2 * p.mmax
-        return packing.PackingLayout(
+            window = self._norm_window(square, weighted)
+            scale /= 2 if square.by_fft and weighted else 1
+        has_nyquist = square and square.by_fft and not weighted and problem.grid.shape[-1] == 2 * problem.mmax
+        return PackingLayout(
             flm,
             window or Operand(flm, 0),
-            windowed=window is not None,
-            stride=1 if packed else width,
+            has_window=window is not None,
+            stride=1 if packed else row_width,
             packed=packed,
-            centre=width - p.L,
-            component_size=p.coefficients.shape[-1] if packed else p.L * width,
-            components=1 + (mixed and curl),
-            real=p.real or mixed,
-            mixed=mixed,
-            mirrored=p.real and not p.packed and (adjoint or plain),
+            centre=row_width - problem.L,
+            component_size=problem.coefficients.shape[-1] if packed else problem.L * row_width,
+            components=1 + (has_e_and_b and curl),
+            real=problem.real or has_e_and_b,
+            has_e_and_b=has_e_and_b,
+            mirrored=problem.real and not problem.packed and (adjoint or plain),
             plain=plain,
-            scale=scale,
+            even_scale=scale,
             odd_scale=-scale if square and not square.csphase else scale,
-            halved_order=p.mmax if has_nyquist else -1,
+            halved_order=problem.mmax if has_nyquist else -1,
         )
 
     def add(self, total: Memory, term: Memory, maps: int) -> Launch:
+        """Return the launch that adds one buffer of the groups' coefficients or amplitudes to another."""
         size = self.groups.table.channel_size
-        return self.backend.each(
-            vectors.add, vectors.Addition(total, term, size), (size, 1, maps * self.problem.signs)
-        )
-
-    def refine(self, out: Memory, estimate: Memory, first: Memory, round_trip: Memory, maps: int) -> Launch:
-        size = self.groups.table.channel_size
-        args = vectors.Refinement(out, estimate, first, round_trip, size)
-        return self.backend.each(vectors.refine, args, (size, 1, maps * self.problem.signs))
+        args = vectors.Addition(total, term, size)
+        return self.backend.each(vectors.add, args, (size, 1, maps * self.problem.signs))

@@ -1,8 +1,11 @@
-"""A serial chain of carries, split over the segments of a column by a scan in shared memory.
+"""A prefix scan in shared memory, which joins the segments of a sweep that a block's threads ran apart.
 
-A segment passes on its own carry plus its *gain* times the one that it receives, and such maps compose.
-Each thread posts its segment's. Then a lane takes a run of 4 segments of one chain, and shuffles join
-the runs.
+The carry that leaves a segment is the one that would leave it if none came in, plus its *gain* times the one
+that does come in. Such affine maps compose, so a scan finds the carry that enters every segment. A *chain* is
+one sequence of carries: an order sweep has two in each column, for the even and the odd degrees.
+
+Every thread stores its segment's carries and gains. Then one thread composes each *run* of 4 consecutive
+segments of a chain, warp shuffles scan across the runs, and that thread stores the carries that enter its 4.
 """
 
 from collections.abc import Callable
@@ -26,88 +29,112 @@ RUN = 4
 
 @inline
 def _padded(index: int) -> int:
-    """So that neighbouring columns meet different banks, whatever the number of runs."""
+    """Leave a gap after every 8 numbers, so that neighbouring columns fall in different banks."""
     return narrow(index + (index >> 3))
 
 
 @inline
-def _plane(threads: int) -> int:
-    """There is one for each segment of a run: [two chains and then the gains, column, run]."""
+def _plane_size(threads: int) -> int:
+    """Return the size of a plane. The buffer has one for each of the 4 positions within a run.
+
+    A plane is [3, column, run]: the carries of the two chains, and then both gains as one complex number.
+    """
     return _padded(3 * (threads >> 2))
 
 
-def link_count(threads: int) -> int:
-    return RUN * _plane(threads)
+def buffer_size(threads: int) -> int:
+    """Return how many complex numbers of shared memory the scan needs in a block of so many threads."""
+    return RUN * _plane_size(threads)
 
 
 @inline
-def shuffled(value: complex, lane: int) -> complex:
+def buffer_index(column: int, segment: int, runs_log2: int) -> int:
+    """Return where a segment's first carry lies in the buffer."""
+    plane_start = (segment & 3) * _plane_size(simt.threads())
+    return narrow(plane_start + _padded((column << runs_log2) + (segment >> 2)))
+
+
+@inline
+def shuffle_complex(value: complex, lane: int) -> complex:
+    """Return the `value` of another lane of the warp. All 32 lanes must call this."""
     return complex(simt.shuffle(value.real, lane), simt.shuffle(value.imag, lane))
 
 
-def exchange(chains: int) -> Callable[..., None]:
+def carry_scan(chains: int) -> Callable[..., None]:
+    """Return the function that scans the carries of a sweep with one or two chains in each column."""
+
     @inline
-    def read_run(links: Complexes, carries: Complexes, gains: Reals) -> int:
-        quarter, plane = simt.threads() >> 2, _plane(simt.threads())
-        index = simt.opaque(simt.thread()) & (chains * quarter - 1)  # spare lanes repeat the work of others
-        own = advance(links, _padded(index))
-        own_gains = advance(links, _padded(2 * quarter + (index & (quarter - 1))))
+    def read_run(buffer: Complexes, carries: Complexes, gains: Reals) -> int:
+        """Load the segments of this thread's run, and return the run's index in [chain, column, run]."""
+        runs_in_block = simt.threads() >> 2
+        plane_size = _plane_size(simt.threads())
+        # Lanes beyond the last run repeat the work of others, as all must take part in the shuffles.
+        index = simt.opaque(simt.thread()) & (chains * runs_in_block - 1)
+        run_carries = advance(buffer, _padded(index))
+        run_gains = advance(buffer, _padded(2 * runs_in_block + (index & (runs_in_block - 1))))
         for i in range(RUN):
-            both = load(own_gains, narrow(i * plane))
-            carries[i], gains[i] = load(own, narrow(i * plane)), both.imag if index >= quarter else both.real
+            both_gains = load(run_gains, narrow(i * plane_size))
+            carries[i] = load(run_carries, narrow(i * plane_size))
+            gains[i] = both_gains.imag if index >= runs_in_block else both_gains.real
         return index
 
     @inline
-    def scan(links: Complexes, runs_log2: int, saved: Complexes) -> None:
-        carries, gains = local_complexes(RUN), local_reals(RUN)
-        index = read_run(links, carries, gains)
+    def scan_runs(buffer: Complexes, runs_log2: int, tile_carries: Complexes) -> None:
+        carries = local_complexes(RUN)
+        gains = local_reals(RUN)
+        index = read_run(buffer, carries, gains)
         carry, gain = carries[0], gains[0]
         for i in range(1, RUN):
             carry, gain = carries[i] + scaled(carry, gains[i]), gain * gains[i]
-        last = narrow((1 << runs_log2) - 1)
-        run, distance = narrow(index & last), 1
-        while narrow(distance) <= last:
+
+        last_run = narrow((1 << runs_log2) - 1)
+        run = narrow(index & last_run)
+        distance = 1
+        while narrow(distance) <= last_run:
             simt.keep_rolled()
-            before = (simt.thread() - distance) & 31
-            earlier, earlier_gain = shuffled(carry, before), simt.shuffle(gain, before)
+            earlier_lane = (simt.thread() - distance) & 31
+            earlier_carry = shuffle_complex(carry, earlier_lane)
+            earlier_gain = simt.shuffle(gain, earlier_lane)
             if run >= narrow(distance):
-                carry, gain = carry + scaled(earlier, gain), gain * earlier_gain
+                carry, gain = carry + scaled(earlier_carry, gain), gain * earlier_gain
             distance = narrow(2 * distance)
-        if run == last:
-            store(saved, narrow(index) >> runs_log2, carry)
-        carry = shuffled(carry, (simt.thread() - 1) & 31)
+        if run == last_run:
+            store(tile_carries, narrow(index) >> runs_log2, carry)
+
+        # What enters a run is what left the one before.
+        carry = shuffle_complex(carry, (simt.thread() - 1) & 31)
         carry = carry if run else 0j
         if chains == 1:  # a spin sweep leaves too few registers to hold the run through the shuffles
             if simt.thread() != index:
                 return
-            read_run(links, carries, gains)
+            read_run(buffer, carries, gains)
         for i in range(RUN):
-            store(advance(links, _padded(index)), narrow(i * _plane(simt.threads())), carry)
+            store(advance(buffer, _padded(index)), narrow(i * _plane_size(simt.threads())), carry)
             carry = carries[i] + scaled(carry, gains[i])
 
     @inline
-    def exchange(
-        carries: Complexes, gains: Reals, links: Complexes, post: int, runs_log2: int, saved: Complexes
+    def scan(
+        carries: Complexes,  # [chain]
+        gains: Reals,  # [chain]
+        buffer: Complexes,
+        index: int,  # from `buffer_index`
+        runs_log2: int,  # in each column
+        tile_carries: Complexes,  # [chain, column]: it receives the carries that leave the last segment
     ) -> None:
-        """Turn a segment's own outgoing carries into its incoming ones.
+        """Replace the carries that leave this thread's segment by those that enter it from earlier ones.
 
-        What leaves the last segment goes to saved[chain, column].
+        The whole block must call this, as it has two barriers.
         """
-        own, chain_stride = advance(links, post), _padded(simt.threads() >> 2)
+        entries = advance(buffer, index)
+        chain_stride = _padded(simt.threads() >> 2)
         for chain in range(chains):
-            store(own, chain * chain_stride, carries[chain])
-        store(own, 2 * chain_stride, complex(gains[0], gains[chains - 1]))
+            store(entries, chain * chain_stride, carries[chain])
+        store(entries, 2 * chain_stride, complex(gains[0], gains[chains - 1]))
         simt.barrier()
-        if simt.thread() & ~31 < chains * (simt.threads() >> 2):
-            scan(links, runs_log2, saved)
+        if simt.thread() & ~31 < chains * (simt.threads() >> 2):  # the warps that have a run
+            scan_runs(buffer, runs_log2, tile_carries)
         simt.barrier()
         for chain in range(chains):
-            carries[chain] = load(own, chain * chain_stride)
+            carries[chain] = load(entries, chain * chain_stride)
 
-    return exchange
-
-
-@inline
-def post_of(column: int, segment: int, runs_log2: int) -> int:
-    """Where a thread posts its links."""
-    return narrow((segment & 3) * _plane(simt.threads()) + _padded((column << runs_log2) + (segment >> 2)))
+    return scan
