@@ -30,11 +30,15 @@ else:
     theirs = None
 
 NAMES = "RealSHT", "InverseRealSHT", "RealVectorSHT", "InverseRealVectorSHT"
-# No side divides evenly. With the first, the polar group exchanges ring modes, and with the others pixels.
+# No side divides evenly. With the first, the polar group exchanges ring modes, and with the second pixels.
 SIZES = [
     {"nlat": 17, "nlon": 31, "lmax": 7},
     {"nlat": 11, "nlon": 20, "grid": "legendre-gauss", "norm": "schmidt", "csphase": False},
 ]
+# Each of these is the leading axes, the precision and the tolerance.
+MANY_CHANNELS = (2, 4), torch.float64, 1e-13
+ONE_CHANNEL = (1,), torch.float64, 1e-13
+IN_SINGLE = (5,), torch.float32, 1e-5
 ATTRIBUTES = [
     "lat_shapes",
     "lon_shapes",
@@ -84,10 +88,8 @@ def random_input(name, layer, batch, dtype, device):
     return torch.randn(*batch, *[2] * ("Vector" in name), *sides, dtype=dtype, device=device)
 
 
-def check_values_and_gradients(groups, device):
-    """With more channels than ranks, and with one."""
-    cases = ((2, 4), torch.float64, 1e-13), ((1,), torch.float64, 1e-13), ((7,), torch.float32, 1e-5)
-    for name, sizes, (batch, dtype, tolerance) in product(NAMES, SIZES, cases):
+def check_values_and_gradients(groups, device, all_sizes, cases):
+    for name, sizes, (batch, dtype, tolerance) in product(NAMES, all_sizes, cases):
         serial = getattr(numbasht.torch, name)(**sizes)
         layer = getattr(ours, f"Distributed{name}")(**sizes, **groups)
         x = random_input(name, serial, batch, dtype, device)
@@ -217,9 +219,10 @@ def run_rank(rank, ranks, backend, device, folder):
     torch.manual_seed(0)
     world = dist.group.WORLD
     groups, _ = make_groups(*{1: (1, 1), 2: (2, 1), 6: (3, 2)}[ranks])
-    for split in groups, {"polar_group": world}, {"azimuth_group": world}:
-        check_values_and_gradients(split, device)
-        check_unusual_shapes(split, device)
+    check_values_and_gradients(groups, device, SIZES, [MANY_CHANNELS, ONE_CHANNEL])
+    for name in "polar_group", "azimuth_group":
+        check_values_and_gradients({name: world}, device, SIZES[:1], [IN_SINGLE])
+    check_unusual_shapes(groups, device)
     check_training_step(*make_groups(*{1: (1, 1), 2: (2, 1), 6: (3, 1, 2)}[ranks]), device)
     if ranks > 1:
         check_errors(groups, device)

@@ -123,6 +123,49 @@ def test_pixell_on_a_full_sky_and_a_band(compare, rng, region, dtype, tolerance)
     compare("ducc0", transform, tolerance)
 
 
+def test_namaster_decouples_masked_spectra(compare, rng):
+    namaster, healpy = pytest.importorskip("pymaster"), import_module("healpy")
+    sky = rng.normal(size=(3, 3072))
+    mask = healpy.pix2vec(16, np.arange(3072))[0].clip(0) ** 2
+
+    def estimate():
+        scalar, polarised = namaster.NmtField(mask, sky[:1]), namaster.NmtField(mask, sky[1:], purify_b=True)
+        bins = namaster.NmtBin.from_nside_linear(16, 8)
+        pairs = (scalar, scalar), (scalar, polarised), (polarised, polarised)
+        return [namaster.compute_full_master(*pair, bins) for pair in pairs]
+
+    compare("ducc0", estimate, 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["real", "complex"])
+def test_pyshtools_expands_and_rotates(compare, kind):
+    pyshtools = pytest.importorskip("pyshtools")
+    field = pyshtools.SHCoeffs.from_random(np.ones(16), kind=kind, seed=1)
+
+    def transform():
+        maps = [field.expand(grid, backend="ducc") for grid in ("DH", "DH2", "GLQ")]
+        squares = [(grid * grid).expand(backend="ducc").coeffs for grid in maps]
+        return [*(grid.data for grid in maps), *squares, field.rotate(10, 20, 30, backend="ducc").coeffs]
+
+    compare("ducc0", transform, 1e-13)
+
+
+def test_neuraloperators_sfno_takes_a_training_step(compare, monkeypatch):
+    torch, harmonics = pytest.importorskip("torch"), pytest.importorskip("torch_harmonics")
+    convolution = pytest.importorskip("neuralop.layers.spherical_convolution")
+
+    def step():
+        for name in "RealSHT", "InverseRealSHT":  # It imports these by name.
+            monkeypatch.setattr(convolution, name, getattr(harmonics, name))
+        torch.manual_seed(0)
+        model = import_module("neuralop.models").SFNO((8, 16), 2, 2, hidden_channels=4, n_layers=2)
+        result = model(torch.randn(3, 2, 17, 32))
+        gradients = torch.autograd.grad(result.square().sum(), list(model.parameters()))
+        return [result.detach().numpy(), torch.cat([part.flatten() for part in gradients]).numpy()]
+
+    compare("torch_harmonics", step, 1e-5)
+
+
 def test_s2wav_goes_there_and_back(compare, jax, rng):
     pytest.importorskip("torch")
     s2wav = pytest.importorskip("s2wav")
