@@ -28,9 +28,6 @@ _live_plans: dict[str, list[weakref.ref[Tables]]] = {}
 _lock = new_lock()
 
 
-remembered = memoised
-
-
 def _default_limit(backends: list[Backend]) -> int:
     """Return the bound on the bytes of these backends, which are of one device and come newest first.
 

@@ -26,8 +26,8 @@ SIZES = {"L": 3, "nside": 1, "sampling": "healpix", "layout": "packed", "dtype":
 def device(request, monkeypatch):
     """Even tiny arrays go through the staging buffers, and into recycled blocks."""
     monkeypatch.setattr(recycling, "WORTH_KEEPING", 1)
-    for name, nbytes in {"_DIRECT_BYTES": 64, "_SHORTEST_SLICE": 64, "_BUFFER_BYTES": 128}.items():
-        monkeypatch.setattr(transfers, name, nbytes)
+    monkeypatch.setattr(transfers, "_DIRECT_BYTES", 64)
+    monkeypatch.setattr(transfers, "_BUFFER_BYTES", 128)
     numbasht.clear_cache()
     if request.param == "emulated":
         monkeypatch.setattr("numbasht._threads._chosen", 1)

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from numbasht._devices.cuda.driver import Device, Event
 
 _DIRECT_BYTES = 2 << 20  # A copy of up to this size is left to the driver.
-_SHORTEST_SLICE = 1 << 20
 _BUFFER_BYTES = 4 << 20
 _MOST_THREADS = 12
 
@@ -45,10 +44,8 @@ def _in_slices(device: Device, nbytes: int, move: Callable[[int, Event, int, int
     """Call `move(buffer address, event, offset, size)` for every slice of a copy, on several threads."""
     idle = _idle_buffers[device]
     threads = min(_MOST_THREADS, _threads.num_threads())
-    # Each slice passes the GIL round several times, so slices are as long as keeps every thread busy.
-    size = _SHORTEST_SLICE
-    while size < _BUFFER_BYTES and 2 * size * threads <= nbytes:
-        size *= 2
+    # Each slice passes the GIL round several times, so a copy with enough for every thread takes longer ones.
+    size = _BUFFER_BYTES if nbytes >= _BUFFER_BYTES * _MOST_THREADS else _BUFFER_BYTES // 2
 
     def move_slices(offsets: Iterator[int]) -> None:
         with device:
