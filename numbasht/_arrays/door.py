@@ -166,6 +166,8 @@ def host_values(name: str, value: Any) -> Any:
         try:
             value = _as_numpy(name, value)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            if str(error).startswith(f"{name} must"):
+                raise  # One of a list's items has been refused already, by a message that names the argument.
             kind = ValueError if isinstance(value, list | tuple) else TypeError
             raise kind(f"{name} must be an array or a regular nested list: {error}") from None
     if value.dtype.kind not in "biufc" and not _is_foreign_float(value.dtype):

@@ -11,7 +11,6 @@ from numbasht._arrays.door import admitted, is_lazy, plain_tensor, real_part
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._frameworks.labels import in_grid_order
 from numbasht._frameworks.tracking import is_tracked
-from numbasht._geometry.problem import Space
 from numbasht._operators.base import Operator, Tables
 from numbasht._runtime.apply import run
 from numbasht._runtime.call import Call, check_unmasked
@@ -51,12 +50,6 @@ def _under_autocast(tensor: Any) -> Any:
     return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
 
 
-def _check_real(space: Space, array: Any) -> None:
-    """Refuse a complex JAX array here, since its imaginary part is gone by the time that it has memory."""
-    if space.must_be_real and is_instance(array, "jax", "Array"):
-        real_part(space.name, array)
-
-
 def _source_array(operator: Operator, value: Any, operands: tuple[Any, ...], out: Any, stream: Any) -> Any:
     """Return the checked source of a call, for a `value` that is neither NumPy's nor CuPy's plain array."""
     space = operator.source
@@ -65,8 +58,8 @@ def _source_array(operator: Operator, value: Any, operands: tuple[Any, ...], out
             check_unmasked(operator, value, tensor)
         return _under_autocast(tensor)
     if is_instance(value, "jax", "Array"):
-        _check_real(space, value)
-        return value
+        # A complex array is refused here, since its imaginary part is gone by the time that it has memory.
+        return real_part(space.name, value) if space.must_be_real else value
     if space.takes_grids:
         value = in_grid_order(space.name, value, operator.problem, operands)
     # A result that is to be written somewhere is wanted now.

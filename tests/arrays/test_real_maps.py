@@ -28,8 +28,8 @@ def test_what_cannot_be_read_is_refused(jax):
 def test_a_list_may_hold_different_quantities_but_not_one_in_two_units():
     units = pytest.importorskip("astropy.units")
     check_same_unit("f", [SKY * units.K, SKY * units.K**2, SKY, None])
-    with pytest.raises(ValueError, match="f must be in one unit; got K and mK"):
-        check_same_unit("f", [SKY * units.K, SKY * units.mK])
+    with pytest.raises(ValueError, match=r"^f must be in one unit; got K and mK"):
+        numbasht.forward([SKY * units.K, SKY * units.mK], 2, 0, 1, "healpix")
 
 
 @pytest.mark.parametrize("spin", [0, 2])
