@@ -10,7 +10,7 @@ from numbasht._arrays.door import filled, host_values
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._geometry.rings import Floats
-from numbasht.kernels.points.sorting import POLE_ROUNDING
+from numbasht.kernels.points.common import POLE_ROUNDING
 
 
 def in_units(name: str, value: Any, unit: str) -> Any:

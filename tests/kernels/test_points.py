@@ -30,7 +30,7 @@ def kernel_matrix(grid, theta, phi):
 def test_crowded_and_sparse_tiles_in_both_directions(rng, monkeypatch, epsilon, precision):
     for module in "points", "points.cuda", "points.common":
         monkeypatch.setattr(f"numbasht.kernels.{module}.RUN", 32)
-    for name in "sorting.BLOCK", "cuda.BLOCK", "cuda.BLOCK_POINTS":
+    for name in "sorting.BLOCK_KEYS", "cuda.BLOCK_POINTS":
         monkeypatch.setattr(f"numbasht.kernels.points.{name}", 64)
     theta, phi = rng.uniform(0.001, 3.14, 170), rng.uniform(0, 2 * np.pi, 170)
     theta[::2], phi[::2] = rng.uniform(2.8, 3.14, 85), rng.uniform(0.3, 1.9, 85)

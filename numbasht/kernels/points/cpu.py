@@ -1,4 +1,4 @@
-"""Sorting points, interpolating to them and spreading from them on a CPU. A point's taps form one vector."""
+"""Interpolation and spreading on a CPU, where one row of a point's cells is one vector."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from numbasht.kernels.points.common import (
     PATCH,
     RUN,
     TILE_BIT,
-    TILE_ROW_BIT,
     Footprint,
     Interpolation,
     all_cells,
@@ -21,59 +20,35 @@ from numbasht.kernels.points.common import (
     column_of,
     patch_of,
     row_of,
+    run_count,
     run_points,
-    runs_of,
     tile_points,
     tile_runs,
     value_index,
 )
-from numbasht.kernels.points.sorting import BLOCK, Digits, SortingPass, digit_of, over_totals, running_sums
+
+FIRST_SORTED_BIT = TILE_BIT  # a tile's cells fit in the cache, so the order within a tile does not matter
+_PREFETCH_DISTANCE = 8  # in points
 
 
 @inline
-def count_block(args: SortingPass, block: int, _row: int, _layer: int) -> None:
-    counts = advance(args.counts, block * args.digits)
-    for digit in range(args.digits):
-        counts[digit] = 0
-    for point in range(block * BLOCK, min((block + 1) * BLOCK, args.size)):
-        counts[digit_of(args, args.source[point])] += 1
-
-
-@inline
-def sum_blocks(args: SortingPass, digit: int, _row: int, _layer: int) -> None:
-    args.totals[digit] = running_sums(advance(args.counts, digit), args.blocks, args.digits, 0)
-
-
-@inline
-def move_block(args: SortingPass, block: int, _row: int, _layer: int) -> None:
-    counts = advance(args.counts, block * args.digits)
-    for point in range(block * BLOCK, min((block + 1) * BLOCK, args.size)):
-        entry = args.source[point]
-        digit = digit_of(args, entry)
-        args.target[args.totals[digit] + counts[digit]] = entry
-        counts[digit] += 1
-
-
-_AHEAD = 8  # points
-
-
-@inline
-def _taps(args: Interpolation, point: int, down: Reals) -> Any:
-    """Those along the ring. The others go to `down`."""
-    offset, first = load(args.points.offsets, point), TAPS - args.width
-    by_row, by_column = (
-        load_vector(args.down, TAPS * first, TAPS),
-        load_vector(args.along, TAPS * first, TAPS),
-    )
-    for power in range(first + 1, TAPS):
-        by_row = multiply_add(offset.real, by_row, load_vector(args.down, TAPS * power, TAPS))
-        by_column = multiply_add(offset.imag, by_column, load_vector(args.along, TAPS * power, TAPS))
-    store_vector(down, 0, by_row)
+def _evaluate_taps(args: Interpolation, point: int, row_taps: Reals) -> Any:
+    """Write the taps of a point's rows to `row_taps`, and return those of its columns as a vector."""
+    offset = load(args.points.offsets, point)
+    first_power = TAPS - args.width
+    by_row = load_vector(args.row_polynomials, TAPS * first_power, TAPS)
+    by_column = load_vector(args.column_polynomials, TAPS * first_power, TAPS)
+    for power in range(first_power + 1, TAPS):
+        by_row = multiply_add(offset.real, by_row, load_vector(args.row_polynomials, TAPS * power, TAPS))
+        by_column = multiply_add(
+            offset.imag, by_column, load_vector(args.column_polynomials, TAPS * power, TAPS)
+        )
+    store_vector(row_taps, 0, by_row)
     return by_column
 
 
 @inline
-def _total(vector: Any) -> float:
+def _sum_of_lanes(vector: Any) -> float:
     terms = local_reals(TAPS)
     store_vector(terms, 0, vector)
     store_vector(terms, 0, multiply_add(1.0, load_vector(terms, 0, 8), load_vector(terms, 8, 8)))
@@ -82,20 +57,22 @@ def _total(vector: Any) -> float:
 
 
 @inline
-def _corner(cells: Footprint, entry: int) -> Reals:
-    return advance(cells.origin, (row_of(entry) - cells.top) * cells.stride + column_of(entry) - cells.left)
+def _corner(cells: Footprint, key: int) -> Reals:
+    return advance(cells.origin, (row_of(key) - cells.top) * cells.stride + column_of(key) - cells.left)
 
 
 @inline
-def _fetch_ahead(args: Interpolation, point: int, map_index: int) -> None:
-    """A later point's value, and some of the next tile's cells, which a CPU cannot foresee."""
-    cells, numbers = args.cells, args.values.numbers
-    entry = args.points.entries[min(point + _AHEAD, args.points.size - 1)]
-    corner = row_of(entry) * cells.stride + min(column_of(entry) + PATCH - 8, 2 * cells.rings)
+def _prefetch(args: Interpolation, point: int, map_index: int) -> None:
+    """Fetch a later point's value and some of the next tile's cells, which the hardware cannot predict."""
+    cells = args.cells
+    numbers = args.values.numbers
+    key = args.points.keys[min(point + _PREFETCH_DISTANCE, args.points.size - 1)]
+    in_next_tile = row_of(key) * cells.stride + min(column_of(key) + PATCH - 8, 2 * cells.rings)
     for part in range(cells.parts):
-        own, at = all_cells(cells, map_index, part).origin, value_index(args.values, entry, map_index, part)
-        prefetch(advance(own, corner))
-        prefetch(advance(own, corner + (args.width - 1) * cells.stride))
+        origin = all_cells(cells, map_index, part).origin
+        at = value_index(args.values, key, map_index, part)
+        prefetch(advance(origin, in_next_tile))
+        prefetch(advance(origin, in_next_tile + (args.width - 1) * cells.stride))
         if numbers.single:
             prefetch(advance(numbers.singles, at))
         else:
@@ -104,37 +81,45 @@ def _fetch_ahead(args: Interpolation, point: int, map_index: int) -> None:
 
 @inline
 def interpolate(args: Interpolation, point: int, _row: int, map_index: int) -> None:
-    cells, entry, down = all_cells(args.cells, map_index, 0), args.points.entries[point], local_reals(TAPS)
-    _fetch_ahead(args, point, map_index)
-    along, corner = _taps(args, point, down), _corner(cells, entry)
+    cells = all_cells(args.cells, map_index, 0)
+    key = args.points.keys[point]
+    row_taps = local_reals(TAPS)
+    _prefetch(args, point, map_index)
+    column_taps = _evaluate_taps(args, point, row_taps)
+    first_corner = _corner(cells, key)
     for part in range(args.cells.parts):
-        own = advance(corner, part * cells.extent)
-        sums = multiply_add(down[0], load_vector(own, 0, TAPS), 0.0)
+        corner = advance(first_corner, part * cells.extent)
+        column_sums = multiply_add(row_taps[0], load_vector(corner, 0, TAPS), 0.0)
         for row in range(1, TAPS):  # with a constant bound, the loop is unrolled
             if row < args.width:
-                sums = multiply_add(down[row], load_vector(own, row * cells.stride, TAPS), sums)
-        value = _total(multiply_add(along, sums, 0.0))
-        write_real(args.values.numbers, value_index(args.values, entry, map_index, part), value)
+                column_sums = multiply_add(
+                    row_taps[row], load_vector(corner, row * cells.stride, TAPS), column_sums
+                )
+        value = _sum_of_lanes(multiply_add(column_taps, column_sums, 0.0))
+        write_real(args.values.numbers, value_index(args.values, key, map_index, part), value)
 
 
 @inline
 def _spread(args: Interpolation, onto: Footprint, first: int, stop: int, map_index: int) -> None:
-    down = local_reals(TAPS)
+    row_taps = local_reals(TAPS)
     for point in range(first, stop):
-        entry = args.points.entries[point]
-        _fetch_ahead(args, point, map_index)
-        along, corner = _taps(args, point, down), _corner(onto, entry)
+        key = args.points.keys[point]
+        _prefetch(args, point, map_index)
+        column_taps = _evaluate_taps(args, point, row_taps)
+        first_corner = _corner(onto, key)
         for part in range(args.cells.parts):
-            value = read_real(args.values.numbers, value_index(args.values, entry, map_index, part))
-            own, terms = advance(corner, part * onto.extent), multiply_add(value, along, 0.0)
+            value = read_real(args.values.numbers, value_index(args.values, key, map_index, part))
+            corner = advance(first_corner, part * onto.extent)
+            terms = multiply_add(value, column_taps, 0.0)
             for row in range(TAPS):
                 if row < args.width:
-                    before = load_vector(own, row * onto.stride, TAPS)
-                    store_vector(own, row * onto.stride, multiply_add(down[row], terms, before))
+                    before = load_vector(corner, row * onto.stride, TAPS)
+                    store_vector(corner, row * onto.stride, multiply_add(row_taps[row], terms, before))
 
 
 @inline
 def spread_run(args: Interpolation, run: int, _row: int, map_index: int) -> None:
+    """Spread one run of a crowded tile's points onto its patch."""
     first, stop = run_points(args.points, run)
     if first < stop:
         patch = patch_of(args, run, map_index, 0)
@@ -153,33 +138,26 @@ def _add_patch(cells: Footprint, patch: Footprint) -> None:
 
 @inline
 def spread_tile(args: Interpolation, half_column: int, half_row: int, map_index: int) -> None:
+    """Spread a tile's points onto the cells, or add its patches to them if it is crowded."""
     tile = coloured_tile(args, half_row, half_column)
-    (first, stop), runs = tile_points(args.points, tile), tile_runs(args.points, tile)
-    for run in range(runs[0], runs[1]):
+    first_run, stop_run = tile_runs(args.points, tile)
+    for run in range(first_run, stop_run):
         for part in range(args.cells.parts):
             _add_patch(all_cells(args.cells, map_index, part), patch_of(args, run, map_index, part))
-    if not runs[1]:
+    if not stop_run:
+        first, stop = tile_points(args.points, tile)
         _spread(args, all_cells(args.cells, map_index, 0), first, stop, map_index)
 
 
-DIGITS = Digits(TILE_BIT, TILE_ROW_BIT - TILE_BIT)
-
-
-def sorting_pass(backend: Backend, args: SortingPass) -> list[Launch]:
-    return [
-        backend.each(count_block, args, (args.blocks, 1, 1), slow=True, double=True),
-        backend.each(sum_blocks, args, (args.digits, 1, 1), slow=True, double=True),
-        backend.each(sum_blocks, over_totals(args), (1, 1, 1), slow=True, double=True),
-        backend.each(move_block, args, (args.blocks, 1, 1), slow=True, double=True),
-    ]
-
-
-def interpolation(backend: Backend, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
-    order = args.points
+def launches(backend: Backend, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
+    """Return the launches that interpolate to a chunk of sorted points, or that spread from them."""
+    points = args.points
     if not adjoint:
-        return [backend.each(interpolate, args, (order.size, 1, maps))]
-    runs, tiles = runs_of(order), (order.tiles_across // 2, order.tiles_down // 2, maps)
-    crowded = [backend.each(spread_run, args, (runs, 1, maps), slow=True)] if order.size >= RUN else []
-    return crowded + [
-        backend.each(spread_tile, args._replace(colour=colour), tiles, slow=True) for colour in range(4)
-    ]
+        return [backend.each(interpolate, args, (points.size, 1, maps), nanoseconds=30.0)]
+    spreading = []
+    if points.size >= RUN:
+        spreading.append(backend.each(spread_run, args, (run_count(points), 1, maps), slow=True))
+    tiles = points.tiles_across // 2, points.tiles_down // 2, maps
+    for colour in range(4):
+        spreading.append(backend.each(spread_tile, args._replace(colour=colour), tiles, slow=True))
+    return spreading

@@ -1,15 +1,14 @@
-"""Sorting points, interpolating to them and spreading from them on a GPU. Every block is one warp.
+"""Interpolation and spreading on a GPU.
 
-In a pass of the counting sort, a warp takes a block of entries and counts in shared memory. To interpolate
-or spread, it walks down a strip's points, row by row. Each lane keeps in its registers one column of the
-cells that this row's points touch, the *window*. So a cell goes to or from memory once, however many points
-it serves, and every sum has a fixed order.
+A thread block is one warp. It takes sorted points one after the other, and so walks down a strip row by row.
+The points of one row of a strip touch at most 32 columns of cells, which are called the window. Each lane
+keeps one of those columns in its registers, and slides it down as the row changes. So a cell is read or
+written once, however many points it serves, and every sum has a fixed order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from numbasht._compiler import simt
 from numbasht._compiler.binding import Kernel
@@ -33,180 +32,132 @@ from numbasht.kernels.points.common import (
     column_of,
     patch_of,
     row_of,
+    run_count,
     run_points,
-    runs_of,
     tile_of_run,
     tile_points,
     tile_runs,
     value_index,
 )
-from numbasht.kernels.points.sorting import BLOCK, Digits, SortingPass, digit_of, over_totals, running_sums
 
-LANES = 32
-MOST_BITS = 9  # of a digit
+FIRST_SORTED_BIT = ROW_BIT  # the window needs the rows of a strip in order, but not the columns of a row
+BLOCK_POINTS = 512  # the points that one warp interpolates
 
+_LANES = 32
+_COMPILED_WIDTHS = 8, 12, 16  # a narrower kernel runs as the next of these, with zeros for the other taps
+_WARPS_PER_MULTIPROCESSOR = 16
+_LONGEST_SLIDE = 4  # beyond this many rows it is quicker to replace the whole window
+_NO_KEY = -1  # stands for the point before a warp's first, and after its last
+_CROWDED_RUNS = -1  # in place of a colour, this has the warps spread runs onto patches
 
-@inline
-def _peers(digit: int, is_held: bool) -> int:
-    """The lanes that hold an entry with this digit, as bits."""
-    peers = simt.ballot(is_held)
-    for bit in range(MOST_BITS):
-        ones = simt.ballot(digit >> bit & 1 != 0)
-        peers &= ones if digit >> bit & 1 else ~ones
-    return peers
-
-
-def rank_entries(moves: bool) -> Callable[[SortingPass], None]:
-    def kernel(args: SortingPass) -> None:
-        """Count each digit's entries from zero; or from where they go, and move them there."""
-        lane, ranks, counts = (
-            simt.thread(),
-            simt.shared_longs(),
-            advance(args.counts, simt.block() * args.digits),
-        )
-        for digit in range(lane, args.digits, LANES):
-            ranks[digit] = args.totals[digit] + counts[digit] if moves else 0
-        first, stop = simt.block() * BLOCK, min((simt.block() + 1) * BLOCK, args.size)
-        entry = args.source[min(first + lane, stop - 1)]
-        while first < stop:
-            upcoming, is_held = args.source[min(first + LANES + lane, stop - 1)], first + lane < stop
-            digit = narrow(digit_of(args, entry))
-            peers = _peers(digit, is_held)
-            simt.barrier()
-            rank = ranks[digit] + simt.count_bits(peers & ((1 << lane) - 1))
-            simt.barrier()
-            if peers >> lane == 1:  # the last of them
-                ranks[digit] = rank + 1
-            if moves and is_held:
-                args.target[rank] = entry
-            entry, first = upcoming, first + LANES
-        if not moves:
-            simt.barrier()
-            for digit in range(lane, args.digits, LANES):
-                counts[digit] = ranks[digit]
-
-    return kernel
-
-
-def sum_counts() -> Callable[[SortingPass], None]:
-    def kernel(args: SortingPass) -> None:
-        """A block sums one digit's counts, and each lane a stretch of them."""
-        lane, sums, length = simt.thread(), simt.shared_longs(), (args.blocks + LANES - 1) // LANES
-        first, total = min(lane * length, args.blocks), 0
-        counts, size = (
-            advance(args.counts, first * args.digits + simt.block()),
-            min(length, args.blocks - first),
-        )
-        for index in range(size):
-            total += counts[index * args.digits]
-        sums[lane], before = total, 0
-        simt.barrier()
-        for other in range(lane):
-            before += sums[other]
-        total = running_sums(counts, size, args.digits, before)
-        if lane == LANES - 1:
-            args.totals[simt.block()] = total
-
-    return kernel
-
-
-BLOCK_POINTS = 512  # points that a block interpolates
-CROWDED = -1  # the colour under which blocks spread runs, not tiles
-_NOWHERE = -1  # the entry before a walk's first, and after its last
-_SLIDE = 4  # rows, beyond which it is quicker to replace the whole window
-
-# Shared memory holds a batch of LANES points: their entries, records of their taps and offsets, their values.
-_DOWN, _OFFSET, _RECORD = TAPS, 2 * TAPS, 2 * TAPS + 2
-_RECORDS = 2 * LANES  # real numbers of either precision leave room for the entries
-_VALUES = _RECORDS + LANES * _RECORD
-
-
-def shared_bytes(real_bytes: int) -> int:
-    return real_bytes * (_VALUES + LANES)
+# Shared memory holds a batch of 32 points: their keys, a record for each, and for spreading their values.
+# A record is the taps of the point's columns, the taps of its rows, and its offset. These count real numbers.
+_ROW_TAPS = TAPS
+_OFFSET = 2 * TAPS
+_RECORD_SIZE = 2 * TAPS + 2
+_RECORDS = 2 * _LANES  # this leaves room for the keys in either precision
+_VALUES = _RECORDS + _LANES * _RECORD_SIZE
 
 
 @inline
 def _record(point: int) -> Reals:
-    return advance(simt.shared_reals(), narrow(_RECORDS + _RECORD * point))
+    return advance(simt.shared_reals(), narrow(_RECORDS + _RECORD_SIZE * point))
 
 
 @inline
-def _pair(point: int, at: int) -> complex:
-    """Two neighbouring numbers of a record, in one load."""
-    return load(advance(simt.shared_complexes(), narrow(_RECORDS // 2 + _RECORD // 2 * point)), at >> 1)
+def _read_pair(point: int, at: int) -> complex:
+    """Read two neighbouring numbers of a record with one load."""
+    return load(advance(simt.shared_complexes(), narrow(_RECORDS // 2 + _RECORD_SIZE // 2 * point)), at >> 1)
 
 
 @inline
-def _tap(entry: int) -> int:
-    """Which of a point's taps along the ring falls on this lane's column."""
-    return (simt.thread() - (entry >> COLUMN_BIT & (STRIP - 1))) & (LANES - 1)
+def _lane_tap(key: int) -> int:
+    """Return which of a point's column taps falls on this lane's column."""
+    return (simt.thread() - (key >> COLUMN_BIT & (STRIP - 1))) & (_LANES - 1)
 
 
 @inline
-def _slides(old: int, new: int) -> int:
-    """By how many rows the window slides down, or 0 if it is replaced."""
-    rows = (new >> ROW_BIT) - (old >> ROW_BIT)
-    return rows if new >> STRIP_BIT == old >> STRIP_BIT and rows <= _SLIDE else 0
+def _lane_column(key: int) -> int:
+    """Return the column of cells that this lane holds in a point's window."""
+    return narrow((column_of(key) & -STRIP) + simt.thread())
 
 
 @inline
-def _lane_column(entry: int) -> int:
-    return narrow((column_of(entry) & -STRIP) + simt.thread())
+def _rows_to_slide(old_key: int, new_key: int) -> int:
+    """Return how far the window slides down between two points, or 0 if it must be replaced."""
+    rows = (new_key >> ROW_BIT) - (old_key >> ROW_BIT)
+    return rows if new_key >> STRIP_BIT == old_key >> STRIP_BIT and rows <= _LONGEST_SLIDE else 0
 
 
 @inline
-def _fetch(cells: Footprint, row: int, column: int) -> float:
-    """Only taps of zero lie beyond the cells."""
-    row, column = min(narrow(row), narrow(cells.rows - 1)), min(column, narrow(cells.columns - 1))
+def _read_cell(cells: Footprint, row: int, column: int) -> float:
+    """Past the edge this reads the nearest cell, which does no harm because the taps there are zero."""
+    row = min(narrow(row), narrow(cells.rows - 1))
+    column = min(column, narrow(cells.columns - 1))
     return float(cells.origin[row * narrow(cells.stride) + column])
 
 
 @inline
-def _add(onto: Footprint, row: int, column: int, value: float) -> None:
-    row, column = narrow(row - onto.top), narrow(column - onto.left)
+def _add_to_cell(onto: Footprint, row: int, column: int, value: float) -> None:
+    row = narrow(row - onto.top)
+    column = narrow(column - onto.left)
     if (value != 0) & (row < narrow(onto.rows)) & (column < narrow(onto.columns)):
         simt.add_to(advance(onto.origin, row * narrow(onto.stride) + column), value)
 
 
-def _stager(taps: int) -> Callable[..., int]:
+def _batch_loader(taps: int) -> Callable[..., int]:
     @inline
-    def stage(args: Interpolation, first: int, count: int) -> int:
-        """Lane i brings point i, and works out tap i of all the points. Returns the lane's entry."""
-        lane, powers, sums = simt.thread(), local_reals(taps), local_reals(4)
-        point, is_down = first + min(lane, count - 1), lane >= TAPS
-        entry, offset = args.points.entries[point], load(args.points.offsets, point)
-        table = advance(args.down if is_down else args.along, TAPS * (TAPS - taps) + (lane & (TAPS - 1)))
+    def load_batch(args: Interpolation, first: int, count: int) -> int:
+        """Fill shared memory with a batch's keys and records, and return the key of this lane's point.
+
+        Lane i loads point i. It then evaluates the polynomial of tap i for all the points, four at a time.
+        """
+        lane = simt.thread()
+        coefficients = local_reals(taps)
+        sums = local_reals(4)
+        point = first + min(lane, count - 1)
+        is_row_tap = lane >= TAPS
+        key = args.points.keys[point]
+        offset = load(args.points.offsets, point)
+        polynomials = args.row_polynomials if is_row_tap else args.column_polynomials
+        polynomial = advance(polynomials, TAPS * (TAPS - taps) + (lane & (TAPS - 1)))
         for power in range(taps):
-            powers[power] = table[TAPS * power]
+            coefficients[power] = polynomial[TAPS * power]
+
         simt.barrier()
-        simt.shared_longs()[lane] = entry
-        store(simt.shared_complexes(), (_RECORDS + _RECORD * lane + _OFFSET) >> 1, offset)
+        simt.shared_longs()[lane] = key
+        store(simt.shared_complexes(), (_RECORDS + _RECORD_SIZE * lane + _OFFSET) >> 1, offset)
         simt.barrier()
+
         point = 0
         while narrow(point) < narrow(count):
             simt.keep_rolled()
             for n in range(4):
-                at, sums[n] = _record(point + n)[_OFFSET + 1 - is_down], powers[0]
+                x = _record(point + n)[_OFFSET + 1 - is_row_tap]
+                sums[n] = coefficients[0]
                 for power in range(1, taps):
-                    sums[n] = sums[n] * at + powers[power]
+                    sums[n] = sums[n] * x + coefficients[power]
             for n in range(4):
                 _record(point + n)[lane] = sums[n]
             point = narrow(point + 4)
-        return int(entry)
+        return int(key)
 
-    return stage
+    return load_batch
 
 
 def interpolate(taps: int) -> Callable[[Interpolation], None]:
-    """For kernels of up to so many taps, an even number."""
-    stage, held = _stager(taps), taps + 1  # the window's last row is loaded before it is needed
+    """Return the interpolation kernel for up to this many taps, which must be an even number."""
+    load_batch = _batch_loader(taps)
+    window_rows = taps + 1  # the last row is loaded one step before it is needed
 
     @inline
-    def move(window: Reals, cells: Footprint, old: int, new: int) -> None:
-        slides, top, column = _slides(old, new), row_of(new), _lane_column(new)
+    def move_window(window: Reals, cells: Footprint, old_key: int, new_key: int) -> None:
+        slides = _rows_to_slide(old_key, new_key)
+        top = row_of(new_key)
+        column = _lane_column(new_key)
         if not slides:
-            for row in range(held):
-                window[row] = _fetch(cells, top + row, column)
+            for row in range(window_rows):
+                window[row] = _read_cell(cells, top + row, column)
             return
         while True:
             simt.keep_rolled()
@@ -215,51 +166,64 @@ def interpolate(taps: int) -> Callable[[Interpolation], None]:
             slides = narrow(slides - 1)
             if not slides:
                 break
-            window[taps] = _fetch(cells, top + taps - slides, column)
-        window[taps] = _fetch(cells, top + taps, column)  # apart from the moves, which would wait for it
+            window[taps] = _read_cell(cells, top + taps - slides, column)
+        # Inside the loop, the moves between registers would wait for this load.
+        window[taps] = _read_cell(cells, top + taps, column)
 
     def kernel(args: Interpolation) -> None:
+        """For each point, a lane sums its column. Then lane i adds up the columns of point i."""
         rest, part = divide(simt.block(), args.cells.parts)
         map_index, block = divide(rest, (args.points.size + BLOCK_POINTS - 1) // BLOCK_POINTS)
-        cells, window, latest = all_cells(args.cells, map_index, part), local_reals(held), _NOWHERE
-        first, stop = block * BLOCK_POINTS, min((block + 1) * BLOCK_POINTS, args.points.size)
+        cells = all_cells(args.cells, map_index, part)
+        window = local_reals(window_rows)
+        previous_key = _NO_KEY
+        first = block * BLOCK_POINTS
+        stop = min((block + 1) * BLOCK_POINTS, args.points.size)
         while first < stop:
-            count, point = narrow(min(LANES, stop - first)), 0
-            own = stage(args, first, count)
+            count = narrow(min(_LANES, stop - first))
+            lane_key = load_batch(args, first, count)
             simt.barrier()
-            upcoming = simt.shared_longs()[0]
+
+            point = 0
+            next_key = simt.shared_longs()[0]
             while narrow(point) < count:
                 simt.keep_rolled()
-                entry, upcoming = upcoming, simt.shared_longs()[point + 1]
-                if (entry ^ latest) >> ROW_BIT:
-                    move(window, cells, latest, entry)
-                latest, along, even, odd = entry, _record(point)[_tap(entry)], 0.0, 0.0
+                key = next_key
+                next_key = simt.shared_longs()[point + 1]
+                if (key ^ previous_key) >> ROW_BIT:
+                    move_window(window, cells, previous_key, key)
+                previous_key = key
+                column_tap = _record(point)[_lane_tap(key)]
+                even_rows = 0.0
+                odd_rows = 0.0
                 for half in range(taps // 2):
-                    down = _pair(point, _DOWN + 2 * half)
-                    even += down.real * window[2 * half]
-                    odd += down.imag * window[2 * half + 1]
-                if _tap(entry) < taps:
-                    _record(point)[_tap(entry)] = along * (even + odd)
+                    row_taps = _read_pair(point, _ROW_TAPS + 2 * half)
+                    even_rows += row_taps.real * window[2 * half]
+                    odd_rows += row_taps.imag * window[2 * half + 1]
+                if _lane_tap(key) < taps:  # the column's term takes the place of its tap
+                    _record(point)[_lane_tap(key)] = column_tap * (even_rows + odd_rows)
                 point = narrow(point + 1)
             simt.barrier()
+
             if simt.thread() < count:
                 total = 0j
                 for half in range(taps // 2):
-                    total += _pair(simt.thread(), 2 * half)
-                at = value_index(args.values, own, map_index, part)
+                    total += _read_pair(simt.thread(), 2 * half)
+                at = value_index(args.values, lane_key, map_index, part)
                 write_real(args.values.numbers, at, total.real + total.imag)
-            first += LANES
+            first += _LANES
 
     return kernel
 
 
 @inline
 def sum_patches(args: Interpolation, cell: int, run: int, layer: int) -> None:
-    """A crowded tile's first patch takes in the others."""
+    """Add all of a crowded tile's patches into its first."""
     first, stop = tile_runs(args.points, tile_of_run(args.points, run))
     if run == first < stop:
         map_index, part = divide(layer, args.cells.parts)
-        patch, total = patch_of(args, run, map_index, part), 0.0
+        patch = patch_of(args, run, map_index, part)
+        total = 0.0
         for later in range(stop - first):
             total += patch.origin[later * args.cells.parts * patch.extent + cell]
         patch.origin[cell] = total
@@ -267,116 +231,113 @@ def sum_patches(args: Interpolation, cell: int, run: int, layer: int) -> None:
 
 @inline
 def _add_patch(cells: Footprint, patch: Footprint) -> None:
-    for cell in range(simt.thread(), PATCH * PATCH, LANES):
+    for cell in range(simt.thread(), PATCH * PATCH, _LANES):
         row, column = divide(cell, PATCH)
-        _add(cells, patch.top + row, patch.left + column, patch.origin[cell])
+        _add_to_cell(cells, patch.top + row, patch.left + column, patch.origin[cell])
 
 
 def spread(taps: int) -> Callable[[Interpolation], None]:
-    stage = _stager(taps)
+    """Return the spreading kernel for up to this many taps. Its window holds sums to add to the cells."""
+    load_batch = _batch_loader(taps)
 
     @inline
-    def move(window: Reals, onto: Footprint, old: int, new: int) -> None:
-        slides, top, column = _slides(old, new), row_of(old), _lane_column(old)
+    def move_window(window: Reals, onto: Footprint, old_key: int, new_key: int) -> None:
+        slides = _rows_to_slide(old_key, new_key)
+        top = row_of(old_key)
+        column = _lane_column(old_key)
         if not slides:
             for row in range(taps):
-                if old != _NOWHERE:
-                    _add(onto, top + row, column, window[row])
+                if old_key != _NO_KEY:
+                    _add_to_cell(onto, top + row, column, window[row])
                 window[row] = 0.0
             simt.barrier()  # other lanes may add to those cells next
         while slides:
             simt.keep_rolled()
-            _add(onto, top, column, window[0])
+            _add_to_cell(onto, top, column, window[0])
             for row in range(taps - 1):
                 window[row] = window[row + 1]
-            window[taps - 1], top, slides = 0.0, top + 1, narrow(slides - 1)
+            window[taps - 1] = 0.0
+            top += 1
+            slides = narrow(slides - 1)
 
     @inline
-    def walk(args: Interpolation, onto: Footprint, first: int, stop: int, map_index: int, part: int) -> None:
-        window, latest, values = local_reals(taps), _NOWHERE, advance(simt.shared_reals(), _VALUES)
+    def spread_points(
+        args: Interpolation, onto: Footprint, first: int, stop: int, map_index: int, part: int
+    ) -> None:
+        window = local_reals(taps)
+        previous_key = _NO_KEY
+        values = advance(simt.shared_reals(), _VALUES)
         while first < stop:
-            count, point = narrow(min(LANES, stop - first)), 0
-            at = value_index(
-                args.values, args.points.entries[min(first + simt.thread(), stop - 1)], map_index, part
-            )
-            value = read_real(args.values.numbers, at)
-            stage(args, first, count)
+            count = narrow(min(_LANES, stop - first))
+            lane_key = args.points.keys[min(first + simt.thread(), stop - 1)]
+            value = read_real(args.values.numbers, value_index(args.values, lane_key, map_index, part))
+            load_batch(args, first, count)
             values[simt.thread()] = value
             simt.barrier()
-            upcoming = simt.shared_longs()[0]
+
+            point = 0
+            next_key = simt.shared_longs()[0]
             while narrow(point) < count:
                 simt.keep_rolled()
-                entry, upcoming = upcoming, simt.shared_longs()[point + 1]
-                if (entry ^ latest) >> ROW_BIT:
-                    move(window, onto, latest, entry)
-                latest, weight = entry, _record(point)[_tap(entry)] * values[point]
-                weight = weight if _tap(entry) < taps else 0.0
+                key = next_key
+                next_key = simt.shared_longs()[point + 1]
+                if (key ^ previous_key) >> ROW_BIT:
+                    move_window(window, onto, previous_key, key)
+                previous_key = key
+                weight = _record(point)[_lane_tap(key)] * values[point]
+                weight = weight if _lane_tap(key) < taps else 0.0
                 for half in range(taps // 2):
-                    down = _pair(point, _DOWN + 2 * half)
-                    window[2 * half] += down.real * weight
-                    window[2 * half + 1] += down.imag * weight
+                    row_taps = _read_pair(point, _ROW_TAPS + 2 * half)
+                    window[2 * half] += row_taps.real * weight
+                    window[2 * half + 1] += row_taps.imag * weight
                 point = narrow(point + 1)
-            first += LANES
-        move(window, onto, latest, _NOWHERE)
+            first += _LANES
+        move_window(window, onto, previous_key, _NO_KEY)
 
     def kernel(args: Interpolation) -> None:
-        """A block spreads a run onto its patch, or else a tile onto the cells."""
-        points, (rest, part) = args.points, divide(simt.block(), args.cells.parts)
-        if args.colour == CROWDED:
-            map_index, run = divide(rest, runs_of(points))
-            (first, stop), onto = run_points(points, run), patch_of(args, run, map_index, part)
-            for cell in range(simt.thread(), PATCH * PATCH if first < stop else 0, LANES):
+        """A warp spreads a run onto its patch, or a tile onto the cells."""
+        points = args.points
+        rest, part = divide(simt.block(), args.cells.parts)
+        if args.colour == _CROWDED_RUNS:
+            map_index, run = divide(rest, run_count(points))
+            first, stop = run_points(points, run)
+            onto = patch_of(args, run, map_index, part)
+            for cell in range(simt.thread(), PATCH * PATCH if first < stop else 0, _LANES):
                 onto.origin[cell] = 0.0
         else:
             rest, half_column = divide(rest, points.tiles_across >> 1)
             map_index, half_row = divide(rest, points.tiles_down >> 1)
-            tile, onto = coloured_tile(args, half_row, half_column), all_cells(args.cells, map_index, part)
-            (first, stop), runs = tile_points(points, tile), tile_runs(points, tile)
-            if runs[1]:
-                _add_patch(onto, patch_of(args, runs[0], map_index, part))
+            tile = coloured_tile(args, half_row, half_column)
+            onto = all_cells(args.cells, map_index, part)
+            first, stop = tile_points(points, tile)
+            first_run, stop_run = tile_runs(points, tile)
+            if stop_run:
+                _add_patch(onto, patch_of(args, first_run, map_index, part))
                 return
-        walk(args, onto, first, stop, map_index, part)
+        spread_points(args, onto, first, stop, map_index, part)
 
     return kernel
 
 
-DIGITS = Digits(ROW_BIT, MOST_BITS)
-_TAPS = 8, 12, 16  # the widths that have kernels of their own
-_RESIDENT = 16
+def launches(backend: CudaBackend, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
+    """Return the launches that interpolate to a chunk of sorted points, or that spread from them."""
+    points = args.points
+    layers = maps * args.cells.parts
+    taps = next(width for width in _COMPILED_WIDTHS if width >= args.width)
 
-
-def sorting_pass(backend: CudaBackend, args: SortingPass) -> list[Launch]:
-    def bind(kernel: Kernel, own: SortingPass, blocks: int) -> Launch:
-        lanes = LANES
-        return backend.device.bind(kernel, own, Bounds(lanes, 1), blocks, lanes, 8 * max(args.digits, lanes))
-
-    return [
-        bind(Kernel(rank_entries, (False,)), args, args.blocks),
-        bind(Kernel(sum_counts), args, args.digits),
-        bind(Kernel(sum_counts), over_totals(args), 1),
-        bind(Kernel(rank_entries, (True,)), args, args.blocks),
-    ]
-
-
-def interpolation(backend: CudaBackend, args: Interpolation, maps: int, adjoint: bool) -> list[Launch]:
-    order, layers = args.points, maps * args.cells.parts
-    taps = next(taps for taps in _TAPS if taps >= args.width)
-
-    def bind(kernel: Kernel, colour: int, blocks: int) -> Launch:
-        own, shared = args._replace(colour=colour), shared_bytes(backend.real_bytes)
-        bounds = Bounds(LANES, _RESIDENT)
-        return backend.device.bind(kernel, own, bounds, blocks * layers, LANES, shared)
+    def bind(kernel: Kernel, warps: int, colour: int = 0) -> Launch:
+        bounds = Bounds(_LANES, _WARPS_PER_MULTIPROCESSOR)
+        shared_bytes = backend.real_bytes * (_VALUES + _LANES)
+        coloured = args._replace(colour=colour)
+        return backend.device.bind(kernel, coloured, bounds, warps * layers, _LANES, shared_bytes)
 
     if not adjoint:
-        return [bind(backend.kernel(interpolate, taps), 0, -(-order.size // BLOCK_POINTS))]
-    spread_colour = partial(bind, backend.kernel(spread, taps))
-    launches: list[Launch] = []
-    if order.size >= RUN:
-        runs = runs_of(order)
-        launches += (
-            spread_colour(CROWDED, runs),
-            backend.each(sum_patches, args, (PATCH**2, runs, layers)),
-        )
-    return launches + [
-        spread_colour(colour, order.tiles_down * order.tiles_across // 4) for colour in range(4)
-    ]
+        return [bind(backend.kernel(interpolate, taps), -(-points.size // BLOCK_POINTS))]
+    kernel = backend.kernel(spread, taps)
+    spreading = []
+    if points.size >= RUN:
+        spreading.append(bind(kernel, run_count(points), _CROWDED_RUNS))
+        spreading.append(backend.each(sum_patches, args, (PATCH**2, run_count(points), layers)))
+    for colour in range(4):
+        spreading.append(bind(kernel, points.tiles_down * points.tiles_across // 4, colour))
+    return spreading

@@ -1,113 +1,60 @@
-"""A chunk of points in order of their entries, by a counting sort on one digit after another.
+"""A stable radix sort of 64-bit keys, on either device.
 
-The sort is stable, and each block of points has counts of its own, so the order is always the same.
+Each pass is a counting sort on one digit, lowest digit first. It counts the digit's values in each block of
+keys, turns those counts into the places where each block's keys go, and moves the keys. Every block has
+counts of its own, so no step needs atomic operations, and the order is the same on every run.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from numbasht._compiler.binding import Memory
-from numbasht._compiler.language import Ints, Longs, inline
-from numbasht._geometry.points import HALO
-from numbasht.kernels.angles import ROUNDER
-from numbasht.kernels.arrays import Numbers, read_real, write_complex
-from numbasht.kernels.points.common import TILE, Sorted, column_of, entry_of, index_of, row_of
+from numbasht._compiler import simt
+from numbasht._compiler.binding import Kernel, Memory
+from numbasht._compiler.cuda import Bounds
+from numbasht._compiler.language import Ints, Longs, advance, inline, narrow
+from numbasht._devices.base import Backend, Launch
+from numbasht._devices.cuda.backend import CudaBackend
 
-BLOCK = 2048
-POLE_ROUNDING = 1e-7  # how far past a pole still counts as on it; π in single precision is 9e-8 too large
-
-
-class Angles(NamedTuple):
-    numbers: Numbers
-    origin: int
-    split: int  # 1 if each is the sum of two neighbouring numbers
+BLOCK_KEYS = 2048
+_LANES = 32
+_CPU_DIGIT_BITS = 14
+_GPU_DIGIT_BITS = 9  # a warp keeps a counter for each value of a digit in shared memory
 
 
-class Placing(NamedTuple):
-    """Always in double precision, as a cell may be 2e-5 radians wide."""
-
-    theta: Angles
-    phi: Angles
-    entries: Longs
-    offsets: Numbers
-    rings: int
-    width: int
-
-
-class Digits(NamedTuple):
-    """How a device sorts."""
-
-    first_bit: int  # those of an entry below it stay in the order of the points
-    most_bits: int
+class Digit(NamedTuple):
+    first_bit: int
+    bits: int
+    values: int  # at most 2**bits
 
 
 class SortingPass(NamedTuple):
     source: Longs
     target: Longs
-    counts: Ints  # [block, digit]
-    totals: Ints  # [digit + 1]
+    counts: Ints  # [block, value]; then the number of keys with that value in earlier blocks
+    totals: Ints  # [value + 1]; then the number of keys with lower values
     size: int
     blocks: int
-    digits: int
-    shift: int
-    bits: int
+    digit: Digit
 
 
-def over_totals(args: SortingPass) -> SortingPass:
-    """The digits' totals are summed as one digit's counts are."""
-    spare = Memory(args.totals.address + 4 * args.digits, 0, args.totals)
-    return args._replace(counts=args.totals, totals=spare, blocks=args.digits, digits=1)
-
-
-@inline
-def _angle(angles: Angles, index: int) -> float:
-    at = angles.origin + (index << angles.split)
-    return read_real(angles.numbers, at) + (read_real(angles.numbers, at + 1) if angles.split else 0.0)
+def _pass_over_totals(args: SortingPass) -> SortingPass:
+    """Return arguments with which the kernel that accumulates counts accumulates the totals instead."""
+    values = args.digit.values
+    grand_total = Memory(args.totals.address + 4 * values, 0, args.totals)
+    one_value = args.digit._replace(values=1)
+    return args._replace(counts=args.totals, totals=grand_total, blocks=values, digit=one_value)
 
 
 @inline
-def _place(args: Placing, index: int) -> complex:
-    """A point's position among the cells, less half the kernel's width."""
-    theta, phi = _angle(args.theta, index), _angle(args.phi, index)
-    if not (-POLE_ROUNDING <= theta <= math.pi + POLE_ROUNDING and abs(phi) < math.inf):
-        return complex(math.nan, math.nan)
-    cells_per_radian, columns, lead = args.rings / math.pi, 2.0 * args.rings, 1 - 0.5 * args.width
-    column = phi * cells_per_radian + lead
-    column -= columns * ((column / columns + ROUNDER) - ROUNDER)
-    column += columns if column < 0 else 0.0
-    row = min(max(theta, 0.0), math.pi) * cells_per_radian + (lead + HALO - 0.5)
-    return complex(row, column if 0 <= column < columns else 0.0)
+def _digit_of(args: SortingPass, key: int) -> int:
+    return (key >> args.digit.first_bit) & ((1 << args.digit.bits) - 1)
 
 
 @inline
-def _cell_of(place: float) -> int:
-    return int(place) if place >= 0 else 0
-
-
-@inline
-def label_point(args: Placing, index: int, _row: int, _layer: int) -> None:
-    place = _place(args, index)
-    args.entries[index] = entry_of(_cell_of(place.real), _cell_of(place.imag), index)
-
-
-@inline
-def place_point(args: Placing, point: int, _row: int, _layer: int) -> None:
-    entry = args.entries[point]
-    place = _place(args, index_of(entry))
-    down, along = place.real - row_of(entry), place.imag - column_of(entry)
-    write_complex(args.offsets, point, complex(2 * down - 1, 2 * along - 1))
-
-
-@inline
-def digit_of(args: SortingPass, entry: int) -> int:
-    return (entry >> args.shift) & ((1 << args.bits) - 1)
-
-
-@inline
-def running_sums(counts: Ints, size: int, stride: int, total: int) -> int:
-    """Replace each count by `total` and the sum of those before it."""
+def _exclusive_scan(counts: Ints, size: int, stride: int, total: int) -> int:
+    """Replace each count by `total` plus the counts before it, and return the sum of them all."""
     for index in range(size):
         count = counts[index * stride]
         counts[index * stride] = total
@@ -115,10 +62,173 @@ def running_sums(counts: Ints, size: int, stride: int, total: int) -> int:
     return total
 
 
+# On a CPU, a task takes whole blocks.
+
+
 @inline
-def find_start(points: Sorted, column: int, row: int, _layer: int) -> None:
-    lowest, low, high = entry_of(row * TILE, column * TILE, 0), 0, points.size
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if points.entries[middle] < lowest else (low, middle)
-    points.starts[row * points.tiles_across + column] = low
+def count_block(args: SortingPass, block: int, _row: int, _layer: int) -> None:
+    counts = advance(args.counts, block * args.digit.values)
+    for value in range(args.digit.values):
+        counts[value] = 0
+    for index in range(block * BLOCK_KEYS, min((block + 1) * BLOCK_KEYS, args.size)):
+        counts[_digit_of(args, args.source[index])] += 1
+
+
+@inline
+def scan_blocks(args: SortingPass, value: int, _row: int, _layer: int) -> None:
+    args.totals[value] = _exclusive_scan(advance(args.counts, value), args.blocks, args.digit.values, 0)
+
+
+@inline
+def move_block(args: SortingPass, block: int, _row: int, _layer: int) -> None:
+    counts = advance(args.counts, block * args.digit.values)
+    for index in range(block * BLOCK_KEYS, min((block + 1) * BLOCK_KEYS, args.size)):
+        key = args.source[index]
+        value = _digit_of(args, key)
+        args.target[args.totals[value] + counts[value]] = key
+        counts[value] += 1
+
+
+def _cpu_pass(backend: Backend, args: SortingPass) -> list[Launch]:
+    return [
+        backend.each(count_block, args, (args.blocks, 1, 1), slow=True, double=True),
+        backend.each(scan_blocks, args, (args.digit.values, 1, 1), slow=True, double=True),
+        backend.each(scan_blocks, _pass_over_totals(args), (1, 1, 1), slow=True, double=True),
+        backend.each(move_block, args, (args.blocks, 1, 1), slow=True, double=True),
+    ]
+
+
+# On a GPU, a thread block is one warp, which takes a block of keys 32 at a time.
+
+
+@inline
+def _lanes_with_value(value: int, has_key: bool) -> int:
+    """Return a mask of the lanes whose key has the same value of the digit as this lane's."""
+    lanes = simt.ballot(has_key)
+    for bit in range(_GPU_DIGIT_BITS):
+        ones = simt.ballot(value >> bit & 1 != 0)
+        lanes &= ones if value >> bit & 1 else ~ones
+    return lanes
+
+
+def rank_keys(moves: bool) -> Callable[[SortingPass], None]:
+    """Return the kernel that counts a block's keys, or the one that `moves` them.
+
+    Both number the keys of each value in order. The first starts from zero and keeps the last numbers as
+    the counts. The second starts from where the block's keys go, so that a key's number is its place.
+    """
+
+    def kernel(args: SortingPass) -> None:
+        lane = simt.thread()
+        next_ranks = simt.shared_longs()
+        counts = advance(args.counts, simt.block() * args.digit.values)
+        for value in range(lane, args.digit.values, _LANES):
+            next_ranks[value] = args.totals[value] + counts[value] if moves else 0
+
+        first = simt.block() * BLOCK_KEYS
+        stop = min(first + BLOCK_KEYS, args.size)
+        key = args.source[min(first + lane, stop - 1)]
+        while first < stop:
+            next_key = args.source[min(first + _LANES + lane, stop - 1)]  # it loads during the work below
+            has_key = first + lane < stop
+            value = narrow(_digit_of(args, key))
+            peers = _lanes_with_value(value, has_key)
+            simt.barrier()
+            rank = next_ranks[value] + simt.count_bits(peers & ((1 << lane) - 1))
+            simt.barrier()
+            if peers >> lane == 1:  # this lane is the last of its peers
+                next_ranks[value] = rank + 1
+            if moves and has_key:
+                args.target[rank] = key
+            key = next_key
+            first += _LANES
+
+        if not moves:
+            simt.barrier()
+            for value in range(lane, args.digit.values, _LANES):
+                counts[value] = next_ranks[value]
+
+    return kernel
+
+
+def scan_counts() -> Callable[[SortingPass], None]:
+    def kernel(args: SortingPass) -> None:
+        """A warp accumulates the counts of one value, and each lane takes a 32nd of the blocks."""
+        lane = simt.thread()
+        stride = args.digit.values
+        blocks_per_lane = (args.blocks + _LANES - 1) // _LANES
+        first = min(lane * blocks_per_lane, args.blocks)
+        size = min(blocks_per_lane, args.blocks - first)
+        counts = advance(args.counts, first * stride + simt.block())
+
+        total = 0
+        for index in range(size):
+            total += counts[index * stride]
+        lane_totals = simt.shared_longs()
+        lane_totals[lane] = total
+        simt.barrier()
+
+        before = 0
+        for other in range(lane):
+            before += lane_totals[other]
+        total = _exclusive_scan(counts, size, stride, before)
+        if lane == _LANES - 1:
+            args.totals[simt.block()] = total
+
+    return kernel
+
+
+def _gpu_pass(backend: CudaBackend, args: SortingPass) -> list[Launch]:
+    def bind(kernel: Kernel, arguments: SortingPass, warps: int) -> Launch:
+        shared_bytes = 8 * max(args.digit.values, _LANES)
+        return backend.device.bind(kernel, arguments, Bounds(_LANES, 1), warps, _LANES, shared_bytes)
+
+    return [
+        bind(Kernel(rank_keys, (False,)), args, args.blocks),
+        bind(Kernel(scan_counts), args, args.digit.values),
+        bind(Kernel(scan_counts), _pass_over_totals(args), 1),
+        bind(Kernel(rank_keys, (True,)), args, args.blocks),
+    ]
+
+
+def _split_into_digits(first_bit: int, values: int, most_bits: int) -> list[Digit]:
+    """Split a field of the keys into the fewest digits, of about equal length."""
+    field_bits = (values - 1).bit_length()
+    passes = -(-field_bits // most_bits)
+    bits = -(-field_bits // passes)
+    return [
+        Digit(first_bit + shift, bits, min(1 << bits, ((values - 1) >> shift) + 1))
+        for shift in range(0, field_bits, bits)
+    ]
+
+
+class RadixSort:
+    """Sorts keys by some of their `fields`, lowest first. Each is its first bit and its number of values."""
+
+    def __init__(self, backend: Backend, fields: list[tuple[int, int]]) -> None:
+        self._backend = backend
+        most_bits = _CPU_DIGIT_BITS if backend.ordinal is None else _GPU_DIGIT_BITS
+        self._digits = [digit for field in fields for digit in _split_into_digits(*field, most_bits)]
+
+    def count_bytes(self, size: int) -> int:
+        """Return the size of the buffer for the counts and the totals."""
+        blocks = -(-size // BLOCK_KEYS)
+        return 4 * (max(digit.values for digit in self._digits) * (blocks + 1) + 1)
+
+    def input_buffer(self, keys: Memory, spare: Memory) -> Memory:
+        """Return where the unsorted keys must be. The passes go to and fro, and end in `keys`."""
+        return spare if len(self._digits) % 2 else keys
+
+    def launches(self, keys: Memory, spare: Memory, count_buffer: Memory, size: int) -> list[Launch]:
+        backend = self._backend
+        source = self.input_buffer(keys, spare)
+        target = spare if source is keys else keys
+        launches = []
+        for digit in self._digits:
+            counts = Memory(count_buffer.address + 4 * (digit.values + 1), 0, count_buffer)
+            args = SortingPass(source, target, counts, count_buffer, size, -(-size // BLOCK_KEYS), digit)
+            launches += (
+                _gpu_pass(backend, args) if isinstance(backend, CudaBackend) else _cpu_pass(backend, args)
+            )
+            source, target = target, source
+        return launches

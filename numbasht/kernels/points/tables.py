@@ -8,26 +8,40 @@ from numpy.polynomial import chebyshev, polynomial
 from numbasht._geometry.points import TAPS, Scattered, even_fast_length
 from numbasht._geometry.rings import Circle, Floats, Resampling
 
+_CACHE_LINE_BYTES = 64
 
-def tap_polynomials(grid: Scattered, slope: int) -> Floats:
-    """[power, tap], highest power first, of the kernel's derivative of order `slope` in the angle."""
-    width, room = grid.width, np.zeros((TAPS + 1) * TAPS)
-    table = room[-room.ctypes.data % 64 // 8 :][: TAPS * TAPS].reshape(TAPS, TAPS)  # in whole cache lines
 
+def tap_polynomials(grid: Scattered, derivatives: int) -> Floats:
+    """Return each tap as a polynomial in a point's offset: ``[power, tap]``, highest power first.
+
+    The kernel is differentiated that many times with respect to the angle.
+    """
+    # A CPU loads whole rows as vectors, which is quicker if they start on cache lines.
+    storage = np.zeros((TAPS + 1) * TAPS)
+    first_aligned = -storage.ctypes.data % _CACHE_LINE_BYTES // storage.itemsize
+    table = storage[first_aligned:][: TAPS * TAPS].reshape(TAPS, TAPS)
+
+    width = grid.width
     nodes = chebyshev.chebpts1(width)
     for tap in range(width):
-        distance = (width - 1 + nodes - 2 * tap) / width  # in half widths
+        distance = (width - 1 + nodes - 2 * tap) / width  # from the kernel's centre, in half widths
         values = np.i0(grid.beta * np.sqrt(1 - distance**2)) / np.i0(grid.beta)
-        powers = chebyshev.cheb2poly(chebyshev.chebfit(nodes, values, width - 1))
-        powers = polynomial.polyder(powers, slope, grid.circle.points / np.pi)
-        table[TAPS - len(powers) :, tap] = powers[::-1]
+        coefficients = chebyshev.cheb2poly(chebyshev.chebfit(nodes, values, width - 1))
+        coefficients = polynomial.polyder(coefficients, derivatives, grid.circle.points / np.pi)
+        table[TAPS - len(coefficients) :, tap] = coefficients[::-1]
     return table
 
 
 def sharpening(grid: Scattered) -> Resampling:
-    """Its transpose goes from about L working rings to the grid's, and undoes the kernel's smoothing."""
-    own, working = grid.circle, Circle(2 * even_fast_length(grid.L), True)
-    root = np.sqrt(grid.beta**2 - (np.pi * grid.width * np.arange(grid.L) / own.points) ** 2)
-    taper = np.zeros(working.ring_count + 1)
-    taper[: grid.L] = root * np.i0(grid.beta) / (grid.width * np.sinh(root))
-    return Resampling(own, working, np.zeros(0), taper, own.points / working.points)
+    """Return the resampling whose transpose leads from about L rings to the oversampled ones.
+
+    On the way it divides by the kernel's Fourier transform, which undoes the smoothing of the interpolation.
+    """
+    oversampled = grid.circle
+    working = Circle(2 * even_fast_length(grid.L), True)
+    root = np.sqrt(grid.beta**2 - (np.pi * grid.width * np.arange(grid.L) / oversampled.points) ** 2)
+    inverse_spectrum = np.zeros(working.ring_count + 1)
+    inverse_spectrum[: grid.L] = root * np.i0(grid.beta) / (grid.width * np.sinh(root))
+    return Resampling(
+        oversampled, working, np.zeros(0), inverse_spectrum, oversampled.points / working.points
+    )
