@@ -24,6 +24,7 @@ from numbasht._threads import set_num_threads
 from numbasht._transforms import forward, inverse
 from numbasht._version import __version__
 from numbasht.grids._evaluate import evaluate
+from numbasht.grids._lens import lens
 from numbasht.utils._coupling import coupling_matrix
 from numbasht.utils.rotation import rotate_flms
 
@@ -51,6 +52,7 @@ __all__ = [
     "inverse",
     "inverse_jax",
     "inverse_numpy",
+    "lens",
     "patch",
     "rotate_flms",
     "sampling",

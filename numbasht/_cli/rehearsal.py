@@ -24,9 +24,11 @@ from numbasht._devices.cuda import devices
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
 from numbasht._operators import routes
-from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
+from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Operator
 from numbasht._operators.coupling import Coupling
+from numbasht._operators.lensing import Lensing
 from numbasht._operators.pixel_weights import PixelWeights
+from numbasht._operators.pixels import Bilinear, Lookup, Regrade
 from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
 from numbasht._runtime import strided
@@ -34,6 +36,7 @@ from numbasht._runtime.call import Call
 from numbasht.healpy import _transforms
 from numbasht.kernels import fitting
 from numbasht.kernels.arrays import numbers
+from numbasht.kernels.healpix.lookups import PIXEL_FUNCTIONS
 from numbasht.kernels.points.common import RUN
 from numbasht.kernels.ring_change.working_rings import cheapest
 from numbasht.kernels.vectors import converter
@@ -78,6 +81,29 @@ def notebook(**options: Any) -> None:
         _with_working_rings(config=large, **options)
 
 
+def _apply_to_ones(operator: Operator, method: str) -> None:
+    arrays = [np.ones(space.shape) for space in (operator.source, *operator.operands)]
+    dispatch(Call(operator, method), *arrays)
+
+
+def pixel_functions(method: str) -> None:
+    """Apply the operators behind HEALPix's pixel functions, which always work in double precision."""
+    for function in PIXEL_FUNCTIONS:
+        for nest in False, True:
+            _apply_to_ones(Lookup(function, 1, _NSIDE, nest, False), method)
+    for operator in Regrade(2, False, 1, False), Bilinear(1, _NSIDE, False):
+        _apply_to_ones(operator, method)
+        _apply_to_ones(operator.transposed, method)
+
+
+def lensing(method: str, precision: str) -> None:
+    """Lens polarisation on rings and at points, and apply the adjoints."""
+    for grid in {"kind": "healpix", "nside": _NSIDE}, {"kind": "points", "shape": [1], "epsilon": 1e-10}:
+        operator = Lensing.checked(_L, 1e-7, grid, _L, False, 2, [(0, [2])], precision=precision)
+        _apply_to_ones(operator, method)
+        _apply_to_ones(operator.transposed, method)
+
+
 def everything(**options: Any) -> None:
     """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
     notebook(**options)
@@ -102,6 +128,9 @@ def everything(**options: Any) -> None:
     _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **options)
     points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **options)
     points.inverse_adjoint(points.inverse(flm))
+    lensing(**options)
+    if not single:
+        pixel_functions(method)
     healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **options)
     f = wigner.inverse(np.stack(3 * [flm]), _L, 2, **options)
     wigner.forward(np.ones(f.shape), _L, 2, **options)

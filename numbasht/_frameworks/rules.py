@@ -15,6 +15,8 @@ import numpy as np
 from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
+from numbasht._frameworks import lensing
+from numbasht._operators.lensing import Lensing
 from numbasht._runtime.call import Call
 from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
@@ -62,6 +64,8 @@ def moved_with_points(
     call: Call, run: Callable[..., Array], arrays: Sequence[Array], changes: Sequence[Array | None]
 ) -> list[Array]:
     """What each change of the positions adds to the result of `run(call, *arrays)`."""
+    if isinstance(call.operator, Lensing):
+        return [lensing.change_with_deflection(call, run, arrays, changes[0])]
     (array, *positions), problem, terms = arrays, call.operator.problem, []
     for slope, change in zip(sloped(call), changes, strict=True):
         if change is not None:
@@ -80,6 +84,8 @@ def slopes_at_points(
     call: Call, run: Callable[..., Array], arrays: Sequence[Array], cotangent: Array, wanted: Sequence[bool]
 ) -> list[Array | None]:
     """The transpose of that, for each map."""
+    if isinstance(call.operator, Lensing):  # a grid's own points, which follow dlm, have no gradient
+        return [lensing.deflection_gradient(call, run, arrays, cotangent), *[None] * len(arrays[2:])]
     (array, *positions), problem = arrays, call.operator.problem
     flm, values = (array, cotangent) if _gives_values(call) else (cotangent, array)
     values = values.real if has_complex_dtype(values) and not problem.maps.is_complex else values

@@ -24,8 +24,10 @@ from numbasht._geometry.problem import Problem
 from numbasht._memo import memoised
 from numbasht._operators.base import Direction, Operator
 from numbasht._operators.coupling import Coupling
+from numbasht._operators.lensing import Lensing
 from numbasht._operators.marks import Marks
 from numbasht._operators.pixel_weights import PixelWeights
+from numbasht._operators.pixels import Bilinear, Lookup, Regrade
 from numbasht._operators.products import Product
 from numbasht._operators.rotation import Rotation
 from numbasht._operators.spherical import Harmonic
@@ -37,7 +39,20 @@ Result = TypeVar("Result")
 FORMAT = 2
 DTYPES = {True: "float32", False: "float64", None: None}
 OPERATORS: dict[str, Any] = {
-    kind.name: kind for kind in (Harmonic, Wigner, Rotation, Product, Marks, PixelWeights, Coupling)
+    kind.name: kind
+    for kind in (
+        Harmonic,
+        Wigner,
+        Rotation,
+        Product,
+        Marks,
+        PixelWeights,
+        Coupling,
+        Lookup,
+        Regrade,
+        Bilinear,
+        Lensing,
+    )
 }
 _IMMUTABLE_TYPES = int, str, type, NoneType, np.generic, np.dtype, Direction, Square
 

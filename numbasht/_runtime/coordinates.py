@@ -6,23 +6,17 @@ import numpy as np
 
 from numbasht._geometry.grids import RingGrid
 from numbasht._geometry.rings import Floats
-from numbasht._runtime import selection
-from numbasht.kernels.arrays import numbers
-from numbasht.kernels.healpix import nested
+from numbasht._operators.pixels import Regrade
+from numbasht._runtime.apply import run
+from numbasht._runtime.call import Call
 
 
 def _in_map_order(grid: RingGrid, nest: bool, ring_after_ring: Floats) -> Floats:
     if not nest:
         return ring_after_ring
     assert grid.nside is not None
-    backend = selection.make_backend(None, selection.cpu.default_config())
-    result = np.empty_like(ring_after_ring)
-    # The CPU's backend uploads without a copy, so the kernel writes into `result`.
-    source = numbers(backend.upload(ring_after_ring))
-    target = numbers(backend.upload(result))
-    arguments = nested.Reordering(source, target, grid.nside.bit_length() - 1, 1, False)
-    backend.fill_tables([backend.each(nested.reorder, arguments, (grid.nside**2, 1, 12))])
-    return result
+    to_nested = Regrade(grid.nside, False, grid.nside, True)
+    return np.asarray(run(Call(to_nested, "cpu"), [ring_after_ring]))
 
 
 def by_pixel(grid: RingGrid, nest: bool, by_ring: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""healpy's transform functions, on a GPU or a CPU: ``import numbasht.healpy as hp``.
+"""healpy's transforms and pixel functions, on a GPU or a CPU: ``import numbasht.healpy as hp``.
 
 The functions in `__all__` are numbasht's own and need no healpy. ``Rotator`` is a subclass of healpy's.
 Any other name, such as ``read_map`` or ``mollview``, is taken from healpy on first use.
@@ -16,6 +16,16 @@ from typing import Any
 
 from numbasht._frameworks.random import Key
 from numbasht.healpy._fitting import wiener_filter
+from numbasht.healpy._pixel_lookups import (
+    ang2pix,
+    get_interp_weights,
+    nest2ring,
+    pix2ang,
+    pix2vec,
+    ring2nest,
+    vec2pix,
+)
+from numbasht.healpy._pixel_maps import get_interp_val, reorder, ud_grade
 from numbasht.healpy._rotation import rotate_alm
 from numbasht.healpy.sphtfunc import (
     _from_healpy,
@@ -48,17 +58,27 @@ __all__ = [
     "alm2map_spin",
     "almxfl",
     "anafast",
+    "ang2pix",
+    "get_interp_val",
+    "get_interp_weights",
     "harmonic_ud_grade",
     "map2alm",
     "map2alm_lsq",
     "map2alm_spin",
+    "nest2ring",
+    "pix2ang",
+    "pix2vec",
     "pixwin",
+    "reorder",
     "resize_alm",
+    "ring2nest",
     "rotate_alm",
     "smoothalm",
     "smoothing",
     "synalm",
     "synfast",
+    "ud_grade",
+    "vec2pix",
     "wiener_filter",
 ]
 

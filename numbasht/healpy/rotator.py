@@ -1,4 +1,4 @@
-"""healpy's `Rotator`, with numbasht's transforms. Importing this module loads healpy."""
+"""healpy's `Rotator`, with numbasht's methods for rotating skies. Importing this module loads healpy."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from numbasht.healpy import _rotation
 from numbasht.healpy._analysis import analysis_setting
 from numbasht.healpy._coefficients import to_analyse
 from numbasht.healpy._inputs import as_maps, in_pixel_order, is_polarised, nside_of, truth, without_lone_field
+from numbasht.healpy._pixel_maps import rotated_by_pixels
 from numbasht.healpy._transforms import transform_fields, transform_on_one_device
 from numbasht.healpy.sphtfunc import _from_healpy, _import_healpy
 
 __all__ = ["Rotator"]
 
-_Original: Any = _import_healpy("healpy.rotator", "numbasht.healpy.Rotator", ImportError).Rotator
+_HealpyRotator: Any = _import_healpy("healpy.rotator", "numbasht.healpy.Rotator", ImportError).Rotator
 
 
-def _recast(rotator: Any, kind: type) -> Any:
-    (rotator := copy.copy(rotator)).__class__ = kind
+def _copy_as(rotator: Any, kind: type) -> Any:
+    """Return a shallow copy of the rotator that is an instance of the class `kind`."""
+    rotator = copy.copy(rotator)
+    rotator.__class__ = kind
     return rotator
 
 
-class Rotator(_Original):
-    """healpy's class, whose two harmonic methods run on numbasht and take any of its array libraries.
+class Rotator(_HealpyRotator):
+    """healpy's class, whose methods for maps and coefficients run on numbasht, in any array library.
 
     Products and inverses are of this class too.
 
@@ -38,7 +41,7 @@ class Rotator(_Original):
     array([1., 1., 1., 1.])
     """
 
-    # These two read only `self.mat`, so they serve as methods of healpy's own class as well.
+    # The next three methods read only `self.mat`, so `numbasht.patch` can put them on healpy's own class.
 
     def rotate_alm(
         self,
@@ -77,32 +80,44 @@ class Rotator(_Original):
         fields, _ = as_maps("m", in_pixel_order("m", m, nest))
         polarised = is_polarised("m", fields, True)
         triangle = to_analyse(nside_of("m", fields), lmax, mmax)
-        turn = _rotation.prepare_rotation(
+        rotate = _rotation.prepare_rotation(
             triangle, _rotation.euler_angles(self.mat), method, in_single(precision)
         )
-        options = 3, False, use_pixel_weights, datapath
+        iterations = 3  # these two are the defaults of `map2alm`
+        use_weights = False
+        options = iterations, use_weights, use_pixel_weights, datapath
         setting = analysis_setting("m", fields, lmax, mmax, nest, method, precision, *options)
 
-        def work(own: Array) -> Array:
-            alms = turn(transform_fields(setting, FORWARD, own, polarised))
+        def work(maps: Array) -> Array:
+            alms = rotate(transform_fields(setting, FORWARD, maps, polarised))
             return transform_fields(setting._replace(iterations=0), INVERSE, alms, polarised)
 
         return without_lone_field(transform_on_one_device(setting, work, fields))
 
+    def rotate_map_pixel(self, m: Any) -> Any:
+        """Rotate RING maps by bilinear interpolation, which smooths them a little.
+
+        Of two or more maps, the last two are Q and U, and the result is a list. A batch
+        ``(..., fields, npix)`` gives one array. The result is differentiable in `m`.
+        """
+        return rotated_by_pixels(m, self.mat)
+
     def get_inverse(self) -> Rotator:
-        return _recast(_Original.get_inverse(self), Rotator)
+        return _copy_as(_HealpyRotator.get_inverse(self), Rotator)
 
     def __mul__(self, other: Any) -> Rotator:
         # healpy looks its class up by name, which may have been set to this one.
-        other = _recast(other, Rotator) if isinstance(other, _Original) else other
-        return _recast(_Original.__mul__(self, other), Rotator)
+        other = _copy_as(other, Rotator) if isinstance(other, _HealpyRotator) else other
+        return _copy_as(_HealpyRotator.__mul__(self, other), Rotator)
 
     def __rmul__(self, other: Any) -> Rotator:
-        return _recast(other, Rotator) * self if isinstance(other, _Original) else NotImplemented
+        return _copy_as(other, Rotator) * self if isinstance(other, _HealpyRotator) else NotImplemented
 
     def __eq__(self, other: object) -> Any:
         # healpy's own test fails for rotators of different classes.
-        return isinstance(other, _Original) and _recast(self, _Original) == _recast(other, _Original)
+        return isinstance(other, _HealpyRotator) and _copy_as(self, _HealpyRotator) == _copy_as(
+            other, _HealpyRotator
+        )
 
 
 __getattr__ = partial(_from_healpy, "healpy.rotator")

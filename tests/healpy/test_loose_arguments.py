@@ -216,7 +216,9 @@ def assert_alike(own, theirs, tolerance):
 
 
 def test_every_function_is_drawn():
-    assert ARGUMENTS.keys() == set(ours.__all__) - {"UNSEEN", "Key", "pixwin"}  # healpy would download that
+    # healpy would download `pixwin`, and lacks `wiener_filter`. The pixel functions have tests of their own.
+    left_out = {"UNSEEN", "Key", "pixwin", "wiener_filter", *vars(healpy.pixelfunc)}
+    assert ARGUMENTS.keys() == set(ours.__all__) - left_out
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)

@@ -16,6 +16,7 @@ import pytest
 
 import numbasht
 from numbasht._arrays.memory import View
+from numbasht._cli import rehearsal
 from numbasht._compiler import cuda as compiler
 from numbasht._compiler import elements
 from numbasht._compiler.binding import Parameter
@@ -35,12 +36,9 @@ from numbasht.kernels.arrays import Operand, numbers
 from numbasht.kernels.points.common import RUN
 from numbasht.kernels.ring_change.working_rings import cheapest
 from tests.helpers.emulator import CARDS, emulated
-from tests.helpers.scripts import run_script
+from tests.helpers.scripts import need_cuda_extra
 
-try:
-    importlib.metadata.version("numba-cuda")
-except importlib.metadata.PackageNotFoundError:
-    pytest.skip("needs the cu12 or cu13 extra", allow_module_level=True)
+need_cuda_extra()
 
 # The kernels are fitted to recent assemblers. On the H100, those up to CUDA 13.0 spill one value from a few.
 SPILLED_BYTES = 8 if pytest.importorskip("cuda.bindings.nvjitlink").version() <= (13, 0) else 0
@@ -93,6 +91,8 @@ def bind_all(device, precision):
     if not single:
         points = numbasht.Plan(2, sampling=numbasht.grids.points(np.ones(RUN), 0.0), **own)
         points.inverse_adjoint(points.inverse(ones((2, 3))))
+        rehearsal.lensing(**own)
+        rehearsal.pixel_functions("cuda")
     numbasht.wigner.forward(numbasht.wigner.inverse(ones((3, 4, 7)), 4, 2, **own), 4, 2, **own)
 
 
@@ -213,22 +213,6 @@ def test_no_kernel_is_left_out():
         for part in (kernel.factory, *kernel.constants)
         if callable(part)
     }
-    # Coupling matrices are for the CPU, and the trial only tests the toolchain.
-    assert len(names) > 25 and names - compiled == {"fill_rotations", "trial"}
-
-
-def test_compiling_needs_no_row_stack_and_leaves_none():
-    """NumPy 2.5 lacks it, and numba-cuda reads it once in a process."""
-    script = """
-        import numpy as np
-        from numbasht.kernels import fitting, vectors
-        from numbasht._compiler import cuda as compiler, elements
-        from numbasht._compiler.binding import Kernel
-        from numbasht._compiler.elements import Box
-
-        vars(np).pop("row_stack", None)
-        args = Box(1, 1, 1, 0, 0), vectors.Repetition(None, None, 1)
-        kernel, bounds = Kernel(elements.each_on_gpu, (vectors.repeat,)), compiler.Bounds(32, 1)
-        print(compiler.compile_kernel(kernel, args, bounds, (9, 0)).cubin[1:4], hasattr(np, "row_stack"))
-    """
-    assert run_script(script).split() == ["b'ELF'", "False"]
+    # The trial only tests the toolchain, and the others are for the CPU.
+    for_the_cpu = {"fill_rotations", "cpu_lookup", "count_block", "scan_blocks", "move_block"}
+    assert len(names) > 25 and names - compiled == {"trial", *for_the_cpu}

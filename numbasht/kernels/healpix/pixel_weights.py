@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numbasht._compiler.language import divide, inline
 from numbasht.kernels.arithmetic import integer_root
 from numbasht.kernels.arrays import Numbers, Operand, read_real, seen_part, write_real
-from numbasht.kernels.healpix.nested import ring_index
+from numbasht.kernels.healpix.geometry import ring_index
 
 
 class Weighting(NamedTuple):

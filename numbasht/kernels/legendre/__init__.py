@@ -17,7 +17,6 @@ from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.angles import exact_angle as exact_angle
 from numbasht.kernels.arrays import Numbers as Numbers
 from numbasht.kernels.arrays import numbers
-from numbasht.kernels.healpix import nested as nested
 from numbasht.kernels.legendre import cpu, cuda, recurrence
 from numbasht.kernels.legendre.common import Groups, Legendre, Pairs, RingModes, Spins, Starts
 from numbasht.kernels.legendre.tables import GroupTable, PairTable, Tiling, tile_ranges

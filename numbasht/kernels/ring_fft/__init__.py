@@ -15,7 +15,8 @@ from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.rings import Integers
 from numbasht.kernels.angles import exact_angle
 from numbasht.kernels.arrays import Numbers
-from numbasht.kernels.healpix import nested
+from numbasht.kernels.healpix import regrading
+from numbasht.kernels.healpix.geometry import pixelisation
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.ring_fft import cpu, cuda
 from numbasht.kernels.ring_fft.common import (
@@ -125,9 +126,10 @@ class PixelRings(Rings):
         """Return the launch that copies HEALPix maps from NESTED to RING order, or the other way."""
         space = self.problem.maps
         nside = self.problem.grid.nside or 1
-        args = nested.Reordering(source, target, nside.bit_length() - 1, 1 + space.is_complex, to_ring)
-        box = nside * nside, 1, 12 * maps * space.size // self.problem.grid.size
-        return self.backend.each(nested.reorder, args, box)
+        source_maps = regrading.PixelMaps(source, pixelisation(nside, nest=to_ring))
+        target_maps = regrading.PixelMaps(target, pixelisation(nside, nest=not to_ring))
+        fields = maps * space.size // self.problem.grid.size
+        return regrading.copy_launch(self.backend, source_maps, target_maps, fields, 1 + space.is_complex)
 
     @cached_property
     def _aliased_lines(self) -> tuple[Memory | None, int, int]:
