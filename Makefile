@@ -97,7 +97,9 @@ $(DEV)/.installed-for-docs: $(DEV)/.installed
 
 $(DEV)/.installed-for-tests: $(DEV)/.installed
 	$(DEV)/bin/python -m pip install --quiet --editable '.$(TEST_EXTRA)' --group dev --group torch $(PINS)
-	$(DEV)/bin/python -m pip install --quiet --no-deps --group torch-harmonics --group s2wav
+	$(DEV)/bin/python -m pip install --quiet --no-deps --group torch-harmonics --group s2wav --group neuraloperator
+	$(DEV)/bin/python -m pip install --quiet --no-deps --no-compile --only-binary :all: --upgrade \
+		--target $(DEV)/old-releases --group old-releases
 	$(DEV)/bin/python benchmarks/install_gpu_packages.py
 	@touch $@
 
