@@ -67,3 +67,28 @@ class Notebook:
 
     def time_call(self, name: str, nside: int, place: str) -> None:
         self.call()
+
+
+class HealpysDefaults:
+    """The calls as most people type them, which have lmax = 3 nside - 1 and three iterations."""
+
+    param_names = ("call", "nside", "arrays")
+    params = (["map2alm", "anafast IQU", "smoothing IQU"], sized(64, 512, 2048), sized("cpu", "CuPy"))
+    timeout = 600
+
+    def setup(self, name: str, nside: int, place: str) -> None:
+        if place == "cpu" and nside > 1024:
+            raise NotImplementedError("minutes on a small machine")
+        backend, _ = PLACES[place]
+        function, _, fields = name.partition(" ")
+        shape = (3, 12 * nside**2) if fields else 12 * nside**2
+        maps = array_module(backend).random.default_rng(0).standard_normal(shape)
+        beam = {"fwhm": 2 / nside} if function == "smoothing" else {}
+        self.call = synchronised(
+            partial(getattr(numbasht.healpy, function), maps, method=backend, **beam), backend
+        )
+        self.call()
+        self.call()
+
+    def time_call(self, name: str, nside: int, place: str) -> None:
+        self.call()

@@ -45,11 +45,18 @@ class Healpix(_Transform):
 
 
 class Iterations(_Transform):
-    param_names = ("nside", "iter", "direction", "backend")
-    params = (sized(64, 1024), sized(1, 3), ["forward"], BACKENDS)
+    param_names = ("nside and L", "spin", "iter", "direction", "backend")
+    params = (
+        sized((64, 128), (900, 2700), (1024, 2048), (2048, 4096)),
+        sized(0, 2),
+        sized(3, 0),
+        ["forward"],
+        BACKENDS,
+    )
 
-    def case(self, nside: int, iterations: int) -> Case:
-        return Case(2 * nside, nside, iter=iterations)
+    def case(self, sizes: tuple[int, int], spin: int, iterations: int) -> Case:
+        nside, L = sizes
+        return Case(L, nside, spin=spin, iter=iterations, packed=True)
 
 
 class Samplings(_Transform):

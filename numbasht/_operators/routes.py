@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -12,10 +13,11 @@ from numbasht._geometry.points import Scattered
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rectangular import Equiangular
 from numbasht._geometry.rings import Colatitudes, Floats
+from numbasht._operators.round_trips import RoundTrip, WorkingRoundTrip, on_few_rings
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.points import Interpolator
 from numbasht.kernels.points.tables import sharpening
-from numbasht.kernels.ring_change import Changer, RoundTrip, change_costs, dense_rings
+from numbasht.kernels.ring_change import Changer, change_costs, dense_rings
 from numbasht.kernels.ring_change.resampling import Resampler
 from numbasht.kernels.ring_change.tables import quadrature_matrices, working_circle
 from numbasht.kernels.ring_change.working_rings import WorkingRings, cheapest, legendre_cost
@@ -23,6 +25,7 @@ from numbasht.kernels.ring_fft import PixelRings
 from numbasht.kernels.sweeps import Coefficients
 
 _BANDS = 16  # one band's modes are then small beside the amplitudes, which cannot be split
+_FEW_RINGS_WORTH = 0.8  # the largest share of a round trip's work at which its few rings are used
 _FFT_COST = 150  # of a line's point, in multiply-adds of the Legendre product
 
 
@@ -48,31 +51,26 @@ class Route:
     def scales(self) -> Memory:
         return self.summed.ones if self._weights is None else self.summed.scales(self._weights)
 
-    @cached_property
-    def _round_trip_weights(self) -> Floats:
+    def round_trip(self) -> RoundTrip | WorkingRoundTrip:
         assert self._weights is not None
-        return self._weights * self.summed.problem.grid.lengths
+        grid = self.pixels.problem.grid
+        ring_weights = self._weights * grid.lengths
+        if self.changer:
+            return WorkingRoundTrip(self.changer, ring_weights)
+        return RoundTrip(self.legendre, ring_weights, grid.lengths, grid.phi0, "modes")
 
-    @cached_property
-    def _round_trip_scales(self) -> Memory:
-        return self.summed.scales(self._round_trip_weights)
+    def buffer_bytes(self, maps: int) -> dict[str, int]:
+        """Return the size of each buffer of ring modes."""
+        sizes = {"modes": self.summed.map_bytes * maps}
+        if self.resampler:
+            sizes["coarse modes"] = self.pixels.map_bytes * maps
+        if self.changer:
+            sizes["working modes"] = self.legendre.map_bytes * maps
+        return sizes
 
-    @cached_property
-    def on_working_rings(self) -> RoundTrip | None:
-        return RoundTrip(self.changer, self._round_trip_weights) if self.changer else None
-
-    @property
-    def mode_bytes(self) -> dict[str, int]:
-        """One map's share of each buffer."""
-        sizes = {"modes": self.summed.map_bytes}
-        sizes |= {"coarse modes": self.pixels.map_bytes} if self.resampler else {}
-        return sizes | ({"working modes": self.legendre.map_bytes} if self.changer else {})
-
-    def missing_table_bytes(self, directions: tuple[bool, ...]) -> int:
-        total = self.pixels.fft_table_bytes() + self.legendre.legendre_table_bytes(directions)
-        if len(directions) == 2 and self.on_working_rings:
-            total += self.on_working_rings.missing_table_bytes()
-        return total + (self.changer.missing_table_bytes(directions) if self.changer else 0)
+    def missing_table_bytes(self, adjoint: bool) -> int:
+        total = self.pixels.fft_table_bytes() + self.legendre.legendre_table_bytes((adjoint,))
+        return total + (self.changer.missing_table_bytes((adjoint,)) if self.changer else 0)
 
     def product(
         self, amplitudes: Memory, buffers: dict[str, Memory], scales: Memory, maps: int, adjoint: bool
@@ -85,30 +83,6 @@ class Route:
         change = self.changer.launch(working, buffers["modes"], scales, maps, adjoint)
         return [change, *product] if adjoint else [*product, change]
 
-    def round_trip(
-        self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int
-    ) -> list[Launch]:
-        """Synthesis and analysis, between amplitudes. The ring FFTs cancel but for their aliasing."""
-        rings, ring_modes = self.legendre, buffers["modes"]
-        if self.on_working_rings is None:
-            before = after = ring_modes
-            middle, scales = self.pixels.alias(ring_modes, maps), self._round_trip_scales
-        else:
-            before, size = buffers["working modes"], rings.map_bytes * maps
-            after = Memory(ring_modes.address + self.spare_bytes(maps), size, ring_modes)
-            middle, scales = self.on_working_rings.launches(before, after, ring_modes, maps), rings.ones
-        return [
-            *rings.legendre(source, before, rings.ones, maps, adjoint=False),
-            *middle,
-            *rings.legendre(target, after, scales, maps, adjoint=True),
-        ]
-
-    def spare_bytes(self, maps: int) -> int:
-        """The start of the buffer of modes, which a round trip on the working rings takes for other uses."""
-        assert self.on_working_rings is not None
-        amplitudes = self.legendre.groups.map_bytes * self.legendre.slabs(maps)
-        return max(amplitudes, self.on_working_rings.aliased_bytes) * maps
-
 
 class SphereTables:
     """One problem on one backend: the tables that its operators share."""
@@ -118,6 +92,7 @@ class SphereTables:
         self.coefficients = Coefficients(problem, backend)
         self.groups = self.coefficients.groups
         self._routes: dict[tuple[bool, bool], list[Route]] = {}
+        self._round_trips: dict[bool, Sequence[RoundTrip | WorkingRoundTrip]] = {}
         self._working: dict[WorkingRings, Rings] = {}
         grid = problem.grid
         self.interpolator = Interpolator(problem, grid, backend) if isinstance(grid, Scattered) else None
@@ -202,3 +177,14 @@ class SphereTables:
             whole = self._weighted if weighted else self._unweighted
             self._routes[weighted, banded] = self._leaner(weighted) if banded else [whole()]
         return self._routes[weighted, banded]
+
+    def round_trips(self, banded: bool) -> Sequence[RoundTrip | WorkingRoundTrip]:
+        """Return the cheapest trips whose sum is forward(inverse(·)), or its excess over the identity."""
+        if banded not in self._round_trips:
+            routes = self.routes(True, banded)
+            band_pairs = len(routes[0].legendre.table) if banded else None
+            few = on_few_rings(self.groups, band_pairs, "working modes" if routes[0].changer else "modes")
+            whole_work = sum(route.legendre.work() for route in routes)
+            pays = few and sum(trip.rings.work() for trip in few) < _FEW_RINGS_WORTH * whole_work
+            self._round_trips[banded] = few if pays else [route.round_trip() for route in routes]
+        return self._round_trips[banded]

@@ -9,9 +9,10 @@ Scattered points are interpolated from a map on oversampled rings.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from numbasht._geometry.rings import Floats
 from numbasht._memo import memoised
 from numbasht._operators import damping
 from numbasht._operators.base import FORWARD, INVERSE, Direction, Ends, Operator, Repeated
+from numbasht._operators.round_trips import RoundTrip, WorkingRoundTrip
 from numbasht._operators.routes import Route, SphereTables
 from numbasht.kernels import refinement, ring_fft
 from numbasht.kernels.arrays import Numbers, numbers
@@ -168,28 +170,32 @@ class Harmonic(Operator):
     def _routes(self, tables: SphereTables) -> list[Route]:
         return tables.routes(self.direction.weighted, self.banded)
 
-    @property
-    def _directions(self) -> tuple[bool, ...]:
-        """Those of the Legendre product: whether it is the adjoint."""
-        return (False, True) if self.iterations else (self.direction.analyses,)
+    def _round_trips(self, tables: SphereTables) -> Sequence[RoundTrip | WorkingRoundTrip]:
+        return tables.round_trips(self.banded) if self.iterations else []
 
     def _buffer_bytes(self, tables: SphereTables, maps: int) -> dict[str, int]:
-        routes, coefficients = self._routes(tables), tables.groups.map_bytes * maps
-        route, adds_up = routes[0], True in self._directions
-        sizes = {"amplitudes": coefficients * (route.legendre.slabs(maps) if adds_up else 1)}
-        sizes |= {name: max(each.mode_bytes[name] for each in routes) * maps for name in route.mode_bytes}
-        if route.changer:  # the working modes come between these two, so they are never needed at once
-            sizes["modes"] = max(sizes["modes"], sizes.pop("amplitudes"))
-            if self.iterations:
-                sizes["modes"] = max(sizes["modes"], route.spare_bytes(maps) + sizes["working modes"])
-        if self.iterations:
-            sizes["first estimate"] = sizes["estimate"] = coefficients
-        if route.legendre.is_band:
-            tilings = list(map(route.legendre.tiling, self._directions))
-            sizes["starts"] = max(each.legendre.start_bytes(tiling) for each in routes for tiling in tilings)
-            sizes |= dict.fromkeys(
-                ["one band"] * adds_up + ["all bands"] * bool(self.iterations), coefficients
-            )
+        """Return the size of each buffer of the workspace."""
+        routes, trips = self._routes(tables), self._round_trips(tables)
+        coefficient_bytes = tables.groups.map_bytes * maps
+        sizes: Counter[str] = Counter()  # Its `|=` keeps the larger of two sizes.
+        for route in routes:
+            sizes |= Counter(route.buffer_bytes(maps))
+        for trip in trips:
+            sizes |= Counter(trip.buffer_bytes(maps))
+
+        products = [(route.legendre, self.direction.analyses) for route in routes]
+        products += [(trip.rings, adjoint) for trip in trips for adjoint in (False, True)]
+        slabs = max(rings.slabs(maps) if adjoint else 1 for rings, adjoint in products)
+        # The working modes come between the amplitudes and the modes, so those two can share a buffer.
+        sizes |= Counter({"modes" if routes[0].changer else "amplitudes": coefficient_bytes * slabs})
+        if trips:
+            sizes["first estimate"] = sizes["estimate"] = coefficient_bytes
+        if routes[0].legendre.is_band:
+            sizes["starts"] = max(rings.start_bytes(adjoint) for rings, adjoint in products)
+            if self.direction.analyses or trips:
+                sizes["one band"] = coefficient_bytes
+            if trips:
+                sizes["all bands"] = coefficient_bytes
         if self.problem.nest:
             sizes["ring order"] = tables.backend.real_bytes * self.problem.maps.parts * maps
         if tables.interpolator:
@@ -213,49 +219,31 @@ class Harmonic(Operator):
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         total = sum(stage.missing_table_bytes() for stage in (tables.groups, tables.interpolator) if stage)
-        return total + sum(route.missing_table_bytes(self._directions) for route in self._routes(tables))
-
-    def _summed(
-        self,
-        tables: SphereTables,
-        total: Memory,
-        buffers: dict[str, Memory],
-        maps: int,
-        share: Callable[[Route, Memory], list[Launch]],
-    ) -> list[Launch]:
-        """Each route's `share` of the amplitudes, added to those of the routes before it."""
-        first, *others = self._routes(tables)
-        launches = share(first, total)
-        for route in others:
-            launches += [
-                *share(route, buffers["one band"]),
-                tables.coefficients.add(total, buffers["one band"], maps),
-            ]
-        return launches
+        total += sum(route.missing_table_bytes(self.direction.analyses) for route in self._routes(tables))
+        return total + sum(trip.missing_table_bytes() for trip in self._round_trips(tables))
 
     def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        """a += step * (first - forward(inverse(a))).
+        """Repeat a += step * (first - forward(inverse(a))), from the "first estimate" to the "estimate".
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
-        coefficients, amplitudes = tables.coefficients, buffers["amplitudes"]
-        first, estimate, total = (
-            buffers["first estimate"],
-            buffers["estimate"],
-            buffers.get("all bands", amplitudes),
+        coefficients, trips = tables.coefficients, self._round_trips(tables)
+        amplitudes = buffers["amplitudes"]
+        first = buffers["first estimate"]
+        estimate = buffers["estimate"]
+        total = buffers.get("all bands", amplitudes)
+        shares = [partial(trip.launches, amplitudes, buffers=buffers, maps=maps) for trip in trips]
+        round_trip = _summed(tables, shares, total, buffers, maps)
+        round_trip.append(
+            coefficients.sweep(amplitudes, total, maps, trips[0].rings.slabs(maps), adjoint=True)
         )
-        round_trip = self._summed(
-            tables, total, buffers, maps, lambda route, own: route.round_trip(amplitudes, own, buffers, maps)
-        )
-        slabs = self._routes(tables)[0].legendre.slabs(maps)
-        round_trip.append(coefficients.sweep(amplitudes, total, maps, slabs, adjoint=True))
-
+        excess_only = trips[0].rings.table.aliases_only
         step = refinement_step(self.problem)
         size = tables.groups.table.channel_size
 
         def improve(current: Memory) -> list[Launch]:
             sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
-            args = refinement.Correction(estimate, current, first, amplitudes, step, size)
+            args = refinement.Correction(estimate, current, first, amplitudes, excess_only, step, size)
             box = size, 1, maps * self.problem.signs
             return [sweep, *round_trip, tables.backend.each(refinement.correct, args, box)]
 
@@ -279,7 +267,9 @@ class Harmonic(Operator):
             return ffts + resampling + product if adjoint else product + resampling + ffts
 
         if adjoint:
-            return self._summed(tables, amplitudes, buffers, maps, through)
+            return _summed(
+                tables, [partial(through, route) for route in self._routes(tables)], amplitudes, buffers, maps
+            )
         return [launch for route in self._routes(tables) for launch in through(route, amplitudes)]
 
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
@@ -318,6 +308,20 @@ class Harmonic(Operator):
             stages.append([coefficients.sweep(inner, amplitudes, maps, slabs, adjoint)])
         stages += [self._through_rings(tables, buffers, pixels, maps), to_caller]
         return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]
+
+
+def _summed(
+    tables: SphereTables,
+    shares: Sequence[Callable[[Memory], list[Launch]]],
+    total: Memory,
+    buffers: dict[str, Memory],
+    maps: int,
+) -> list[Launch]:
+    """Add up the bands' amplitudes in `total`. Each of `shares` gives the launches that write one band's."""
+    launches = shares[0](total)
+    for share in shares[1:]:
+        launches += [*share(buffers["one band"]), tables.coefficients.add(total, buffers["one band"], maps)]
+    return launches
 
 
 def refinement_step(problem: Problem) -> float:

@@ -1,10 +1,22 @@
-"""The kernel that updates the estimate of the coefficients in each step of `iter`."""
+"""The two small kernels of `iter`: the aliasing of a ring's orders, and the update of the estimate.
+
+A ring's FFT followed by its adjoint leaves each order as it was, but for adding to it the orders that differ
+from it by a multiple of the ring's length. So a step of `iter` needs no FFT.
+"""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
-from numbasht._compiler.language import Complexes, inline, load, scaled, store
+import numpy as np
+
+from numbasht._compiler.binding import Memory
+from numbasht._compiler.language import Complexes, Longs, advance, conj, divide, inline, load, scaled, store
+from numbasht._devices.base import Launch
+from numbasht._geometry.rings import Floats, Integers
+from numbasht.kernels.legendre import Rings
+from numbasht.kernels.legendre.common import column_of
 
 
 class Correction(NamedTuple):
@@ -13,8 +25,9 @@ class Correction(NamedTuple):
     out: Complexes
     estimate: Complexes
     first_estimate: Complexes
-    round_trip: Complexes  # forward(inverse(estimate))
-    step: float
+    round_trip: Complexes  # forward(inverse(estimate)), or with `excess_only`, that less the estimate
+    excess_only: int
+    step: float  # 1 with `excess_only`
     channel_size: int
 
 
@@ -22,5 +35,116 @@ class Correction(NamedTuple):
 def correct(args: Correction, index: int, _row: int, channel: int) -> None:
     """Add a multiple of the analysed residual to one coefficient of the estimate."""
     at = channel * args.channel_size + index
-    residual = load(args.first_estimate, at) - load(args.round_trip, at)
-    store(args.out, at, load(args.estimate, at) + scaled(residual, args.step))
+    value = load(args.first_estimate, at) - load(args.round_trip, at)
+    if not args.excess_only:
+        value = load(args.estimate, at) + scaled(value, args.step)
+    store(args.out, at, value)
+
+
+class AliasedLine(NamedTuple):
+    """A ring of a complex map, or a pair of rings of a real one, on which some orders alias."""
+
+    length: int  # in pixels
+    limit: int  # the highest order that the ring holds
+    first_order: int  # the lowest that the kernel visits
+    plus: int  # the offset, within one map's modes, of the row of the orders m >= 0
+    minus: int  # the same for the orders -m
+
+
+_LINE_FIELDS = len(AliasedLine._fields)
+
+
+class AliasedModes(NamedTuple):
+    """The arguments of `add_aliases`."""
+
+    lines: Longs  # [line, field of `AliasedLine`]
+    phases: Complexes  # [line]: exp(i length φ₀)
+    modes: Complexes
+    half_width: int  # of a row of modes
+    map_stride: int
+    excess_only: int  # whether an order gets its aliases alone, without its own value
+
+
+@inline
+def _mode(args: AliasedModes, modes: Complexes, line: AliasedLine, m: int) -> Complexes:
+    return advance(modes, (line.plus if m >= 0 else line.minus) + column_of(abs(m), args.half_width))
+
+
+@inline
+def add_aliases(args: AliasedModes, index: int, line_number: int, map_index: int) -> None:
+    """Give the sum of their modes to one order of a line and to all the orders that alias with it."""
+    row = advance(args.lines, _LINE_FIELDS * line_number)
+    line = AliasedLine(row[0], row[1], row[2], row[3], row[4])
+    order = line.first_order + index
+    modes = advance(args.modes, map_index * args.map_stride)
+    if order > line.limit or order >= line.length:
+        return
+    if order < line.length - line.limit:  # It has no alias, and is visited only because analysis reads it.
+        store(_mode(args, modes, line, order), 0, 0j)
+        store(modes, line.minus + column_of(order, args.half_width), 0j)
+        return
+    lowest = order - divide(order + line.limit, line.length)[0] * line.length
+    phase = load(args.phases, line_number)
+
+    total = 0j
+    m = lowest
+    factor = complex(1.0, 0.0)
+    while m <= line.limit:
+        total += factor * load(_mode(args, modes, line, m), 0)
+        m += line.length
+        factor *= phase
+
+    m = lowest
+    while m <= line.limit:
+        mode = _mode(args, modes, line, m)
+        value = total - load(mode, 0) if args.excess_only else total
+        store(mode, 0, value)
+        if m == 0:  # Order 0 is in both rows.
+            store(modes, line.minus, value)
+        m += line.length
+        total *= conj(phase)
+
+
+class RingAliases:
+    """What the ring FFTs and their adjoints do to the modes of some rings, apart from a factor of the length.
+
+    `lengths` and `phi0` have an entry for each ring. A ring of length 0 is left as it is.
+    """
+
+    def __init__(self, rings: Rings, lengths: Integers, phi0: Floats) -> None:
+        self._rings = rings
+        self._lengths = lengths
+        self._phi0 = phi0
+
+    @cached_property
+    def _tables(self) -> tuple[Memory, Memory, int, int] | None:
+        """The lines, their phases, the most orders that any line visits, and the number of lines."""
+        rings, table = self._rings, self._rings.table
+        lengths = np.where(table.rings >= 0, self._lengths[table.rings], 0)
+        aliases = (lengths > 0) & (lengths <= 2 * table.limits[:, None])
+        aliases[:, 1] &= not rings.problem.real  # One line holds both rings of a real map's pair.
+        pair, side = np.nonzero(aliases)
+        if pair.size == 0:
+            return None
+        length = lengths[pair, side]
+        limit = table.limits[pair]
+        first_order = (
+            rings.lowest_orders_read()[pair] if table.aliases_only else np.maximum(length - limit, 0)
+        )
+        row_size = 2 * table.half_width
+        plus = (2 * pair + side) * row_size
+        minus = plus + (row_size if rings.problem.real else table.channel_size)
+        phi0 = self._phi0[table.rings[pair, side]]
+        phases = np.where(phi0 == np.pi / length, -1, np.exp(1j * (phi0.astype(np.longdouble) * length)))
+        lines = rings.backend.upload(np.stack([length, limit, first_order, plus, minus], axis=1))
+        most_orders = int((np.minimum(limit + 1, length) - first_order).max())
+        return lines, rings.backend.upload(phases.astype(complex)), most_orders, pair.size
+
+    def launches(self, ring_modes: Memory, maps: int) -> list[Launch]:
+        if self._tables is None:
+            return []
+        lines, phases, most_orders, line_count = self._tables
+        rings, table = self._rings, self._rings.table
+        map_stride = table.channel_size * rings.problem.signs
+        args = AliasedModes(lines, phases, ring_modes, table.half_width, map_stride, table.aliases_only)
+        return [rings.backend.each(add_aliases, args, (most_orders, line_count, maps))]

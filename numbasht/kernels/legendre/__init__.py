@@ -18,7 +18,7 @@ from numbasht.kernels.angles import exact_angle as exact_angle
 from numbasht.kernels.arrays import Numbers as Numbers
 from numbasht.kernels.arrays import numbers
 from numbasht.kernels.legendre import cpu, cuda, recurrence
-from numbasht.kernels.legendre.common import Groups, Legendre, Pairs, RingModes, Spins, Starts
+from numbasht.kernels.legendre.common import NO_ORDER, Groups, Legendre, Pairs, RingModes, Spins, Starts
 from numbasht.kernels.legendre.tables import GroupTable, PairTable, Tiling, tile_ranges
 from numbasht.kernels.vectors import converter
 
@@ -99,13 +99,14 @@ class Rings:
         colatitudes: Colatitudes,
         resampled: bool = False,
         band: slice | Integers | None = None,
+        alias_lengths: Integers | None = None,
     ) -> None:
         self.groups = groups
         self.problem = groups.problem
         self.backend = groups.backend
         self._kernels = self.backend.select(cpu=cpu, cuda=cuda)
         runs = tuple(self.tiling(adjoint).pairs_in_step for adjoint in (False, True))
-        self.table = PairTable(self.problem, colatitudes, resampled, runs, band)
+        self.table = PairTable(self.problem, colatitudes, resampled, runs, band, alias_lengths)
         self.map_bytes = self.backend.complex_bytes * self.table.channel_size * self.problem.signs
         self.is_band = band is not None
         self._starts: dict[Tiling, Starts] = {}
@@ -143,14 +144,30 @@ class Rings:
     def ones(self) -> Memory:
         return self._padded(np.ones(len(self.table)))
 
-    def start_bytes(self, tiling: Tiling) -> int:
+    def work(self) -> int:
+        """Count the steps of the recurrence that the product and its adjoint take, over all their tiles."""
+        total = 0
+        for tiling in map(self.tiling, (False, True)):
+            _, lengths = tile_ranges(self.groups.table, self.table, tiling)
+            total += tiling.pairs * tiling.stretches * int(lengths.clip(0).sum())
+        return total
+
+    def lowest_orders_read(self) -> Integers:
+        """Return the lowest order that analysis reads on each pair. It reads whole tiles of whole groups."""
+        groups, tiling = self.groups.table, self.tiling(adjoint=True)
+        _, lengths = tile_ranges(groups, self.table, tiling)
+        by_tile = np.where(lengths >= 0, groups.lowest_orders[:, None], NO_ORDER).min(axis=0)
+        return np.repeat(by_tile, tiling.pairs)[: len(self.table)]
+
+    def start_bytes(self, adjoint: bool) -> int:
+        tiling = self.tiling(adjoint)
         entry_bytes = 4 + self.backend.complex_bytes * tiling.stretches
         return len(self.groups.table) * (len(self.table) + tiling.pairs) * entry_bytes
 
     def legendre_table_bytes(self, directions: tuple[bool, ...]) -> int:
         """About what the tables of these directions would add to the plan."""
-        missing = {self.tiling(adjoint) for adjoint in directions} - self._starts.keys()
-        return 0 if self.is_band else sum(map(self.start_bytes, missing))
+        sizes = {self.tiling(adjoint): self.start_bytes(adjoint) for adjoint in directions}
+        return 0 if self.is_band else sum(sizes[tiling] for tiling in sizes.keys() - self._starts.keys())
 
     def _start_table(self, tiling: Tiling) -> tuple[Starts, list[Launch]]:
         """With the launch that fills it, if that is still to do."""
@@ -184,7 +201,11 @@ class Rings:
         return filled, []
 
     def slabs(self, maps: int) -> int:
-        sizes = len(self.groups.table), len(self.table), maps * self.problem.signs
+        table = self.table
+        # Where each order is on few of the pairs, only those are there to be shared out.
+        pairs_of_an_order = int((table.limits + 1 - table.floors).clip(0).sum()) // (self.problem.mmax + 1)
+        pairs = max(pairs_of_an_order, 1) if table.aliases_only else len(table)
+        sizes = len(self.groups.table), pairs, maps * self.problem.signs
         return 1 if self.is_band else self._kernels.slabs(self.backend, *sizes)
 
     def legendre(

@@ -73,7 +73,7 @@ def analysis_buffer(single: bool, warps: int) -> int:
     return warps * _PARTIALS + 32 * (1 + single)
 
 
-class Column(NamedTuple):
+class ProductColumn(NamedTuple):
     channel: int
     order: int
     origin: int  # of its amplitudes
@@ -89,14 +89,14 @@ def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int
 
 
 @inline
-def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> Column:
+def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> ProductColumn:
     """One of the block's 8 columns. Past the last channel it is empty, with the first one's amplitudes."""
     slot, channel = index & ((1 << groups.size_log2) - 1), first_channel + (index >> groups.size_log2)
     used = channel < channels
     channel = channel if used else first_channel
     order = orders_of(groups, group, channel)[slot] if used else NO_ORDER
     origin = ((channel * groups.steps + groups.offsets[group]) << (groups.size_log2 + 1)) + slot
-    return Column(channel, order, origin)
+    return ProductColumn(channel, order, origin)
 
 
 @inline
@@ -292,13 +292,23 @@ def _first_target(args: Legendre, group: int, channel: int, slab_origin: int, si
 
 
 @inline
-def _clear_the_rest(args: Legendre, group: int, channel: int, slab: int, slab_origin: int) -> None:
+def _tile_with_work(args: Legendre, group: int, tile: int) -> int:
+    """Return the slab's next tile, from `tile` on, that holds any of the group's orders."""
+    starts = args.starts
+    while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] <= 0:
+        simt.keep_rolled()
+        tile += args.slabs
+    return narrow(tile)
+
+
+@inline
+def _clear_the_rest(args: Legendre, group: int, channel: int, tile: int, slab_origin: int) -> None:
     """Zero the steps that the slab's first tile does not store."""
     groups, starts, index = args.groups, args.starts, simt.thread() & 7
     first, length = 0, 0
-    if slab < starts.tiles:
-        first = starts.firsts[group * starts.tiles + slab]
-        length = max(starts.lengths[group * starts.tiles + slab], 0) * ANALYSIS_STRETCHES
+    if tile < starts.tiles:
+        first = starts.firsts[group * starts.tiles + tile]
+        length = starts.lengths[group * starts.tiles + tile] * ANALYSIS_STRETCHES
     own = advance(
         args.amplitudes, slab_origin + column_at(groups, args.channels, group, channel, index).origin
     )
@@ -319,7 +329,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     scale_of, fetches = column_scale(2 * count, 1), 2 if single and warps == 1 else 1
 
     @inline
-    def load_column(args: Legendre, column: Column, pair: int, b: Reals) -> None:
+    def load_column(args: Legendre, column: ProductColumn, pair: int, b: Reals) -> None:
         pairs, row = args.pairs, narrow(simt.opaque(2 * args.pairs.half_width))
         modes = advance(args.modes, mode_index(pairs, column.channel, pair, column.order))
         for r in range(count):
@@ -422,7 +432,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         lane, warp = simt.thread() & 31, simt.thread() >> 5
         stretch, step_reals = lane >> 2, 4 << groups.size_log2  # 2 parities of 2 parts, for each slot
         slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
-        _clear_the_rest(args, group, channel, slab, slab_origin)
+        first_tile = _tile_with_work(args, group, slab)
+        _clear_the_rest(args, group, channel, first_tile, slab_origin)
         left, right = (
             _first_target(args, group, channel, slab_origin, 0),
             _first_target(args, group, channel, slab_origin, 1),
@@ -434,8 +445,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
 
         p, u, b = local_complexes(count), local_reals(count), local_reals(warp_pairs)
         units, upcoming = local_complexes(2), local_complexes(2)
-        tile, turn, shared = slab, 0, simt.shared_complexes()
-        while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] > 0:
+        tile, turn, shared = first_tile, 0, simt.shared_complexes()
+        while tile < starts.tiles:
             first = starts.firsts[group * starts.tiles + tile]
             length = starts.lengths[group * starts.tiles + tile]
             pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3) * count
@@ -466,10 +477,14 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                 write_totals(totals, pending, columns)
                 moved = simt.opaque(offset - pending.offset)
                 pending = Pending(
-                    advance(pending.left, moved), advance(pending.right, moved), offset, stride, tile - slab
+                    advance(pending.left, moved),
+                    advance(pending.right, moved),
+                    offset,
+                    stride,
+                    tile - first_tile,
                 )
                 step, offset = narrow(step + ANALYSIS_STEPS), narrow(offset + ANALYSIS_STEPS * step_reals)
-            tile += args.slabs
+            tile = _tile_with_work(args, group, tile + args.slabs)
         simt.barrier()
         add_partials(advance(shared, buffer_size - turn + summed), totals)
         write_totals(totals, pending, columns)

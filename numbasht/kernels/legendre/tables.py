@@ -32,6 +32,8 @@ class GroupTable:
         self.bases: Integers = keys // 2
         self.orders: Integers = np.full((len(s), keys.size, size), NO_ORDER)
         self.orders[np.arange(len(s))[:, None], group, slot] = m
+        self.lowest_orders: Integers = self.orders.min(axis=(0, 2))
+        self.highest_orders: Integers = self.orders.max(axis=(0, 2), where=self.orders != NO_ORDER, initial=0)
         self.steps: Integers = (problem.L - self.bases + 1) // 2
         self.offsets: Integers = np.concatenate([[0], np.cumsum(self.steps + PADDING_STEPS)])
 
@@ -60,6 +62,13 @@ def half_width(highest_order: int) -> int:
     return 8 * ((highest_order // 16 + 1) | 1)
 
 
+def highest_orders(problem: Problem, cos: Floats, sin: Floats) -> Integers:
+    """Return, for each ring, the highest order that is not negligible on it."""
+    turning_point = (problem.L - 1) * sin
+    bound = turning_point + _MARGIN + _SKIRT * np.cbrt(turning_point * cos**2) + max(map(abs, problem.spins))
+    return np.minimum(bound.astype(np.int64), problem.mmax)
+
+
 class PairTable:
     """Pairs from the equator to the poles. `rings[pair]` is its ring and that ring's partner, or -1.
 
@@ -75,6 +84,7 @@ class PairTable:
         resampled: bool = False,
         runs: tuple[int, ...] = (),
         band: slice | Integers | None = None,
+        alias_lengths: Integers | None = None,
     ) -> None:
         count = len(colatitudes)
         if resampled:
@@ -88,15 +98,20 @@ class PairTable:
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
-        t = (problem.L - 1) * self.sin
-        bound = t + _MARGIN + _SKIRT * np.cbrt(t * self.cos**2) + max(map(abs, problem.spins))
-        bound = np.maximum.accumulate(bound[::-1])[::-1] + (problem.L if resampled else 0)
-        self.limits: Integers = np.minimum(bound.astype(np.int64), problem.mmax)
+        limits = (
+            np.full(len(first), problem.mmax) if resampled else highest_orders(problem, self.cos, self.sin)
+        )
+        self.limits: Integers = np.maximum.accumulate(limits[::-1])[::-1]
         self.half_width = half_width(problem.mmax)
         if not resampled and any(self._loses_digits(problem.L, run) for run in runs):
             gap = np.full(-self._equatorial % math.lcm(*runs), self._equatorial)
             self.rings, self.limits = np.insert(self.rings, gap, -1, 0), np.insert(self.limits, gap, -1)
             self.cos, self.sin = (np.insert(own, gap, own[gap - 1]) for own in (self.cos, self.sin))
+        self.aliases_only = alias_lengths is not None
+        self.floors: Integers = np.zeros_like(self.limits)
+        if alias_lengths is not None:
+            floors = np.maximum(alias_lengths[self.rings[:, 0]] - self.limits, 0)
+            self.floors = np.where(self.rings[:, 0] >= 0, floors, NO_ORDER)
 
     @property
     def _equatorial(self) -> int:
@@ -146,5 +161,7 @@ def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[I
     firsts = np.maximum.accumulate(firsts, axis=1)
     lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
     limits = np.maximum.accumulate(pairs.limits[::-1])[::-1]  # a tile may start with no rings
-    held = groups.orders.min(axis=(0, 2))[:, None] <= limits[:: tiling.pairs]
+    held = groups.lowest_orders[:, None] <= limits[:: tiling.pairs]
+    floors = np.minimum.reduceat(pairs.floors, np.arange(0, len(pairs), tiling.pairs))
+    held &= groups.highest_orders[:, None] >= floors
     return firsts, np.where(held, lengths, -1)

@@ -7,20 +7,15 @@ to the grid's own. `resampling.py` does the same job by FFTs in θ, for the quad
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
-
-import numpy as np
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Backend, Launch
-from numbasht._geometry.rings import Floats
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.legendre.tables import PairTable
 from numbasht.kernels.ring_change import cpu, cuda
 from numbasht.kernels.ring_change.common import Matrix, RingChange
-from numbasht.kernels.ring_change.tables import Couplings, in_tiles, round_trip
+from numbasht.kernels.ring_change.tables import Couplings, in_tiles
 from numbasht.kernels.ring_change.working_rings import Costs
-from numbasht.kernels.ring_fft import PixelRings
 
 
 def change_costs(backend: Backend) -> Costs:
@@ -73,49 +68,3 @@ class Changer:
         tables = self._matrix(source, target, adjoint), source.groups.spins
         args = RingChange(*both, before, after, *tables, maps * problem.signs, problem.mmax, adds)
         return source.backend.select(cpu=cpu, cuda=cuda).launch(source.backend, args)
-
-
-class RoundTrip:
-    """From the working rings to a grid's own, through their FFTs and the adjoints, and back.
-
-    Where no order aliases, that is one banded matrix. Only the other rings are visited.
-    """
-
-    def __init__(self, changer: Changer, weights: Floats) -> None:
-        working, table, grid = changer.working, changer.own.table, changer.own.problem.grid
-        ring = table.rings[:, 0]
-        aliases = grid.lengths[ring] <= 2 * table.limits
-        plain = np.where(aliases, 0.0, weights[ring])
-
-        def product(*_: PairTable) -> Couplings:
-            return round_trip(changer.couplings(table, working.table), plain, len(working.table))
-
-        self._plain = Changer(working, working, product, 2 * changer.terms)
-        self._aliased, self._weights, self.aliased_bytes = None, weights, 0
-        if aliases.any():
-            self._aliased_rings = rings = PixelRings(
-                working.groups, grid.rings, band=np.flatnonzero(aliases[ring >= 0])
-            )
-            self._aliased = Changer(working, rings, changer.couplings, changer.terms)
-            self.aliased_bytes = rings.map_bytes
-
-    def missing_table_bytes(self) -> int:
-        aliased = self._aliased.missing_table_bytes((False, True)) if self._aliased else 0
-        return aliased + self._plain.missing_table_bytes((False,))
-
-    @cached_property
-    def _scales(self) -> Memory:
-        assert self._aliased is not None
-        return self._aliased.own.scales(self._weights)
-
-    def launches(self, source: Memory, target: Memory, spare: Memory, maps: int) -> list[Launch]:
-        """`spare` has `aliased_bytes` for each map."""
-        plain = self._plain.launch(source, target, self._plain.own.ones, maps, adjoint=False)
-        if (changer := self._aliased) is None:
-            return [plain]
-        return [
-            plain,
-            changer.launch(source, spare, changer.own.ones, maps, adjoint=False),
-            *self._aliased_rings.alias(spare, maps),
-            changer.launch(target, spare, self._scales, maps, adjoint=True, adds=True),
-        ]

@@ -26,12 +26,11 @@ from numbasht.kernels.ring_fft.common import (
     ModeRows,
     ModesOfLines,
     PhaseShift,
-    alias_modes,
     clear_cut,
     restore_order_zero,
     shift_phases,
 )
-from numbasht.kernels.ring_fft.tables import column, residual_longitudes, ring_lines
+from numbasht.kernels.ring_fft.tables import residual_longitudes, ring_lines
 
 
 def line_ffts(backend: Backend, lines: Integers) -> LineFfts:
@@ -130,26 +129,3 @@ class PixelRings(Rings):
         target_maps = regrading.PixelMaps(target, pixelisation(nside, nest=not to_ring))
         fields = maps * space.size // self.problem.grid.size
         return regrading.copy_launch(self.backend, source_maps, target_maps, fields, 1 + space.is_complex)
-
-    @cached_property
-    def _aliased_lines(self) -> tuple[Memory | None, int, int]:
-        """The lines on which two orders fall in one bin, with their greatest length and their number."""
-        aliased = self._lines[column(self._lines, "length") <= 2 * column(self._lines, "limit")]
-        if len(aliased) == 0:
-            return None, 0, 0
-        return self.backend.upload(aliased), int(column(aliased, "length").max()), len(aliased)
-
-    def alias(self, ring_modes: Memory, maps: int) -> list[Launch]:
-        """Return launches with the effect of `fft` and then its adjoint, divided by each ring's length.
-
-        The two cancel on every ring where no orders alias, which is most of them.
-        """
-        lines, longest, count = self._aliased_lines
-        if not count:
-            return []
-        args = ModesOfLines(lines, self._mode_rows(ring_modes))
-        return [
-            *self._align_modes(ring_modes, maps, adjoint=False),
-            self.backend.each(alias_modes, args, (longest, count, maps)),
-            *self._align_modes(ring_modes, maps, adjoint=True),
-        ]

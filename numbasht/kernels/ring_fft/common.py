@@ -19,16 +19,13 @@ from numbasht._compiler.language import (
     Reals,
     advance,
     conj,
-    divide,
     inline,
     load,
     narrow,
-    scaled,
     store,
 )
 from numbasht._devices.base import Launch
 from numbasht.kernels.angles import phase_of
-from numbasht.kernels.arithmetic import alternating
 from numbasht.kernels.arrays import Numbers, seen_part, write_real
 from numbasht.kernels.legendre.common import column_of
 
@@ -91,51 +88,6 @@ def modes_of(mode_rows: ModeRows, line: Line, map_index: int) -> LineModes:
 @inline
 def _mode_address(modes: LineModes, m: int) -> Complexes:
     return advance(modes.plus if m >= 0 else modes.minus, column_of(abs(m), modes.half_width))
-
-
-@inline
-def _lowest_alias(line: Line, bin_index: int) -> tuple[int, float]:
-    """Return the lowest order that falls in a bin, and its sign relative to the order `bin_index`.
-
-    On a shifted line, the phases of two orders that are `length` apart differ by π.
-    """
-    wraps = divide(bin_index + line.limit, line.length)[0]
-    return bin_index - wraps * line.length, alternating(wraps & line.shifted)
-
-
-@inline
-def _spread_bin(modes: LineModes, line: Line, bin_index: int, value: complex) -> None:
-    """Give the value of a bin to every order that falls in it."""
-    if bin_index == 0:  # order 0 is stored in both rows
-        store(modes.minus, 0, value)
-    if line.limit < line.length:  # as on nearly every line, the bin has at most one order of each sign
-        opposite = narrow(line.length - bin_index)
-        if narrow(bin_index) <= narrow(line.limit):
-            store(modes.plus, column_of(bin_index, modes.half_width), value)
-        if opposite <= narrow(line.limit):
-            signed_value = scaled(value, alternating(line.shifted))
-            store(modes.minus, column_of(opposite, modes.half_width), signed_value)
-        return
-    m, sign = _lowest_alias(line, bin_index)
-    while m <= line.limit:
-        store(_mode_address(modes, m), 0, scaled(value, sign))
-        m += line.length
-        sign *= alternating(line.shifted)
-
-
-@inline
-def alias_modes(args: ModesOfLines, bin_index: int, line_number: int, map_index: int) -> None:
-    """Replace each mode of one bin by the sum of them all, as an FFT followed by its inverse would."""
-    line = line_at(advance(args.lines, LINE_FIELDS * line_number))
-    if bin_index < line.length:
-        modes = modes_of(args.mode_rows, line, map_index)
-        total = 0j
-        m, sign = _lowest_alias(line, bin_index)
-        while m <= line.limit:
-            total += scaled(load(_mode_address(modes, m), 0), sign)
-            m += line.length
-            sign *= alternating(line.shifted)
-        _spread_bin(modes, line, bin_index, total)
 
 
 @inline

@@ -1,0 +1,94 @@
+"""A few rings with signed weights, whose sum is the error that HEALPix's quadrature makes in θ.
+
+That quadrature is one trapezoidal rule in each cap and another in the belt. So its error comes only from
+the ends of those rules: the poles, and the junctions at cos θ = ±2/3. docs/mathematics.md derives this.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.polynomial.chebyshev import chebval
+from numpy.typing import NDArray
+
+from numbasht._geometry.rings import Floats
+
+ComplexNumbers = NDArray[np.complex128]
+
+# The rings that are needed grow without bound as L approaches 3.51 nside. Here there are about 400.
+LARGEST_L_OVER_NSIDE = 3.25
+_MOST_TERMS = 160
+
+
+def _abel_plana_rule() -> tuple[ComplexNumbers, ComplexNumbers]:
+    """Return points z and factors c for the error of the trapezoidal rule at the lower end of its range.
+
+    For a polynomial p, that end adds Σ c p(z) to the amount by which p(0) / 2 + p(1) + … exceeds the
+    integral. This is the Abel-Plana formula, whose own integral is taken by a double-exponential rule.
+    """
+    spacing = 1 / 16
+    u = np.arange(-3.5, 4.7, spacing)
+    y = np.exp(u - np.exp(-u))
+    factors = 1j * spacing * y * (1 + np.exp(-u)) / np.expm1(2 * np.pi * y)
+    return np.r_[1j * y, -1j * y], np.r_[factors, -factors]
+
+
+def _arcsine_change(sine: float, change: ComplexNumbers) -> ComplexNumbers:
+    """Return arcsin(sine + change) - arcsin(sine), without the cancellation of that difference."""
+    moved = sine + change
+    return np.arcsin(change * (moved + sine) / (moved * np.sqrt(1 - sine**2) + sine * np.sqrt(1 - moved**2)))
+
+
+def _real_rule(
+    points: ComplexNumbers, factors: ComplexNumbers, band: float, tolerance: float
+) -> tuple[Floats, Floats]:
+    """Return nodes ±1/2, ±3/2, … and weights that stand for Σ factors g(points), for any g within the band.
+
+    On g(t) = exp(ikt), such nodes give cos(k / 2) P(cos k) + i sin(k / 2) Q(cos k), with polynomials P and Q.
+    These are the Chebyshev series of the wanted response over |k| <= `band`, cut off at `tolerance`. Nothing
+    here calls BLAS, whose sums depend on the number of threads.
+    """
+    from scipy.fft import dct
+
+    edge = np.sin(band / 2)
+    half_k = np.arcsin(edge * np.sin(np.pi * (np.arange(_MOST_TERMS) + 0.5) / (2 * _MOST_TERMS)))
+    response = (factors * np.exp(2j * np.outer(half_k, points))).sum(axis=1)
+    series = dct([response.real / np.cos(half_k), response.imag / np.sin(half_k)]) / _MOST_TERMS
+    series[:, 0] /= 2
+    terms = 1 + np.flatnonzero(abs(series).max(axis=0) > tolerance).max(initial=0)
+
+    # The weights are the Fourier coefficients of that response, continued beyond the band.
+    k = np.pi * (np.arange(terms) + 0.5) / terms
+    even, odd = chebval(1 - 2 * (np.sin(k / 2) / edge) ** 2, series[:, :terms].T)
+    nodes = np.arange(-terms, terms) + 0.5
+    phases = np.outer(nodes, k)
+    weights = even * np.cos(k / 2) * np.cos(phases) + odd * np.sin(k / 2) * np.sin(phases)
+    return nodes, weights.mean(axis=1)
+
+
+def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
+    """Return the colatitudes and weights of the northern rings. The southern ones are their mirror images.
+
+    For a product g of two harmonics of one order, Σ weight g(θ) is HEALPix's sum of g less its integral.
+    `tolerance` is relative to the weight of one of HEALPix's own rings nearby. On a tiny grid,
+    θ may lie beyond a pole or the equator.
+    """
+    z, factors = _abel_plana_rule()
+    pixel_area = np.pi / (3 * nside**2)
+    spacing = 1 / (np.sqrt(5) * nside)  # half of the widest step between HEALPix's rings
+    band = 2 * L * spacing
+
+    # Ring i of a cap has 4 i pixels, and sin(θ / 2) = i / (√6 nside).
+    cap_change = z / (np.sqrt(6) * nside)
+    nodes, weights = _real_rule(2 * np.arcsin(cap_change) / spacing, factors * z, band, tolerance)
+    # g is even about the pole, so each node also serves for its negative.
+    pole_theta = spacing * nodes[nodes > 0]
+    pole_weights = 2 * 4 * pixel_area * weights[nodes > 0]
+
+    # The cap's rule ends on ring nside. The belt's starts there, and cos θ falls by 2 / (3 nside) a ring.
+    in_cap = 2 * _arcsine_change(1 / np.sqrt(6), cap_change)
+    in_belt = -_arcsine_change(2 / 3, -2 * z / (3 * nside))
+    both_factors = np.r_[-factors * (1 + z / nside), factors]
+    nodes, weights = _real_rule(np.r_[in_cap, in_belt] / spacing, both_factors, band, tolerance)
+    junction_theta = np.arccos(2 / 3) + spacing * nodes
+    junction_weights = 4 * nside * pixel_area * weights
+    return np.r_[pole_theta, junction_theta], np.r_[pole_weights, junction_weights]

@@ -1,0 +1,152 @@
+"""Synthesis followed by analysis, from amplitudes to amplitudes. Each step of `iter` makes one such trip.
+
+It is always a Legendre product, something cheap on the ring modes, and the product's adjoint. What varies is
+the table of rings. It may be the grid's own, or the fewer working rings. On HEALPix it may also be the *few
+rings* that give just the *excess* of the round trip over the identity: those that measure the quadrature's
+error in θ, and the grid's own for the orders that alias.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from numbasht._compiler.binding import Memory
+from numbasht._devices.base import Launch
+from numbasht._geometry.error_rings import LARGEST_L_OVER_NSIDE, error_rings
+from numbasht._geometry.grids import Healpix
+from numbasht._geometry.rings import Colatitudes, Floats, Integers
+from numbasht.kernels.legendre import OrderGroups, Rings
+from numbasht.kernels.legendre.tables import PairTable, highest_orders
+from numbasht.kernels.refinement import RingAliases
+from numbasht.kernels.ring_change import Changer
+from numbasht.kernels.ring_change.tables import Couplings, round_trip
+
+_BOTH_DIRECTIONS = False, True
+_TOLERANCE = 1e-13  # of the error rings
+_TOLERANCE_IN_SINGLE = 1e-7
+
+
+class RoundTrip:
+    """A round trip on one table of rings, whose modes go in the buffer of the given name.
+
+    `ring_weights`, `lengths` and `phi0` have an entry for each ring. A weight is that of a whole ring.
+    """
+
+    def __init__(
+        self, rings: Rings, ring_weights: Floats, lengths: Integers, phi0: Floats, buffer: str
+    ) -> None:
+        self.rings = rings
+        self._ring_weights = ring_weights
+        self._aliasing = RingAliases(rings, lengths, phi0)
+        self._buffer = buffer
+
+    @cached_property
+    def _scales(self) -> Memory:
+        return self.rings.scales(self._ring_weights)
+
+    def buffer_bytes(self, maps: int) -> dict[str, int]:
+        return {self._buffer: self.rings.map_bytes * maps}
+
+    def missing_table_bytes(self) -> int:
+        return self.rings.legendre_table_bytes(_BOTH_DIRECTIONS)
+
+    def launches(self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int) -> list[Launch]:
+        rings, ring_modes = self.rings, buffers[self._buffer]
+        return [
+            *rings.legendre(source, ring_modes, rings.ones, maps, adjoint=False),
+            *self._aliasing.launches(ring_modes, maps),
+            *rings.legendre(target, ring_modes, self._scales, maps, adjoint=True),
+        ]
+
+
+class WorkingRoundTrip:
+    """A round trip that stays on the working rings of a `changer`, except where orders alias.
+
+    Through the grid's other rings, the way there and back is one banded matrix.
+    """
+
+    def __init__(self, changer: Changer, ring_weights: Floats) -> None:
+        self.rings = working = changer.working
+        table, grid = changer.own.table, working.problem.grid
+        ring = table.rings[:, 0]
+        aliases = grid.lengths[ring] <= 2 * table.limits
+        unaliased_weights = np.where(aliases, 0.0, ring_weights[ring])
+
+        def there_and_back(*_: PairTable) -> Couplings:
+            return round_trip(changer.couplings(table, working.table), unaliased_weights, len(working.table))
+
+        self._unaliased = Changer(working, working, there_and_back, 2 * changer.terms)
+        self._aliased = None
+        self._ring_weights = ring_weights
+        if aliases.any():
+            aliased_rings = Rings(working.groups, grid.rings, band=np.flatnonzero(aliases[ring >= 0]))
+            self._aliased = Changer(working, aliased_rings, changer.couplings, changer.terms)
+            self._aliasing = RingAliases(aliased_rings, grid.lengths, grid.phi0)
+
+    @cached_property
+    def _aliased_scales(self) -> Memory:
+        assert self._aliased is not None
+        return self._aliased.own.scales(self._ring_weights)
+
+    def _result_offset(self, maps: int) -> int:
+        """The buffer "modes" holds the amplitudes or the aliased rings' modes, and then the trip's result."""
+        amplitude_bytes = self.rings.groups.map_bytes * self.rings.slabs(maps)
+        return maps * max(amplitude_bytes, self._aliased.own.map_bytes if self._aliased else 0)
+
+    def buffer_bytes(self, maps: int) -> dict[str, int]:
+        return {"modes": self._result_offset(maps) + self.rings.map_bytes * maps}
+
+    def missing_table_bytes(self) -> int:
+        total = self.rings.legendre_table_bytes(_BOTH_DIRECTIONS) + self._unaliased.missing_table_bytes(
+            (False,)
+        )
+        return total + (self._aliased.missing_table_bytes(_BOTH_DIRECTIONS) if self._aliased else 0)
+
+    def launches(self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int) -> list[Launch]:
+        rings, before, spare = self.rings, buffers["working modes"], buffers["modes"]
+        after = Memory(spare.address + self._result_offset(maps), rings.map_bytes * maps, spare)
+        launches = rings.legendre(source, before, rings.ones, maps, adjoint=False)
+        launches.append(self._unaliased.launch(before, after, rings.ones, maps, adjoint=False))
+        if aliased := self._aliased:
+            launches += [
+                aliased.launch(before, spare, aliased.own.ones, maps, adjoint=False),
+                *self._aliasing.launches(spare, maps),
+                aliased.launch(after, spare, self._aliased_scales, maps, adjoint=True, adds=True),
+            ]
+        return launches + rings.legendre(target, after, rings.ones, maps, adjoint=True)
+
+
+def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> list[RoundTrip]:
+    """Return trips whose sum is a round trip's excess over the identity, or none if the grid has no such.
+
+    With `band_pairs`, there is one for each band of so many pairs of rings.
+    """
+    problem, grid = groups.problem, groups.problem.grid
+    if not isinstance(grid, Healpix) or grid.weighted or LARGEST_L_OVER_NSIDE * grid.nside < problem.L:
+        return []
+    theta, weights = error_rings(
+        grid.nside, problem.L, _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE
+    )
+    aliases = grid.lengths <= 2 * highest_orders(problem, grid.rings.cos, grid.rings.sin)
+
+    def column(of_error_rings: Floats, of_grid: Floats, mirror_sign: int = 1) -> Floats:
+        return np.concatenate([of_error_rings, mirror_sign * of_error_rings, of_grid[aliases]])
+
+    # The error rings have no pixels, and so no aliases.
+    lengths = column(np.zeros_like(theta), grid.lengths.astype(float)).astype(np.int64)
+    phi0 = column(np.zeros_like(theta), grid.phi0)
+    ring_weights = column(weights, grid.weights * grid.lengths)
+    cos = column(np.cos(theta), grid.rings.cos, mirror_sign=-1)
+    colatitudes = Colatitudes(cos, column(abs(np.sin(theta)), grid.rings.sin), (lengths, ring_weights))
+    pairs = (len(colatitudes) + 1) // 2
+    bands = (
+        [slice(first, first + band_pairs) for first in range(0, pairs, band_pairs)] if band_pairs else [None]
+    )
+    return [
+        RoundTrip(
+            Rings(groups, colatitudes, band=band, alias_lengths=lengths), ring_weights, lengths, phi0, buffer
+        )
+        for band in bands
+    ]

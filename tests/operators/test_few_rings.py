@@ -1,0 +1,181 @@
+"""`iter` on HEALPix from a few rings, against whole transforms by ducc0 and healpy."""
+
+from dataclasses import replace
+
+import healpy
+import numpy as np
+import pytest
+
+import numbasht
+from numbasht import wigner
+from numbasht._frameworks.dispatch import dispatch
+from numbasht._geometry.error_rings import error_rings
+from numbasht._geometry.problem import make_problem
+from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
+from numbasht._operators.routes import SphereTables
+from numbasht._planner import configure
+from numbasht._runtime import selection
+from numbasht._runtime.call import checked_call
+from numbasht.kernels.legendre.cuda import Blocks
+from numbasht.kernels.ring_change.working_rings import cheapest
+from tests.helpers import direct_sums, references
+from tests.helpers.emulator import CARDS, emulated
+from tests.helpers.references import error, noise, random_flm
+
+
+@pytest.fixture
+def always(monkeypatch, empty_cache):
+    """Small transforms would keep the grid's own rings."""
+    monkeypatch.setattr("numbasht._operators.routes._FEW_RINGS_WORTH", np.inf)
+
+
+def has_few_rings(tables, banded=False):
+    return tables.round_trips(banded)[0].rings.table.aliases_only
+
+
+def refined_by_ducc0(f, L, spin, mmax, iterations):
+    alm, area = 0, 4 * np.pi / f.shape[-1]
+    residual = f
+    for _ in range(iterations + 1):
+        alm = alm + area * references.ducc_adjoint(residual, L, spin, "healpix", mmax)
+        residual = f - references.ducc_synthesis(alm, L, spin, "healpix", f.shape[-1:], mmax)
+    return alm
+
+
+def check_against_ducc0(rng, method, nside, L, tolerance=1e-12, **options):
+    spin = min(L - 1, int(rng.choice([0, 0, 1, 2, rng.integers(L)])))
+    mmax = int(rng.choice([L - 1, L - 1, rng.integers(L)]))
+    iterations = int(rng.integers(1, 4))
+    plan = numbasht.Plan(L, spin, nside, "healpix", method, layout="packed", mmax=mmax, **options)
+    f = noise(rng, (2, *plan._problem.maps.shape), real=True)
+    expected = refined_by_ducc0(f[1], L, spin, mmax, iterations)
+    assert error(plan.forward(f, iter=iterations)[1], expected) < tolerance
+    return has_few_rings(plan._tables)
+
+
+@direct_sums.needs_extended_precision
+@pytest.mark.parametrize("nside", [1, 3, 16, 300, 4096])
+@pytest.mark.parametrize("ratio", [0.3, 2, 3, 3.25])
+def test_the_error_rings_give_the_error_of_the_quadrature(nside, ratio):
+    L = max(1, int(ratio * nside))
+    ring = np.arange(1, 2 * nside + 1).astype(np.longdouble)
+    in_cap = np.minimum(ring, nside)
+    theta = np.where(
+        ring < nside,
+        2 * np.arcsin(in_cap / np.sqrt(np.longdouble(6)) / nside),
+        np.arccos(np.minimum(1, (4 * nside - 2 * ring) / (3 * nside))),
+    )
+    weights = 4 * in_cap * direct_sums.PI / (3 * nside**2) * np.where(ring == 2 * nside, 0.5, 1)
+    k = 2 * np.linspace(0, L - 1, 25).round().astype(np.longdouble)
+    expected = np.cos(np.outer(k, theta)) @ weights - 2 * direct_sums.PI / (1 - k**2)
+    nodes, signed_weights = error_rings(nside, L, 1e-13)
+    assert len(nodes) < 400
+    found = np.cos(np.outer(k, nodes)) @ signed_weights
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12 * weights.max())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_small_problem_matches_ducc0(always, method, seed):
+    rng = np.random.default_rng(seed)
+    nside = int(rng.integers(1, 70))
+    L = int(rng.integers(1, 3.25 * nside + 1) if seed % 2 else rng.integers(2 * nside, 3.25 * nside + 1))
+    assert check_against_ducc0(rng, method, nside, L)
+
+
+def test_the_planners_choices_match_ducc0_on_both_sides_of_each_change(method, rng):
+    sizes = [(40, 80), (150, 220), (200, 400), (256, 768), (256, 832), (256, 833)]
+    chosen = [check_against_ducc0(rng, method, nside, L) for nside, L in sizes]
+    assert any(chosen) and not chosen[0] and not chosen[-1]
+
+
+def test_healpys_default_call(always, method, rng):
+    maps = rng.normal(size=(3, 12 * 64**2))
+    assert error(numbasht.healpy.map2alm(maps, method=method), healpy.map2alm(maps)) < 1e-13
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_single_precision(always, method, seed):
+    assert check_against_ducc0(
+        np.random.default_rng(seed), method, 50, 75 + 25 * seed, 4e-6, precision="single"
+    )
+
+
+@pytest.mark.parametrize("working_rings", [False, True])
+@pytest.mark.parametrize(("spin", "real", "L_lower"), [(0, True, 0), (0, False, 5), (-3, False, 0)])
+def test_the_2d_layout_and_the_adjoint(always, monkeypatch, method, rng, working_rings, spin, real, L_lower):
+    if working_rings:
+        monkeypatch.setattr("numbasht._operators.routes.cheapest", lambda *args: cheapest(*args[:3], np.inf))
+    plan = numbasht.Plan(110, spin, 40, "healpix", method, real, L_lower=L_lower)
+    f, flm = noise(rng, 12 * 40**2, real), random_flm(rng, 110, spin, real)
+    expected = plan.forward(f)
+    for _ in range(6):
+        expected = expected + plan.forward(f - plan.inverse(expected))
+    assert error(plan.forward(f, iter=6), expected) < 1e-13 and has_few_rings(plan._tables)
+    np.testing.assert_array_equal(plan.forward(f, iter=6), plan.forward(f, iter=6))
+    products = np.vdot(expected, flm), np.vdot(f, plan.forward_adjoint(flm, iter=6))
+    np.testing.assert_allclose(*np.real(products), rtol=1e-11)
+
+
+def test_gradients(always, jax, rng):
+    from jax.test_util import check_grads
+
+    plan = numbasht.Plan(22, 2, 8, "healpix", "cpu", layout="packed")
+    f = jax.numpy.asarray(noise(rng, (2, 768), real=True))
+    check_grads(lambda f: plan.forward(f, iter=2), (f,), order=1, modes=["rev"], rtol=1e-9, eps=1.0)
+    assert has_few_rings(plan._tables)
+
+
+@pytest.mark.parametrize("direction", [FORWARD, FORWARD_ADJOINT])
+def test_bands(always, method, rng, direction):
+    arguments = {"L": 100, "spin": 1, "nside": 36, "sampling": "healpix"}
+    call = checked_call("harmonic", method, direction=direction, iter=2, **arguments)
+    array = noise(rng, (2, *call.operator.source.shape))
+    assert error(dispatch(replace(call, operator=call.operator.leaner), array), dispatch(call, array)) < 1e-13
+    tables = numbasht.Plan(method=method, **arguments)._tables
+    assert has_few_rings(tables, banded=True) and len(tables.round_trips(True)) > 1
+
+
+def test_maps_of_several_spins(always, method, rng):
+    options = {"L": 40, "N": 12, "nside": 16, "sampling": "healpix", "method": method}
+    first = wigner.forward(f := noise(rng, (23, 12 * 16**2)), **options)
+    expected = first + wigner.forward(f - wigner.inverse(first, **options), **options)
+    assert error(wigner.forward(f, iter=1, **options), expected) < 1e-13
+
+
+def test_nan_left_in_the_workspace_is_never_read(always, method, rng):
+    plan = numbasht.Plan(280, 0, 100, "healpix", method, layout="packed")
+    expected = plan.forward(f := noise(rng, 12 * 100**2, real=True), iter=1)
+    assert np.isnan(plan.forward(np.full_like(f, np.nan), iter=1)).any()
+    np.testing.assert_array_equal(plan.forward(f, iter=1), expected)
+
+
+def test_the_emulated_kernels_skip_tiles_without_work(always, rng):
+    """The first tile has the rings by the equator, where only the highest orders alias."""
+    options = {"L": 38, "nside": 18, "sampling": "healpix", "layout": "packed"}
+    f = noise(rng, 12 * 18**2, real=True)
+    with emulated():
+        config = numbasht.Plan(method="cuda", **options).config
+        config = replace(config, synthesis=Blocks(16, 1, 2), analysis=Blocks(4, 1, 2), slabs=2)
+        plan = numbasht.Plan(method="cuda", config=config, **options)
+        found = plan.forward(f, iter=1)
+        assert plan._tables.round_trips(False)[0].rings.lowest_orders_read()[0] > 16
+    assert error(found, refined_by_ducc0(f, 38, 0, 37, 1)) < 1e-13
+
+
+@pytest.mark.parametrize(
+    ("L", "nside", "options", "pays"),
+    [
+        (4096, 2048, {}, True),
+        (6144, 2048, {}, True),
+        (1536, 512, {}, True),
+        (7000, 2048, {}, False),
+        (4096, 2048, {"ring_weights": True}, False),
+        (96, 32, {}, False),
+    ],
+)
+def test_the_planner_takes_them_where_they_save_work(monkeypatch, L, nside, options, pays):
+    monkeypatch.setattr("numbasht._geometry.grids.ring_weights", lambda cos, lengths: np.ones_like(cos))
+    problem = make_problem(L, 0, nside, "healpix", layout="packed", **options)
+    with emulated("H100", run=False) as device:
+        config = configure(selection.sizes_of(problem, 1), CARDS["H100"])
+        assert has_few_rings(SphereTables(problem, selection.make_backend(device.ordinal, config))) == pays
