@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -51,3 +53,9 @@ def free_host_bytes() -> int:
                 figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 bounds.append(limit - int(figures[in_use]))
     return max(0, min(bounds))
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system. glibc keeps whatever lies below a block that is still in use."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

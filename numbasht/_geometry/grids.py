@@ -143,8 +143,9 @@ class Tabulated(RingGrid):
         digest = hashlib.sha256(repr(rows.shape).encode() + rows.tobytes()).hexdigest()
         return cls("rings", shape, digest, rows, band_limit, westward=westward)
 
-    @cached_property
+    @property
     def description(self) -> dict[str, Any]:
+        # This is not kept, as its Python floats take five times the table's memory.
         fields = {
             "kind": self.sampling,
             "rings": self.rows.tolist(),

@@ -13,6 +13,7 @@ from typing import Any
 from numbasht._devices import recycling
 from numbasht._devices.base import Backend
 from numbasht._devices.cuda import queued_work, transfers
+from numbasht._host_memory import trim_heap
 from numbasht._memo import clear_memos, memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection
@@ -140,6 +141,7 @@ def clear_cache() -> None:
     queued_work.release_destroyed_graphs()
     transfers.release_buffers()
     recycling.clear()
+    trim_heap()
 
 
 clear_cache.__module__ = "numbasht"  # Pickles and the docs then name the public path.
