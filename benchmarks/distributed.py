@@ -1,7 +1,7 @@
 """Measure one rank's time, bytes sent and memory in `numbasht.torch.distributed`, beside torch-harmonics'.
 
-    python benchmarks/distributed.py cpu 4x1 2x2 1x4     # real ranks, on gloo
-    python benchmarks/distributed.py cuda 2x4 8x8        # the first rank alone, whose exchanges send nothing
+    python benchmarks/distributed.py cpu 4x1 2x2 1x4        # real ranks, on gloo
+    python benchmarks/distributed.py cuda 2x4 8x8 --alone   # the first rank's own work, with no exchange made
 
 A mesh is polar ranks x azimuth ranks. A step is an analysis and a synthesis of float32 maps, and the backward
 pass of both. Times are medians of warm steps, and each figure is the largest of any rank that ran. Memory is
@@ -16,6 +16,7 @@ import os
 import resource
 import tempfile
 import time
+from collections import Counter
 from typing import Any
 
 import hardware
@@ -30,9 +31,9 @@ import numbasht.torch.distributed
 LIBRARIES = {"numbasht": numbasht.torch.distributed, "torch-harmonics": torch_harmonics.distributed}
 
 
-def count_bytes_sent() -> list[int]:
-    """Wrap the collectives that either library calls. Each call adds what it sends to other ranks."""
-    counts = []
+def count_bytes_sent(skips_exchanges: bool) -> Counter[Any]:
+    """Wrap the collectives of both libraries. They add up what they send to other ranks, by group."""
+    counts: Counter[Any] = Counter()
 
     def counted(name: str) -> Any:
         collective = getattr(dist, name)
@@ -43,8 +44,8 @@ def count_bytes_sent() -> list[int]:
                 blocks = [source] * group.size()
             else:
                 blocks = source.split(args[1]) if name == "all_to_all_single" else source
-            counts.append(sum(block.nbytes for rank, block in enumerate(blocks) if rank != group.rank()))
-            return collective(output, source, *args, **options)
+            counts[group] += sum(block.nbytes for rank, block in enumerate(blocks) if rank != group.rank())
+            return None if skips_exchanges else collective(output, source, *args, **options)
 
         return call
 
@@ -58,7 +59,7 @@ def peak_host_bytes() -> int:
 
 
 def measure(library: str, mesh: tuple[int, int], lmax: int, options: argparse.Namespace) -> list[float]:
-    """Return this rank's milliseconds for a step, and the megabytes that it sends and holds."""
+    """Return this rank's milliseconds for a step, and its MB: sent, sent in the polar group, and held."""
     ranks = torch.arange(math.prod(mesh)).reshape(mesh)
     groups = [dist.new_subgroups_by_enumeration(lists.tolist())[0] for lists in (ranks.T, ranks)]
     torch_harmonics.distributed.init(*groups)
@@ -86,24 +87,30 @@ def measure(library: str, mesh: tuple[int, int], lmax: int, options: argparse.Na
         memory = torch.cuda.max_memory_allocated() + outside
     else:
         memory = peak_host_bytes() - before
-    return [1e3 * np.median(times[1:]), sum(options.counts) / 1e6, memory / 1e6]
+    return [
+        1e3 * np.median(times[1:]),
+        options.counts.total() / 1e6,
+        options.counts[groups[0]] / 1e6,
+        memory / 1e6,
+    ]
 
 
-def report(library: str, mesh: tuple[int, int], lmax: int, figures: list[float]) -> None:
-    text = "{} × {}, lmax {}, {}: {:.4g} ms, {:.4g} MB sent, {:.0f} MB held"
-    print(text.format(*mesh, lmax, library, *figures), flush=True)
-
-
-def run_on_gloo(rank: int, case: tuple[Any, ...], options: argparse.Namespace, folder: str) -> None:
-    ranks = math.prod(case[1])
+def run_rank(rank: int, case: tuple[Any, ...], options: argparse.Namespace, folder: str) -> None:
+    library, mesh, lmax = case
+    ranks = math.prod(mesh)
     threads = max(1, len(os.sched_getaffinity(0)) // ranks)
     torch.set_num_threads(threads)
     numbasht.set_num_threads(threads)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
-    figures = torch.tensor(measure(*case, options))
-    dist.all_reduce(figures, dist.ReduceOp.MAX)
+    if options.alone:
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    else:
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+    figures = torch.tensor(measure(library, mesh, lmax, options))
+    if not options.alone:
+        dist.all_reduce(figures, dist.ReduceOp.MAX)
     if rank == 0:
-        report(*case, figures.tolist())
+        text = "{} × {}, lmax {}, {}: {:.4g} ms, {:.4g} MB sent ({:.4g} in the polar group), {:.0f} MB held"
+        print(text.format(*mesh, lmax, library, *figures.tolist()), flush=True)
     dist.destroy_process_group()
 
 
@@ -116,8 +123,11 @@ def main() -> None:
     parser.add_argument("--lmax", type=int, nargs="+", default=[360])
     parser.add_argument("--channels", type=int, default=16)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--alone", action="store_true", help="count the bytes, but start no other rank")
     options = parser.parse_args()
-    options.counts = count_bytes_sent()
+    if options.device == "cuda" and not options.alone:
+        parser.error("cuda needs --alone, as real ranks are started only on the CPU")
+    options.counts = count_bytes_sent(skips_exchanges=options.alone)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.backends.cuda.matmul.allow_tf32 = True
     print(f"Hardware: {hardware.description()}", flush=True)
@@ -129,16 +139,14 @@ def main() -> None:
         library.DistributedInverseRealSHT(65, 128, 32).to(options.device)(analysis(maps))
     cases = [(name, mesh, lmax) for lmax in options.lmax for mesh in options.meshes for name in LIBRARIES]
     for case in cases:
-        ranks = math.prod(case[1])
-        if options.device == "cuda":
-            numbasht.clear_cache()
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-            report(*case, measure(*case, options))
-            dist.destroy_process_group()
-        else:
-            with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder:
+            if options.device == "cuda":
+                numbasht.clear_cache()
+                run_rank(0, case, options, folder)
+            else:
+                processes = 1 if options.alone else math.prod(case[1])
                 arguments = case, options, folder
-                torch.multiprocessing.start_processes(run_on_gloo, arguments, ranks, start_method="fork")
+                torch.multiprocessing.start_processes(run_rank, arguments, processes, start_method="fork")
 
 
 if __name__ == "__main__":

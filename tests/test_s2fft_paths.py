@@ -237,7 +237,9 @@ def test_a_valid_call_that_numbasht_cannot_serve_is_not_implemented(options, cas
     assert runs == []
 
 
-def test_nor_is_a_traced_spin_or_n_above_l():
+def test_nor_is_a_mask_a_traced_spin_or_n_above_l():
+    with pytest.raises(NotImplementedError, match="masked entries"):
+        REPLACEMENTS["s2fft"]["forward"](np.ma.masked_equal(np.eye(L, 2 * L - 1), 1), L)
     with pytest.raises(NotImplementedError, match="traced spin"):
         jax.jit(lambda spin: REPLACEMENTS["s2fft"]["inverse_jax"](np.ones((L, 2 * L - 1)), L, spin))(1)
     with pytest.raises(NotImplementedError, match="N above L"):

@@ -54,6 +54,7 @@ def _refuse_if_different(method: str, arguments: dict[str, Any]) -> None:
         f"L_lower as {method} takes it": arguments.get("L_lower") and method in ("jax_ssht", "jax_healpy"),
         "a spin of L or more": abs(spin) >= L,
         "N above L": arguments.get("N", 0) > L,
+        "masked entries as s2fft takes them": np.ma.is_masked(next(iter(arguments.values()))),
         "a negative iter": (arguments.get("iter") or 0) < 0,
         # The two quadratures differ on maps that are not band-limited.
         f"SSHT's quadrature on {sampling}": analyses_with_ssht and str(sampling).lower() in ("mw", "mwss"),

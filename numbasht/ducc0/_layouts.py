@@ -99,14 +99,15 @@ def copy_entries(
     later_axes = (slice(None),) * (len(layout.shape) - 1)
     components = packed.shape[-len(layout.shape) - 1]
 
+    def part(array: Values, component: int, piece: slice) -> Values:
+        index: Any = (..., component, piece, *later_axes)
+        return array[index]
+
     def copy(pieces: Iterator[tuple[slice, slice]]) -> None:
         for in_callers, in_packed in pieces:
             # Given interleaved components together, NumPy would make them its inner loop, of length 2.
             for component in range(components):
-                ends = (
-                    callers[..., component, in_callers, *later_axes],
-                    packed[..., component, in_packed, *later_axes],
-                )
+                ends = part(callers, component, in_callers), part(packed, component, in_packed)
                 target, source = ends if to_caller else ends[::-1]
                 if factors is None:
                     target[...] = source

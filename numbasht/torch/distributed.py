@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ __all__ = [
     "DistributedRealVectorSHT",
 ]
 
-Group = dist.ProcessGroup | None
+Group: TypeAlias = dist.ProcessGroup | None
 _GROUP_NAMES = "polar_group", "azimuth_group"
 # These are the axes of a tensor whose leading axes have been flattened into channels.
 _CHANNELS, _ROWS, _COLUMNS = 0, -2, -1
@@ -51,7 +51,7 @@ def _block_sizes(length: int, group: Group) -> list[int]:
 class _Axis(NamedTuple):
     """An axis of a tensor, and its whole length over all the ranks of a group."""
 
-    index: int
+    dim: int
     length: int
 
 
@@ -64,24 +64,24 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: Any, sharded: _Axis, gathered: _Axis) -> torch.Tensor:
         ctx.reverse = group, gathered, sharded
-        sent = x.split(_block_sizes(sharded.length, group), sharded.index)
+        sent = x.split(_block_sizes(sharded.length, group), sharded.dim)
         shape = list(sent[group.rank()].shape)
-        shape[gathered.index] = gathered.length
+        shape[gathered.dim] = gathered.length
         result = x.new_empty(shape)
-        received = result.split(_block_sizes(gathered.length, group), gathered.index)
+        received = result.split(_block_sizes(gathered.length, group), gathered.dim)
         sent_sizes = [block.numel() for block in sent]
         received_sizes = [block.numel() for block in received]
 
         # Blocks of channels lie end to end already. Blocks of rows or columns pass through a flat buffer.
         outgoing = (
-            x.resolve_conj().contiguous().view(-1) if sharded.index == _CHANNELS else x.new_empty(x.numel())
+            x.resolve_conj().contiguous().view(-1) if sharded.dim == _CHANNELS else x.new_empty(x.numel())
         )
-        incoming = result.view(-1) if gathered.index == _CHANNELS else x.new_empty(result.numel())
-        if sharded.index != _CHANNELS:
+        incoming = result.view(-1) if gathered.dim == _CHANNELS else x.new_empty(result.numel())
+        if sharded.dim != _CHANNELS:
             for flat, block in zip(outgoing.split(sent_sizes), sent, strict=True):
                 flat.view(block.shape).copy_(block)
         dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group)
-        if gathered.index != _CHANNELS:
+        if gathered.dim != _CHANNELS:
             for flat, block in zip(incoming.split(received_sizes), received, strict=True):
                 block.copy_(flat.view(block.shape))
         return result
