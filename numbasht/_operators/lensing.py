@@ -240,7 +240,8 @@ class Lensing(Operator):
             "fields' cells": backend.real_bytes * cell_parts * self.problem.grid.extent * maps,
             "deflected theta": 8 * chunk,
             "deflected phi": 8 * chunk,
-            "phases": backend.complex_bytes * chunk,
+            "phases' real parts": 8 * chunk,
+            "phases' imaginary parts": 8 * chunk,
             "transported values": backend.complex_bytes * chunk * maps if self.adjoint else 16,
         }
 
@@ -280,6 +281,7 @@ class _LensingLaunches:
         self.buffers = {name: self.backend.workspace(name, nbytes) for name, nbytes in sizes.items()}
         self.coefficients: Numbers = ends.target if operator.adjoint else ends.source
         self.maps: Numbers = ends.source if operator.adjoint else ends.target
+        self.phases = self.buffers["phases' real parts"], self.buffers["phases' imaginary parts"]
         self.deflections = ends.maps if ends.operands[0].stride else 1
         parts = [field.parts for field in operator.fields]
         self.first_part = dict(zip(operator.fields, accumulate(parts, initial=0), strict=False))
@@ -304,6 +306,10 @@ class _LensingLaunches:
             else:
                 launches += synthesis + interpolation
         return launches
+
+    def _read_in_double(self, array: Numbers) -> Numbers:
+        """Return an array of the backend's kernels as a kernel for double precision must read it."""
+        return numbers(array.reals, self.backend.single or bool(array.single))
 
     def _cells(self, field: LensedField, first_map: int = 0) -> Cells:
         memory = self.buffers["fields' cells"]
@@ -346,8 +352,7 @@ class _LensingLaunches:
             field = numbers(self.buffers["deflection"], backend.single)
             origin = 2 * map_index * grid.size + chunk.start
             directions = self.buffers["deflected theta"], self.buffers["deflected phi"]
-            phases = numbers(self.buffers["phases"], backend.single)
-            return lensing.Deflecting(field, origin, grid.size, *directions, phases)
+            return lensing.Deflecting(field, origin, grid.size, *directions, *self.phases)
 
         if isinstance(grid, Scattered):
             split = int(grid.split)
@@ -359,12 +364,9 @@ class _LensingLaunches:
                 yield chunk, backend.each(lensing.deflect_point, points, (len(chunk), 1, 1), double=True)
         else:
             starts, angles, chunks = self.tables.rings
-            for rings, chunk, longest in chunks:
-                args = lensing.DeflectingRings(deflecting(chunk), starts, angles, rings.start)
-                yield (
-                    chunk,
-                    backend.each(lensing.deflect_ring_pixel, args, (longest, len(rings), 1), double=True),
-                )
+            for rings in chunks:
+                launch = lensing.ring_deflection_launch(backend, deflecting(rings.pixels), starts, angles, rings)
+                yield rings.pixels, launch
 
     def _interpolation(self, fields: tuple[LensedField, ...]) -> list[Launch]:
         """Return the launches between these fields' cells and the caller's maps."""
@@ -399,6 +401,7 @@ class _LensingLaunches:
         interpolation = self.tables.interpolator.chunk_launches(cells, points, values, maps, adjoint)
         if not spin:
             return interpolation
-        args = lensing.Transport(in_maps, values, self.buffers["phases"], spin, adjoint)
-        transport = self.backend.each(lensing.transport, args, (len(chunk), 1, maps))
+        source, target = (side._replace(numbers=self._read_in_double(side.numbers)) for side in (in_maps, values))
+        args = lensing.Transport(source, target, *self.phases, spin, adjoint)
+        transport = self.backend.each(lensing.transport, args, (len(chunk), 1, maps), double=True)
         return [transport, *interpolation] if adjoint else [*interpolation, transport]

@@ -3,6 +3,7 @@
 A pixel at n shows the sky at the end of the geodesic that leaves n along the deflection vector, and is as
 long as that vector. A field with spin is carried back along the geodesic by parallel transport. That rotates
 its components by the spin times the angle between the transported meridian and the one at the far end.
+The directions and the transport are always computed in double precision.
 """
 
 from __future__ import annotations
@@ -13,11 +14,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._compiler.language import Complexes, Longs, Reals, conj, inline, load, scaled, store
+from numbasht._compiler.binding import Memory
+from numbasht._compiler.language import (
+    Complexes,
+    Longs,
+    Reals,
+    advance,
+    conj,
+    inline,
+    load,
+    narrow,
+    scaled,
+    store,
+)
+from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.grids import RingGrid
 from numbasht.kernels.arrays import Numbers, read_complex, read_real, write_complex, write_real
 from numbasht.kernels.points.common import CHUNK, Angles, PointValues, read_angle
 from numbasht.kernels.trigonometry import arctan2, cos_and_sin
+
+_CPU_SEGMENT = 256  # pixels in a loop that a CPU can vectorise
 
 
 class Deflecting(NamedTuple):
@@ -28,7 +44,8 @@ class Deflecting(NamedTuple):
     pixels: int  # in a whole map
     theta: Reals  # [pixel of the chunk]
     phi: Reals
-    phases: Numbers  # complex: the factor by which the transport multiplies a field of spin 1
+    phase_real: Reals  # of the factor by which the transport multiplies a field of spin 1
+    phase_imag: Reals
 
 
 class DeflectingRings(NamedTuple):
@@ -36,6 +53,7 @@ class DeflectingRings(NamedTuple):
     starts: Longs  # [ring + 1], with the rings in the order in which the map holds them
     angles: Reals  # [ring, 4]: cos θ, sin θ, the first pixel's φ, and the step in φ
     first_ring: int
+    segment_pixels: int  # the neighbours on a ring that one thread takes
 
 
 class DeflectingPoints(NamedTuple):
@@ -47,7 +65,8 @@ class DeflectingPoints(NamedTuple):
 class Transport(NamedTuple):
     source: PointValues
     target: PointValues  # it may be the source
-    phases: Complexes
+    phase_real: Reals
+    phase_imag: Reals
     spin: int
     adjoint: int
 
@@ -124,17 +143,29 @@ def _deflect(args: Deflecting, pixel: int, cos_theta: float, sin_theta: float, p
     sin_phi = y * inverse_across
     to_south = z * (carried_x * cos_phi + carried_y * sin_phi) - across * carried_z
     to_east = carried_y * cos_phi - carried_x * sin_phi
-    write_complex(args.phases, pixel, complex(to_south, -to_east))
+    args.phase_real[pixel] = to_south
+    args.phase_imag[pixel] = -to_east
 
 
 @inline
-def deflect_ring_pixel(args: DeflectingRings, position: int, ring_in_chunk: int, _layer: int) -> None:
+def deflect_ring_pixels(args: DeflectingRings, segment: int, ring_in_chunk: int, _layer: int) -> None:
     ring = args.first_ring + ring_in_chunk
-    pixel = args.starts[ring] + position
-    if pixel < args.starts[ring + 1]:
-        phi = args.angles[4 * ring + 2] + position * args.angles[4 * ring + 3]
-        in_chunk = pixel - args.starts[args.first_ring]
-        _deflect(args.chunk, in_chunk, args.angles[4 * ring], args.angles[4 * ring + 1], phi)
+    start = args.starts[ring] - args.starts[args.first_ring]
+    length = args.starts[ring + 1] - args.starts[ring]
+    angles = advance(args.angles, 4 * ring)
+    cos_theta, sin_theta, first_phi, phi_step = angles[0], angles[1], angles[2], angles[3]
+    for position in range(segment * args.segment_pixels, min((segment + 1) * args.segment_pixels, length)):
+        phi = first_phi + narrow(position) * phi_step
+        _deflect(args.chunk, start + position, cos_theta, sin_theta, phi)
+
+
+def ring_deflection_launch(
+    backend: Backend, chunk: Deflecting, starts: Memory, angles: Memory, rings: RingChunk
+) -> Launch:
+    segment = _CPU_SEGMENT if backend.ordinal is None else 1
+    args = DeflectingRings(chunk, starts, angles, rings.rings.start, segment)
+    box = -(-rings.longest // segment), len(rings.rings), 1
+    return backend.each(deflect_ring_pixels, args, box, double=True, nanoseconds=20.0 * segment)
 
 
 @inline
@@ -149,7 +180,7 @@ def transport(args: Transport, pixel: int, _row: int, map_index: int) -> None:
     source = args.source
     at = source.origin + map_index * source.map_stride + pixel
     value = complex(read_real(source.numbers, at), read_real(source.numbers, at + source.part_stride))
-    phase = load(args.phases, pixel)
+    phase = complex(args.phase_real[pixel], args.phase_imag[pixel])
     phase = conj(phase) if args.adjoint else phase
     for _ in range(args.spin):
         value *= phase
