@@ -51,6 +51,7 @@ _EARLIER_MODULES = "numbasht.kernels.philox", "numbasht.kernels.products"
 
 
 def _both_ways(L: int, *sizes: Any, **options: Any) -> Plan:
+    """Make a plan, and run its synthesis and its analysis with one refinement."""
     plan = Plan(L, *sizes, **options)
     flm = np.ones((L, 2 * L - 1))
     plan.forward_adjoint(flm, iter=1)
@@ -68,14 +69,16 @@ def _with_working_rings(**options: Any) -> None:
 
 
 def notebook(**options: Any) -> None:
-    """What nearly every user calls first. Its kernels are compiled together, as soon as one is needed."""
+    """Make the calls that most users start with. A cold cache compiles all their kernels together."""
     maps = narrowed_if(in_single(options["precision"]), np.ones((3, 12 * _NSIDE**2)))
     healpy.synfast(np.ones((4, _L)) * [[2], [2], [2], [1]], _NSIDE, new=True, fwhm=0.1, **options)
     healpy.smoothing(maps, 0.1, **options)
     healpy.anafast(maps, **options)
     if options["method"] == "cpu":
-        Plan(2, 0, 16, "healpix", **options).inverse(np.ones((400, 2, 3)))  # a large result has a kernel more
+        # A large result needs one more kernel, which touches its pages first.
+        Plan(2, 0, 16, "healpix", **options).inverse(np.ones((400, 2, 3)))
     else:
+        # A large transform has other launch configurations, and so other kernels.
         large = Plan(4096, 0, 2048, "healpix", **options).config
         _both_ways(_L, 0, _NSIDE, "healpix", config=large, **options)
         _with_working_rings(config=large, **options)
@@ -104,45 +107,63 @@ def lensing(method: str, precision: str) -> None:
         _apply_to_ones(operator.transposed, method)
 
 
-def everything(**options: Any) -> None:
-    """For `numbasht compile`. A kernel that no call here reaches is compiled when it is first needed."""
-    notebook(**options)
-    _with_working_rings(**options)
-    method, single = options["method"], in_single(options["precision"])
+def _healpix_options(**options: Any) -> None:
+    """Reach the kernels behind keys, galactic cuts, pixel weights, and transforms in bands."""
+    method = options["method"]
     skies = healpy.synfast(np.ones((4, _L)), _NSIDE, rng=healpy.Key(0), batch=2, **options)
     healpy.map2alm(skies, gal_cut=10, **options)
-    # Not through `use_pixel_weights`, which would store weights that no kernel has computed.
-    weighing = PixelWeights(_NSIDE, False, single=single)
-    dispatch(Call(weighing, method), skies, np.zeros(weighing.operands[0].shape))
+    # `use_pixel_weights` would store weights that no kernel has computed, so this applies the operator.
+    weighting = PixelWeights(_NSIDE, False, single=in_single(options["precision"]))
+    dispatch(Call(weighting, method), skies, np.zeros(weighting.operands[0].shape))
     problem = make_problem(_L, 0, _NSIDE, "healpix", layout="packed", precision=options["precision"])
-    gradient_of_a_cut = Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4))
-    dispatch(Call(gradient_of_a_cut, method), np.ones(problem.coefficients.shape))
-    dispatch(Call(Harmonic(problem, FORWARD, banded=True), method), np.ones(problem.maps.shape))
-    for sampling in "mw", "mwss":
-        _both_ways(_L, sampling=sampling, **options)
-    _both_ways(_L, sampling="gl", mmax=1, **options)
-    plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **options)
-    fitting.bind_all(plan._tables.backend)
-    converter(plan._tables.backend, numbers(Parameter()), numbers(Parameter()), 1)
-    flm = np.ones((_L, 2 * _L - 1))
-    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **options)
-    points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **options)
-    points.inverse_adjoint(points.inverse(flm))
-    lensing(**options)
-    if not single:
-        pixel_functions(method)
-    healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **options)
-    f = wigner.inverse(np.stack(3 * [flm]), _L, 2, **options)
-    wigner.forward(np.ones(f.shape), _L, 2, **options)
-    for coupling in () if single else (Coupling(_L, _L, 2, 2), Coupling(_L, _L, 2, 2).transposed):
-        dispatch(Call(coupling, "cpu"), np.ones(coupling.source.shape))
-    backend = plan._tables.backend
-    spare = backend.allocate(1 << 12)
-    for dtype in "i2", "f8":
-        view = View(spare.address, (5,), np.dtype(dtype), None)
-        strided.gatherer(backend, plan._problem.maps, view)(spare, 0, 1, 0)
-    if method == "cuda":
+    _apply_to_ones(Harmonic(problem, FORWARD_ADJOINT, cut=range(2, 4)), method)
+    _apply_to_ones(Harmonic(problem, FORWARD, banded=True), method)
+
+
+def _other_grids(**options: Any) -> None:
+    """Transform on each kind of grid that has kernels of its own."""
+    _both_ways(_L, sampling="mw", **options)
+    plan = _both_ways(_L, sampling="mwss", **options)
+    if options["method"] == "cuda":  # a large grid is resampled by FFTs, and not by a dense matrix
         _both_ways(_L, sampling="mwss", config=dataclasses.replace(plan.config, dense_rings=0), **options)
+    _both_ways(_L, sampling="gl", mmax=1, **options)
+    _both_ways(_L, sampling=grids.latlon([10, 20], [10, -110, 130]), **options)
+    crowded_points = Plan(_L, sampling=grids.points(np.ones(RUN), 0.0), **options)
+    crowded_points.inverse_adjoint(crowded_points.inverse(np.ones((_L, 2 * _L - 1))))
+
+
+def _rotations(**options: Any) -> None:
+    healpy.rotate_alm(np.ones(10, complex), 0.1, 0.2, 0.3, **options)
+    f = wigner.inverse(np.ones((3, _L, 2 * _L - 1)), _L, 2, **options)
+    wigner.forward(np.ones(f.shape), _L, 2, **options)
+
+
+def _conversions(plan: Plan) -> None:
+    """Bind the kernels that copy an array of another precision, dtype or layout."""
+    backend = plan._tables.backend
+    converter(backend, numbers(Parameter()), numbers(Parameter()), 1)
+    scratch = backend.allocate(1 << 12)
+    for dtype in "i2", "f8":
+        view = View(scratch.address, (5,), np.dtype(dtype), None)
+        strided.gatherer(backend, plan._problem.maps, view)(scratch, 0, 1, 0)
+
+
+def everything(**options: Any) -> None:
+    """Make the calls for `numbasht compile`. Any kernel that they miss is compiled when it is first needed."""
+    notebook(**options)
+    _with_working_rings(**options)
+    _healpix_options(**options)
+    _other_grids(**options)
+    _rotations(**options)
+    lensing(**options)
+    nested_plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **options)
+    fitting.bind_all(nested_plan._tables.backend)
+    _conversions(nested_plan)
+    if not in_single(options["precision"]):  # the rest has no kernels for single precision
+        pixel_functions(options["method"])
+        coupling = Coupling(_L, _L, 2, 2)
+        _apply_to_ones(coupling, "cpu")
+        _apply_to_ones(coupling.transposed, "cpu")
 
 
 def _do_nothing(*arguments: Any) -> None:
@@ -150,7 +171,7 @@ def _do_nothing(*arguments: Any) -> None:
 
 
 class _AbsentGpu(nullcontext[None]):
-    """A card that runs nothing, and notes each kernel that is bound. It is its own events, too."""
+    """A card that runs nothing, and notes each kernel that is bound. It also stands in for its events."""
 
     ordinal = table_stream = host_stream = upload_stream = download_stream = 0
     # Only the capability decides which kernels a card has, so the other limits are arbitrary.
@@ -214,10 +235,12 @@ def _builds_of(calls: Callable[..., None], capability: Capability, single: bool)
 
 
 def first_builds(capability: Capability, single: bool) -> list[Build]:
+    """List the kernels that a cold cache compiles together."""
     return _builds_of(notebook, capability, single)
 
 
 def all_builds(capability: Capability, single: bool) -> list[Build]:
+    """List the kernels that `numbasht compile` compiles."""
     return _builds_of(everything, capability, single)
 
 

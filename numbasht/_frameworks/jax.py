@@ -133,7 +133,7 @@ def _transpose(cotangent: Any, array: Any, *operands: Array, call: Call) -> list
 
 
 def _batched(arrays: Any, axes: Any, *, call: Call) -> tuple[Array, int]:
-    return _bind(call, *rules.batched(call, arrays, axes)), 0
+    return rules.mapped(call, _bind, arrays, axes)
 
 
 def _check_platform(call: Call, platform: str) -> None:

@@ -17,6 +17,7 @@ from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks import lensing
 from numbasht._operators.lensing import Lensing
+from numbasht._operators.pixels import Bilinear
 from numbasht._runtime.call import Call
 from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
@@ -123,6 +124,26 @@ def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> 
             aligned = array[(slice(None), *[None] * (len(batch) - len(own)))]
             moved.append(xp.broadcast_to(aligned, (size, *batch, *space.shape)))
     return moved
+
+
+def mapped(
+    call: Call, run: Callable[..., Array], arrays: Sequence[Array], axes: Sequence[int | None]
+) -> tuple[Array, int]:
+    """Apply a call along the mapped `axes` of its arrays. Return the result and its mapped axis."""
+    operator = call.operator
+    if isinstance(operator, Bilinear) and not operator.adjoint and axes[0] is None:
+        pairs = list(zip(arrays[1:], axes[1:], strict=True))
+        if all(angles.ndim == 1 + (axis is not None) for angles, axis in pairs):
+            # One map serves all the points, so they join into one list. A batch would copy the map for each.
+            xp = namespace(arrays[0])
+            count = next(angles.shape[axis] for angles, axis in pairs if axis is not None)
+            rows = (angles.T if axis == 1 else angles for angles, axis in pairs)
+            theta, phi = (xp.broadcast_to(angles, (count, operator.size)).reshape(-1) for angles in rows)
+            if count:
+                joined = replace(call, operator=replace(operator, size=count * operator.size))
+                values = run(joined, arrays[0], theta, phi)
+                return values.reshape(*values.shape[:-1], count, operator.size), values.ndim - 1
+    return run(call, *batched(call, arrays, axes)), 0
 
 
 def _zero_where_small(change: Array, distance: Array, bound: float) -> Array:

@@ -47,7 +47,10 @@ def _empty_result(token: str, array: Array, *operands: Array) -> Array:
 
 @operator.register_vmap
 def _batched(_info: Any, axes: Any, token: str, *arrays: Array) -> tuple[Array, int]:
-    return operator(token, *rules.batched(from_token(token), arrays, axes[1:])), 0
+    def run(call: Call, *inputs: Array) -> Array:
+        return operator(call.token, *inputs)
+
+    return rules.mapped(from_token(token), run, arrays, axes[1:])
 
 
 def _run_untracked(call: Call, arrays: Sequence[Array], tables: Tables | None) -> Array:

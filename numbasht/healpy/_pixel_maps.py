@@ -37,6 +37,8 @@ from numbasht.healpy._pixel_lookups import (
 )
 from numbasht.kernels.arrays import UNSEEN
 
+_NEGLIGIBLE_WEIGHT = 1e-10  # rounding leaves less than this on the neighbours of a pixel's centre
+
 
 class PixelCountError(ValueError, TypeError):
     """A map's size fits no nside. Some of healpy's functions raise one of these, and some the other."""
@@ -254,7 +256,11 @@ def _interpolated(maps: Array, nside: int, nest: bool, theta: Array, phi: Array)
         # Indexing keeps a mask or a unit, and does not convert the whole of a map in another dtype.
         pixels, weights = look_up("interp_weights", nside, [theta, phi], nest, False)
         with device_of(maps):
-            return (maps[..., pixels] * weights).sum(-2)
+            terms = maps[..., pixels] * weights
+            values = terms.sum(-2)
+        if np.ma.is_masked(terms):  # healpy would count a masked pixel as zero, unless all four are masked
+            values.mask |= (terms.mask & (weights > _NEGLIGIBLE_WEIGHT)).any(-2)
+        return values
     call = cached_call("bilinear", "auto", size=size, nside=nside, nest=nest, dtype="float64")
     return _by_parts(lambda part: dispatch(call, part, theta, phi), maps)
 
@@ -270,9 +276,9 @@ def _check_finite(name: str, angles: Array) -> None:
 def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: bool = False) -> Any:
     """Interpolate maps bilinearly between the four pixels round each direction.
 
-    The result is differentiable in the maps and in the angles. As in healpy, UNSEEN is a number like any
-    other here, and a masked pixel counts as zero unless all four are masked. `numbasht.evaluate` is exact
-    for a sky with a band limit.
+    The result is differentiable in the maps and in the angles. It is masked wherever a masked pixel would
+    contribute. As in healpy, UNSEEN is a number like any other here, so mask it with ``hp.ma`` first.
+    `numbasht.evaluate` is exact for a sky with a band limit.
 
     Parameters
     ----------

@@ -159,6 +159,16 @@ def test_torch_derivatives_in_the_map_and_the_angles(torch):
     assert not hp.ang2pix(4, abs(inputs[1]), inputs[2]).requires_grad
 
 
+def test_mapping_over_directions_does_not_copy_the_map(jax, torch, runs):
+    def at(theta):
+        return hp.get_interp_val(MAPS[0, 0], theta, 1.0)
+
+    expected = healpy.get_interp_val(MAPS[0, 0], THETA, 1.0)
+    assert_allclose(jax.vmap(jax.vmap(at))(THETA), expected, rtol=0, atol=1e-13)
+    assert_allclose(torch.vmap(at, 1, 1)(torch.tensor(THETA)), expected, rtol=0, atol=1e-13)
+    assert runs == 2 * [(1, (48,))]
+
+
 def test_interpolation_weights_refuse_a_gradient(jax, torch):
     with pytest.raises(TypeError, match="no derivative in theta"):
         jax.grad(lambda theta: hp.get_interp_weights(4, theta, 1.0)[1][0])(1.0)

@@ -191,7 +191,7 @@ CALLS = [
     lambda hp: hp.get_interp_val(RAMP, [], []),
     lambda hp: hp.get_interp_val([RAMP + 1j, RAMP], [[1], [2]], np.arange(20)),
     lambda hp: hp.get_interp_val(HOLED.astype(">f4"), np.linspace(0.1, 3, 20), 1),
-    lambda hp: hp.get_interp_val(healpy.ma(HOLED), [0.1, 0.5, 1, 2], 1),
+    lambda hp: hp.get_interp_val(healpy.ma(HOLED), [0.5, 2], 1),
     lambda hp: hp.reorder(list(RAMP), r2n=True, n2r=True),
     lambda hp: hp.reorder([healpy.ma(HOLED), healpy.ma(RAMP)], r2n=True),
     lambda hp: hp.ud_grade(healpy.ma(HOLED), 1),
@@ -200,7 +200,7 @@ CALLS = [
     lambda hp: hp.ud_grade(RAMP > 13, 1),
     lambda hp: hp.ud_grade([RAMP.astype(">f4")], 1),
     lambda hp: hp.ud_grade(np.where(HOLED < 0, HOLED, RAMP * (1 + 2j)), 1),
-    lambda hp: hp.Rotator(rot=[10, 20, 30]).rotate_map_pixel(3 * [healpy.ma(HOLED)]),
+    lambda hp: hp.Rotator(rot=[10, 20, 30]).rotate_map_pixel(3 * [healpy.ma(RAMP)]),
 ]
 
 
@@ -229,6 +229,16 @@ def test_a_plain_masked_array_keeps_its_mask():
     assert_alike(hp.reorder(masked, r2n=True), healpy.reorder(healpy.ma(HOLED), r2n=True))
     assert_array_equal(hp.ud_grade(masked, 4, power=2).mask, healpy.ud_grade(HOLED, 4) < 0)
     assert_array_equal(hp.reorder(masked.astype(np.int8), r2n=True).mask, healpy.reorder(HOLED, r2n=True) < 0)
+
+
+def test_interpolation_is_masked_wherever_a_masked_pixel_contributes(rng):
+    """healpy would count such a pixel as zero."""
+    constant = np.ma.MaskedArray(np.full(48, 288.0), HOLED < 0)
+    theta, phi = directions(rng, 100, 2)
+    values = hp.get_interp_val(constant, theta, phi)
+    assert_array_equal(values.mask, healpy.get_interp_val(constant.mask, theta, phi) > 0)
+    assert_allclose(values.compressed(), 288, rtol=1e-14)
+    assert_array_equal(hp.Rotator().rotate_map_pixel(constant).mask, constant.mask)
 
 
 @pytest.mark.parametrize("size", [1, MOST_UNCOMPILED + 1])

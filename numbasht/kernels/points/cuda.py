@@ -286,10 +286,9 @@ def spread(taps: int) -> Callable[[Interpolation], None]:
                 previous_key = key
                 weight = _record(point)[_lane_tap(key)] * values[point]
                 weight = weight if _lane_tap(key) < taps else 0.0
-                for half in range(taps // 2):
-                    row_taps = _read_pair(point, _ROW_TAPS + 2 * half)
-                    window[2 * half] += row_taps.real * weight
-                    window[2 * half + 1] += row_taps.imag * weight
+                for row in range(taps):  # Blackwell's compiler would not unroll a loop over six pairs.
+                    row_taps = _read_pair(point, _ROW_TAPS + (row & ~1))
+                    window[row] += (row_taps.imag if row & 1 else row_taps.real) * weight
                 point = narrow(point + 1)
             first += _LANES
         move_window(window, onto, previous_key, _NO_KEY)
