@@ -149,7 +149,7 @@ def _conversions(plan: Plan) -> None:
 
 
 def everything(**options: Any) -> None:
-    """Make the calls for `numbasht compile`. Any kernel that they miss is compiled when it is first needed."""
+    """Make the calls for `numbasht compile`. A kernel that they miss is compiled when it is first needed."""
     notebook(**options)
     _with_working_rings(**options)
     _healpix_options(**options)

@@ -365,7 +365,9 @@ class _LensingLaunches:
         else:
             starts, angles, chunks = self.tables.rings
             for rings in chunks:
-                launch = lensing.ring_deflection_launch(backend, deflecting(rings.pixels), starts, angles, rings)
+                launch = lensing.ring_deflection_launch(
+                    backend, deflecting(rings.pixels), starts, angles, rings
+                )
                 yield rings.pixels, launch
 
     def _interpolation(self, fields: tuple[LensedField, ...]) -> list[Launch]:
@@ -401,7 +403,9 @@ class _LensingLaunches:
         interpolation = self.tables.interpolator.chunk_launches(cells, points, values, maps, adjoint)
         if not spin:
             return interpolation
-        source, target = (side._replace(numbers=self._read_in_double(side.numbers)) for side in (in_maps, values))
+        source, target = (
+            side._replace(numbers=self._read_in_double(side.numbers)) for side in (in_maps, values)
+        )
         args = lensing.Transport(source, target, *self.phases, spin, adjoint)
         transport = self.backend.each(lensing.transport, args, (len(chunk), 1, maps), double=True)
         return [transport, *interpolation] if adjoint else [*interpolation, transport]
