@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 from collections.abc import Callable
@@ -11,12 +10,9 @@ from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._checks import warn
-from numbasht._patching import s2fft_transforms
-from numbasht._patching.stand_ins import Function, stand_in
+from numbasht._patching import healpy_functions, s2fft_transforms
+from numbasht._patching.stand_ins import stand_in
 
 # For each module or class of a library, numbasht's counterparts by name.
 Counterparts = dict[Any, dict[str, Any]]
@@ -43,47 +39,6 @@ def _public_names(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _as_healpy_reads(value: Any) -> Any:
-    """Convert the JAX arrays and tensors that healpy itself would read as NumPy arrays."""
-    if type(value) in (list, tuple) and value and not np.isscalar(value[0]):
-        items = [_as_healpy_reads(item) for item in value]
-        # Keep the caller's list if nothing was converted, as healpy's functions may change it in place.
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
-    if is_instance(value, "jax", "Array") and not is_instance(value, "jax.core", "Tracer"):
-        return np.array(value)
-    return value.numpy(force=True) if is_tensor(value) and value.is_cpu and not value.requires_grad else value
-
-
-def _answering_in_numpy(function: Function) -> Function:
-    """Make `function` return NumPy arrays for JAX arrays and plain tensors, as healpy's callers expect."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        keywords = {
-            name: value if name == "rng" else _as_healpy_reads(value) for name, value in kwargs.items()
-        }
-        return function(*map(_as_healpy_reads, args), **keywords)
-
-    return call
-
-
-def _healpy() -> Counterparts:
-    import healpy
-
-    from numbasht.healpy import rotate_alm, sphtfunc
-    from numbasht.healpy.rotator import Rotator
-
-    counterparts = {
-        healpy.sphtfunc: _public_names(sphtfunc),
-        healpy: {"rotate_alm": rotate_alm},
-        healpy.Rotator: {"rotate_alm": Rotator.rotate_alm, "rotate_map_alms": Rotator.rotate_map_alms},
-    }
-    return {
-        owner: {name: _answering_in_numpy(function) for name, function in functions.items()}
-        for owner, functions in counterparts.items()
-    }
-
-
 def _ducc0() -> Counterparts:
     import ducc0
 
@@ -104,7 +59,7 @@ def _torch_harmonics() -> Counterparts:
 
 
 LIBRARIES = {
-    "healpy": PatchTarget(_healpy, "1.17", "2.0"),
+    "healpy": PatchTarget(healpy_functions.replacements, "1.17", "2.0"),
     # Earlier releases analyse maps on CC and F1 by another quadrature.
     "ducc0": PatchTarget(_ducc0, "0.32", "1.0"),
     "s2fft": PatchTarget(s2fft_transforms.replacements, "1.0", "2.0"),

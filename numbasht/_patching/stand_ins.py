@@ -1,6 +1,7 @@
 """A stand-in takes the place of another library's function or class.
 
-It calls numbasht's counterpart, and falls back on the original if numbasht cannot serve the call.
+It calls numbasht's counterpart, and falls back on the original with a warning if numbasht cannot serve the
+call. A counterpart that returns NotImplemented leaves the call to the original in silence.
 """
 
 from __future__ import annotations
@@ -31,7 +32,8 @@ def _with_fall_back(ours: Function, original: Function, path: str) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not _in_original.get():
             try:
-                return ours(*args, **kwargs)
+                if (result := ours(*args, **kwargs)) is not NotImplemented:
+                    return result
             except (NotImplementedError, TypeError) as error:
                 # Another release of the library may have arguments that numbasht lacks.
                 if not isinstance(error, NotImplementedError) and _accepts(ours, args, kwargs):

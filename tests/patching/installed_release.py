@@ -30,7 +30,25 @@ def healpy_calls(hp, rng):
         hp.rotate_alm(result := alm[0].copy(), 0.1, 0.2, 0.3)
         return result
 
+    # Under the patch, smaller calls of the pixel functions stay with healpy.
+    pixels = np.arange(12 * 128**2)
+    fine = rng.normal(size=pixels.size)
+    holed = np.where(fine > 1, hp.UNSEEN, fine)
+    theta, phi = rng.uniform(0, [np.pi, 2 * np.pi], (100_000, 2)).T
+
     return {
+        "ang2pix": lambda: hp.ang2pix(128, theta, phi, True),
+        "pix2ang": lambda: hp.pix2ang(128, pixels, lonlat=True),
+        "vec2pix": lambda: hp.vec2pix(128, *hp.ang2vec(theta, phi).T),
+        "pix2vec": lambda: hp.pix2vec(128, pixels, True),
+        "ring2nest": lambda: hp.ring2nest(128, pixels),
+        "nest2ring": lambda: hp.nest2ring(128, pixels),
+        "reorder": lambda: hp.reorder(fine, r2n=True),
+        "ud_grade": lambda: hp.ud_grade(holed, 32, power=-2).clip(-100),
+        "ud_grade upwards": lambda: hp.ud_grade(sky, 128, order_out="NESTED"),
+        "get_interp_weights": lambda: hp.get_interp_weights(4, theta, phi)[1],
+        "get_interp_val": lambda: hp.get_interp_val(sky[0], theta, phi),
+        "rotate_map_pixel": lambda: hp.Rotator(coord="GC").rotate_map_pixel(fine),
         "map2alm": lambda: hp.map2alm(sky),
         "map2alm by position": lambda: hp.map2alm(sky, 8, 5, 1, False),
         "map2alm_lsq": lambda: hp.map2alm_lsq(hp.alm2map(alm[0], 4), 8, 8, tol=1e-14)[0],

@@ -130,7 +130,7 @@ def test_old_releases_give_their_own_results():
     pytest.importorskip("torch"), pytest.importorskip("jax")
     script = "from tests.patching.installed_release import main; main()"
     reports = json.loads(run_script(script, *LIBRARIES, PYTHONPATH=str(folder)))
-    fewest_calls = {"healpy": 16, "ducc0": 117, "s2fft": 23, "torch_harmonics": 48}
+    fewest_calls = {"healpy": 28, "ducc0": 117, "s2fft": 23, "torch_harmonics": 48}
     for library, report in reports.items():
         assert report["file"].startswith(str(folder)) and len(report["differences"]) >= fewest_calls[library]
         assert {call: size for call, size in report["differences"].items() if not size < 1e-11} == {}
@@ -152,6 +152,40 @@ def test_healpy_gives_its_own_results(rng, runs):
     with numbasht.patch("healpy"), mock.patch.multiple(healpy.sphtfunc, sphtlib=None, _sphtools=None):
         assert_same(list(work()), expected, 1e-11)
     assert runs
+
+
+def test_only_large_calls_of_the_pixel_functions_leave_healpy(rng, runs):
+    coarse, fine = rng.normal(size=48), rng.normal(size=12 * 128**2)
+    theta, phi = rng.uniform(0, 3, (2, 100_000))
+    rotator = healpy.Rotator(coord="GC")
+    calls = [
+        (False, lambda: healpy.ang2pix(4, 1.0, 2.0)),
+        (False, lambda: healpy.ang2pix(4, theta[1:], phi[1:])),
+        (True, lambda: healpy.pixelfunc.ang2pix(4, theta=list(theta), phi=1.0)),
+        (False, lambda: healpy.get_interp_val(fine, theta[:9], phi[:9])),
+        (True, lambda: healpy.get_interp_val(coarse, theta, phi)),
+        (False, lambda: healpy.ud_grade(coarse, 4)),
+        (True, lambda: healpy.ud_grade(coarse, nside_out=128)),
+        (True, lambda: healpy.reorder([fine, fine], n2r=True)),
+        (False, lambda: rotator.rotate_map_pixel(coarse)),
+        (True, lambda: rotator.rotate_map_pixel(fine)),
+    ]
+    for is_ours, call in calls:
+        expected = call()
+        runs.clear()
+        with numbasht.patch("healpy"):
+            assert_same(call(), expected, 1e-11)
+        assert bool(runs) == is_ours
+
+
+def test_healpy_decides_what_a_pixel_function_refuses(jax):
+    theta, phi = np.ones(100_000), np.r_[np.nan, np.ones(99_999)]
+    expected = healpy.ang2pix(4, theta, phi)
+    with numbasht.patch("healpy"):
+        assert np.array_equal(healpy.ang2pix(4, theta, phi), expected)
+        with pytest.raises(ValueError, match="THETA is out of range"):
+            healpy.ang2pix(4, 4 * theta, theta)
+        assert jax.jit(lambda angle: healpy.ang2pix(4, angle, angle))(1.0) == expected[1]
 
 
 def test_healpy_still_answers_jax_and_pytorch_in_numpy(rng, jax):
