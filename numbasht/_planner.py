@@ -1,4 +1,4 @@
-"""Launch configurations, as a pure function of a problem's sizes and a device's limits.
+"""The planner, which chooses a GPU's launch configuration from a problem's sizes and the card's limits alone.
 
 The constants were measured on an H100 80GB HBM3 with `benchmarks/calibrate.py`. Other cards get the same
 shapes within their own limits.
@@ -10,28 +10,32 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numbasht._devices.cuda.backend import Limits
-from numbasht.kernels.legendre.cuda import Blocks, analysis_buffer, slabs_to_fill
+from numbasht.kernels.legendre import cuda_analysis
+from numbasht.kernels.legendre.cuda import Blocks, slabs_to_fill
 from numbasht.kernels.ring_fft.cuda_tables import FEWEST_CELLS
 
-_DENSE_RINGS = 1100  # beyond this the host takes too long to make the matrices
-_MOST_SLABS = 4  # the sweeps add them up one after another
-_TILE_PRODUCTS = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}  # the capability that each needs
+_DENSE_RINGS = 1100  # With more, the host takes too long to make the matrices.
+_MOST_SLABS = 4  # The sweeps add them up one after another, so more would slow those.
+# The versions of a warp's matrix product, fastest first, with the compute capability that each needs.
+_TILE_PRODUCTS = {"m16n8k4": (9, 0), "m8n8k4": (8, 0), "shuffle": (0, 0)}
 _HALF_PRODUCTS = {"m16n8k16": (8, 0), "m16n8k8": (0, 0)}
 _ALLOWED: dict[str, range | tuple[int, ...]] = {
     "group_size": (1, 2, 4, 8),
     "slabs": range(1, 1 << 16),
     "sweep_threads": (32, 64, 128, 256, 512),
     "fft_cells": range(FEWEST_CELLS, 1 << 16),
-    "fft_threads": range(128, 1025, 32),  # see `fft_classes`
+    "fft_threads": range(128, 1025, 32),
     "dense_rings": range(_DENSE_RINGS + 1),
 }
 
 
 class Sizes(NamedTuple):
+    """All that the planner knows of a problem."""
+
     L: int
     orders: int
     pairs: int  # of rings
-    channels: int  # maps in a batch, twice that if they are complex
+    channels: int  # the maps in a batch, or twice that if they are complex
     single: bool = False
 
 
@@ -39,42 +43,49 @@ class Sizes(NamedTuple):
 class CudaConfig:
     """Opaque: print it, or pass it to another plan. Its fields may change in any release."""
 
-    tile_product: str
-    half_product: str  # which takes its place in single precision
-    group_size: int
-    synthesis: Blocks
+    tile_product: str  # the version of a warp's matrix product
+    half_product: str  # the same for single precision, which multiplies float16 numbers
+    group_size: int  # the orders that share a recurrence
+    synthesis: Blocks  # of the Legendre product
     analysis: Blocks
-    slabs: int  # separate sums in analysis, at most; a batch that fills the card needs fewer
-    sweep_threads: int  # at most
-    fft_cells: int  # complex numbers that a block may hold, within the card's limit
+    slabs: int  # the most separate sums over the rings in analysis. A batch that fills the card needs fewer.
+    sweep_threads: int  # the most threads in a block of the sweeps
+    fft_cells: int  # the complex numbers that a block of the FFTs may hold, within the card's limit
     fft_threads: int  # on a multiprocessor
-    dense_rings: int  # grids of up to this many rings are resampled in θ by a matrix product, not by FFTs
+    dense_rings: int  # Grids of up to this many rings are resampled in θ by a matrix product, not by FFTs.
 
 
 def tile_products(capability: tuple[int, int]) -> list[str]:
-    """Those that a card can run, fastest first."""
+    """Return the products in double precision that a card can run, fastest first."""
     return [name for name, lowest in _TILE_PRODUCTS.items() if capability >= lowest]
 
 
 def half_products(capability: tuple[int, int]) -> list[str]:
+    """Return the products for single precision that a card can run, fastest first."""
     return [name for name, lowest in _HALF_PRODUCTS.items() if capability >= lowest]
 
 
 def analysis_shared_bytes(warps: int) -> int:
-    return 2 * 16 * analysis_buffer(False, warps)
+    """Return the shared memory that a block of analysis takes in double precision, for its two buffers."""
+    return 2 * 16 * cuda_analysis.buffer_size(False, warps)
 
 
 def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
-    """Wide blocks shorten each serial chain; narrow ones do less work, given enough to fill a card."""
-    threads = 128 if blocks_per_multiprocessor >= 6 else 256 if blocks_per_multiprocessor >= 1.5 else 512
-    return threads if threads == 128 else min(threads, max(32, 1 << (L - 1).bit_length()))
+    """Wide blocks shorten each serial chain. Narrow ones do less work, if there are enough to fill a card."""
+    if blocks_per_multiprocessor >= 6:
+        return 128
+    widest = 256 if blocks_per_multiprocessor >= 1.5 else 512
+    return min(widest, max(32, 1 << (L - 1).bit_length()))
 
 
 def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_batch: bool) -> tuple[Blocks, Blocks]:
-    """Larger tiles add to memory less often, but waste more at the ends of the rings."""
+    """Return the shapes of the blocks of synthesis and of analysis.
+
+    Larger tiles of rings add to memory less often, but compute more terms that are negligible.
+    """
     tile_product = tile_products(capability)[0]
     if sizes.single:
-        is_hopper = capability == (9, 0)  # the assemblers for other cards need more registers
+        is_hopper = capability == (9, 0)  # The assemblers for other cards need more registers.
         resident_warps = 12 if is_hopper else 8
         synthesis = Blocks(64, 2, resident_warps // 2)
         if is_batch and sizes.pairs <= 128:
@@ -82,9 +93,10 @@ def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_batch: bool) 
             analysis = Blocks(32, warps, resident_warps // warps)
             return analysis if warps == 1 else synthesis, analysis
         return synthesis, Blocks(48 if is_hopper else 32, 4, resident_warps // 4)
-    if tile_product == "shuffle":  # the most that fits in the registers
+    if tile_product == "shuffle":  # Larger tiles would not fit in the registers.
         return Blocks(16, 4, 2), Blocks(4, 4, 2)
-    return Blocks(32, 2, 6), Blocks(40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32, 4, 2)
+    analysis_pairs = 40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32
+    return Blocks(32, 2, 6), Blocks(analysis_pairs, 4, 2)
 
 
 def _group_size(sizes: Sizes) -> int:
@@ -96,19 +108,20 @@ def _group_size(sizes: Sizes) -> int:
 
 
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
-    tile_product, group_size = tile_products(limits.capability)[0], _group_size(sizes)
+    group_size = _group_size(sizes)
+    # A block of the Legendre product or of the sweeps takes 8 columns. A column is one order of a channel.
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
-    crowding = column_sets / limits.multiprocessors
-    synthesis, analysis = _legendre_blocks(sizes, limits.capability, crowding >= 8)
+    sets_per_multiprocessor = column_sets / limits.multiprocessors
+    synthesis, analysis = _legendre_blocks(sizes, limits.capability, sets_per_multiprocessor >= 8)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     return CudaConfig(
-        tile_product=tile_product,
+        tile_product=tile_products(limits.capability)[0],
         half_product=half_products(limits.capability)[0],
         group_size=group_size,
         synthesis=synthesis,
         analysis=analysis,
         slabs=slabs,
-        sweep_threads=_sweep_threads(sizes.L, crowding),
+        sweep_threads=_sweep_threads(sizes.L, sets_per_multiprocessor),
         fft_cells=28000,
         fft_threads=512 if sizes.single else 384,
         dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 or sizes.single else 0,
@@ -116,7 +129,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
 
 
 def candidates(limits: Limits) -> dict[str, list[Any]]:
-    """The values that the tuner tries for each field."""
+    """Return the values that the tuner tries for each field."""
     analysis = Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)
     return {
         "analysis": [
@@ -152,7 +165,7 @@ def _check_blocks(name: str, blocks: Any, pairs_at_once: int, warps: range) -> N
 
 
 def _check_fields(config: CudaConfig) -> None:
-    """What the kernels assume on any card."""
+    """Check what the kernels assume on any card."""
     for name, known in ("tile_product", _TILE_PRODUCTS), ("half_product", _HALF_PRODUCTS):
         if not isinstance(product := getattr(config, name), str) or product not in known:
             raise ValueError(f"config.{name} must be one of {tuple(known)}; got {product!r}")
@@ -163,7 +176,7 @@ def _check_fields(config: CudaConfig) -> None:
 
 
 def check_config(config: CudaConfig, limits: Limits) -> None:
-    """A configuration may have been edited, and one made for one card may ask too much of another."""
+    """Raise a ValueError if a configuration was edited wrongly, or asks too much of this card."""
     _check_fields(config)
     for product in config.tile_product, config.half_product:
         if product not in tile_products(limits.capability) + half_products(limits.capability):

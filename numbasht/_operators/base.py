@@ -1,4 +1,7 @@
-"""An operator says what to compute. It holds no memory and belongs to no device: it is handed its tables."""
+"""The base class of operators, and the small types that they share.
+
+An operator says what to compute. It holds no memory and belongs to no device: it is handed its tables.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numbasht._arrays.namespace import Array
@@ -15,27 +19,31 @@ from numbasht.kernels.arrays import Numbers, Operand
 
 
 class Direction(NamedTuple):
-    analyses: bool  # from maps to coefficients
-    weighted: bool  # with the grid's quadrature
-    plain: bool = False  # the plain transpose that gradients need: see `kernels/sweeps/packing.py`
+    """Which of the transforms between maps and coefficients is meant."""
+
+    analyses: bool  # whether it goes from maps to coefficients
+    weighted: bool  # whether it applies the grid's quadrature weights
+    plain: bool = False  # whether it is the transpose that gradients need: see `kernels/sweeps/packing.py`
 
     @property
     def transposed(self) -> Direction:
         return Direction(not self.analyses, self.weighted, not self.plain)
 
 
-INVERSE, FORWARD = Direction(False, False), Direction(True, True)
-INVERSE_ADJOINT, FORWARD_ADJOINT = Direction(True, False), Direction(False, True)
+INVERSE = Direction(analyses=False, weighted=False)
+FORWARD = Direction(analyses=True, weighted=True)
+INVERSE_ADJOINT = Direction(analyses=True, weighted=False)
+FORWARD_ADJOINT = Direction(analyses=False, weighted=True)
 
 
 class Tables(Protocol):
-    """What operators need on one backend, and is worth keeping."""
+    """Whatever an operator works out once on a backend, and keeps for later calls."""
 
     backend: Backend
 
 
 class Ends(NamedTuple):
-    """A chunk of a call's arrays, as its launches see them."""
+    """The arrays that an operator's launches read and write, for some `maps` of a batch."""
 
     source: Numbers
     target: Numbers
@@ -44,10 +52,13 @@ class Ends(NamedTuple):
 
 
 class Repeated:
+    """A launch that runs some other launches several times."""
+
     name = "repeated"
 
     def __init__(self, launches: list[Launch], times: int) -> None:
-        self.launches, self.times = launches, times
+        self.launches = launches
+        self.times = times
 
     def __call__(self, stream: int) -> None:
         for _ in range(self.times):
@@ -65,8 +76,8 @@ class Operator(ABC):
 
     name: ClassVar[str]
     operands: ClassVar[tuple[Space, ...]] = ()
-    problem: Problem  # with `transforms`, it chooses the device and the configuration
-    transforms = 1  # of `problem`, that one source array is worth
+    problem: Problem  # The device and its configuration are chosen for this and for `transforms`.
+    transforms = 1  # how many transforms of `problem` one source array costs
     skips_unseen = False  # whether UNSEEN entries of the source count as zero, so that their gradient is zero
     in_place = False  # whether the target is the source's own memory, which the caller must give as `into`
 
@@ -79,29 +90,32 @@ class Operator(ABC):
     def target(self) -> Space: ...
 
     @abstractmethod
-    def launches(self, tables: Any, ends: Ends) -> list[Launch]: ...
+    def launches(self, tables: Any, ends: Ends) -> list[Launch]:
+        """Bind the kernels that compute the target, building any tables that they lack."""
 
     @abstractmethod
-    def workspace_bytes(self, tables: Any, maps: int) -> int: ...
+    def workspace_bytes(self, tables: Any, maps: int) -> int:
+        """Return how much of the backend's workspace the launches for so many maps take."""
 
     def missing_table_bytes(self, tables: Any) -> int:
+        """Estimate the size of the tables that `launches` has still to build."""
         return 0
 
     @property
     def leaner(self) -> Operator | None:
-        """A slower way to the same result, which may need less memory."""
+        """An operator with the same result that is slower but may need less memory, if there is one."""
         return None
 
     @cached_property
     def key(self) -> str | None:
-        """Names its launches, or is None if they cannot serve another call. Text is quick to look up."""
-        return repr((self.name, self.arguments))
+        """The name under which its launches are kept, or None if they cannot serve another call."""
+        return repr((self.name, self.arguments))  # Text is quick to look up.
 
     # The rest is for operators that are linear over the reals, which are all that a `Call` can hold.
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The plain data from which its class's `checked` makes it. Saved graphs hold them."""
+        """The plain data from which its class's `checked` makes this operator. Saved graphs hold them."""
         raise NotImplementedError
 
     @property
@@ -114,32 +128,30 @@ class Operator(ABC):
 
     @property
     def transposed(self) -> Operator:
-        """With arrays taken as lists of real numbers, and for the same operands."""
+        """The transposed operator, for the same operands, where arrays count as lists of real numbers."""
         raise NotImplementedError
 
     @property
     def swapped(self) -> Operator | None:
-        """With the source and the operand exchanged, if it is linear in both. Else see the next two."""
+        """The operator with its source and its operand exchanged, if it is linear in both.
+
+        Derivatives in other operands come from `sloped` or `source_change`.
+        """
         return None
 
     @property
     def sloped(self) -> tuple[Operator, ...]:
-        """If its operands are the positions of a map's values: with those values differentiated in each."""
+        """The operators that give a map's derivative in each operand, if those are its points' positions."""
         return ()
 
     def source_change(self, array: Array, operands: tuple[Array, ...], changes: tuple[Array, ...]) -> Array:
-        """The change of the source that has the effect of small `changes` of the operands, in array code."""
+        """Return the change of the source that has the same effect as small `changes` of the operands."""
         raise NotImplementedError
-
-
-class _NoTables:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
 
 
 @dataclass(frozen=True)
 class Light(Operator):
-    """A pass over memory with no tables, which is never worth a copy to a GPU."""
+    """An operator that is one pass over memory. It has no tables, and is never worth a copy to a GPU."""
 
     single: bool = field(default=False, kw_only=True)
 
@@ -149,12 +161,14 @@ class Light(Operator):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        own = asdict(self)
-        return own | {"precision": "single"} if own.pop("single") else own
+        fields = asdict(self)
+        if fields.pop("single"):
+            fields["precision"] = "single"
+        return fields
 
     @property
     def tables_key(self) -> Hashable:
         return "light", self.single
 
     def make_tables(self, backend: Backend) -> Tables:
-        return _NoTables(backend)
+        return SimpleNamespace(backend=backend)

@@ -17,13 +17,12 @@ from numbasht._devices.base import Launch
 from numbasht._geometry.error_rings import LARGEST_L_OVER_NSIDE, error_rings
 from numbasht._geometry.grids import Healpix
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
-from numbasht.kernels.legendre import OrderGroups, Rings
+from numbasht.kernels.legendre import BOTH_DIRECTIONS, OrderGroups, Rings
 from numbasht.kernels.legendre.tables import PairTable, highest_orders
 from numbasht.kernels.refinement import RingAliases
 from numbasht.kernels.ring_change import Changer
-from numbasht.kernels.ring_change.tables import Couplings, round_trip
+from numbasht.kernels.ring_change.tables import Couplings, there_and_back
 
-_BOTH_DIRECTIONS = False, True
 _TOLERANCE = 1e-13  # of the error rings
 _TOLERANCE_IN_SINGLE = 1e-7
 
@@ -50,14 +49,14 @@ class RoundTrip:
         return {self._buffer: self.rings.map_bytes * maps}
 
     def missing_table_bytes(self) -> int:
-        return self.rings.legendre_table_bytes(_BOTH_DIRECTIONS)
+        return self.rings.missing_start_bytes(BOTH_DIRECTIONS)
 
     def launches(self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int) -> list[Launch]:
         rings, ring_modes = self.rings, buffers[self._buffer]
         return [
-            *rings.legendre(source, ring_modes, rings.ones, maps, adjoint=False),
+            *rings.product(source, ring_modes, rings.ones, maps, adjoint=False),
             *self._aliasing.launches(ring_modes, maps),
-            *rings.legendre(target, ring_modes, self._scales, maps, adjoint=True),
+            *rings.product(target, ring_modes, self._scales, maps, adjoint=True),
         ]
 
 
@@ -69,15 +68,17 @@ class WorkingRoundTrip:
 
     def __init__(self, changer: Changer, ring_weights: Floats) -> None:
         self.rings = working = changer.working
-        table, grid = changer.own.table, working.problem.grid
+        table, grid = changer.outer.table, working.problem.grid
         ring = table.rings[:, 0]
         aliases = grid.lengths[ring] <= 2 * table.limits
         unaliased_weights = np.where(aliases, 0.0, ring_weights[ring])
 
-        def there_and_back(*_: PairTable) -> Couplings:
-            return round_trip(changer.couplings(table, working.table), unaliased_weights, len(working.table))
+        def unaliased_matrix(*_: PairTable) -> Couplings:
+            return there_and_back(
+                changer.couplings(table, working.table), unaliased_weights, len(working.table)
+            )
 
-        self._unaliased = Changer(working, working, there_and_back, 2 * changer.terms)
+        self._unaliased = Changer(working, working, unaliased_matrix, 2 * changer.terms)
         self._aliased = None
         self._ring_weights = ring_weights
         if aliases.any():
@@ -88,34 +89,36 @@ class WorkingRoundTrip:
     @cached_property
     def _aliased_scales(self) -> Memory:
         assert self._aliased is not None
-        return self._aliased.own.scales(self._ring_weights)
+        return self._aliased.outer.scales(self._ring_weights)
 
     def _result_offset(self, maps: int) -> int:
         """The buffer "modes" holds the amplitudes or the aliased rings' modes, and then the trip's result."""
         amplitude_bytes = self.rings.groups.map_bytes * self.rings.slabs(maps)
-        return maps * max(amplitude_bytes, self._aliased.own.map_bytes if self._aliased else 0)
+        return maps * max(amplitude_bytes, self._aliased.outer.map_bytes if self._aliased else 0)
 
     def buffer_bytes(self, maps: int) -> dict[str, int]:
         return {"modes": self._result_offset(maps) + self.rings.map_bytes * maps}
 
     def missing_table_bytes(self) -> int:
-        total = self.rings.legendre_table_bytes(_BOTH_DIRECTIONS) + self._unaliased.missing_table_bytes(
+        total = self.rings.missing_start_bytes(BOTH_DIRECTIONS) + self._unaliased.missing_table_bytes(
             (False,)
         )
-        return total + (self._aliased.missing_table_bytes(_BOTH_DIRECTIONS) if self._aliased else 0)
+        return total + (self._aliased.missing_table_bytes(BOTH_DIRECTIONS) if self._aliased else 0)
 
     def launches(self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        rings, before, spare = self.rings, buffers["working modes"], buffers["modes"]
+        rings = self.rings
+        before = buffers["working modes"]
+        spare = buffers["modes"]
         after = Memory(spare.address + self._result_offset(maps), rings.map_bytes * maps, spare)
-        launches = rings.legendre(source, before, rings.ones, maps, adjoint=False)
+        launches = rings.product(source, before, rings.ones, maps, adjoint=False)
         launches.append(self._unaliased.launch(before, after, rings.ones, maps, adjoint=False))
         if aliased := self._aliased:
             launches += [
-                aliased.launch(before, spare, aliased.own.ones, maps, adjoint=False),
+                aliased.launch(before, spare, aliased.outer.ones, maps, adjoint=False),
                 *self._aliasing.launches(spare, maps),
                 aliased.launch(after, spare, self._aliased_scales, maps, adjoint=True, adds=True),
             ]
-        return launches + rings.legendre(target, after, rings.ones, maps, adjoint=True)
+        return launches + rings.product(target, after, rings.ones, maps, adjoint=True)
 
 
 def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> list[RoundTrip]:

@@ -1,4 +1,4 @@
-"""The spherical transforms.
+"""The operator of the spherical harmonic transforms, which chains their stages together.
 
     coefficients --[sweeps]--> amplitudes --[Legendre product]--> ring modes --[ring FFT]--> map
 
@@ -29,27 +29,30 @@ from numbasht._memo import memoised
 from numbasht._operators import damping
 from numbasht._operators.base import FORWARD, INVERSE, Direction, Ends, Operator, Repeated
 from numbasht._operators.round_trips import RoundTrip, WorkingRoundTrip
-from numbasht._operators.routes import Route, SphereTables
+from numbasht._operators.routes import Route, SphereTables, in_order
 from numbasht.kernels import refinement, ring_fft
 from numbasht.kernels.arrays import Numbers, numbers
+from numbasht.kernels.legendre import BOTH_DIRECTIONS
 
 
 @dataclass(frozen=True)
 class Harmonic(Operator):
-    """`window`, `curl`, `cut` and `square` are for the packed layout, and save passes over memory."""
+    """One direction of a spherical harmonic transform.
+
+    `window`, `curl`, `cut` and `square` are for the packed layout. They do within the transform what would
+    otherwise take another pass over memory.
+    """
 
     name = "harmonic"
     problem: Problem
     direction: Direction
     iterations: int = 0
-    window: bool = (
-        False  # whether an operand [..., l], which is never differentiated, multiplies the coefficients
-    )
+    window: bool = False  # whether an operand [..., l], never differentiated, multiplies the coefficients
     curl: bool = True  # whether a spin field's coefficients have B as well as E
-    cut: range = range(0)  # rings that count as zero
-    slopes: tuple[int, int] = 0, 0  # at points: the orders of derivatives in θ and φ
+    cut: range = range(0)  # the rings that count as zero
+    slopes: tuple[int, int] = 0, 0  # the orders of the derivatives in θ and φ, at scattered points
     banded: bool = False  # whether it goes through the rings in bands, for want of memory
-    square: Square | None = None
+    square: Square | None = None  # the conventions of an array [l, m] that takes the packed one's place
     knows_unseen: bool = True  # If False, UNSEEN is a number like any other, as it is to ducc0.
 
     @classmethod
@@ -66,23 +69,19 @@ class Harmonic(Operator):
         knows_unseen: Any = True,
         **arguments: Any,
     ) -> Harmonic:
-        problem, direction = (
-            make_problem(**arguments),
-            Direction(*(flag("direction", each) for each in direction)),
-        )
+        problem = make_problem(**arguments)
+        direction = Direction(*(flag("direction", field) for field in direction))
         iterations = integer("iter", iter, 0)
         if direction.weighted:
             problem.check_analysis()
         iterations = iterations if direction.weighted and not problem.grid.exact else 0
-        stop = integer("cut_stop", cut_stop, 0, len(problem.grid.lengths))
-        window, curl, cut = (
-            flag("window", window),
-            flag("curl", curl),
-            range(integer("cut_start", cut_start, 0, stop), stop),
-        )
+        cut_stop = integer("cut_stop", cut_stop, 0, len(problem.grid.lengths))
+        window = flag("window", window)
+        curl = flag("curl", curl)
+        cut = range(integer("cut_start", cut_start, 0, cut_stop), cut_stop)
         if (window or cut or not curl) and not problem.packed:
             raise ValueError("window, curl and a cut need the packed layout; got the 2d layout")
-        in_theta, in_phi = (integer("slopes", each, 0) for each in slopes)
+        in_theta, in_phi = (integer("slopes", order, 0) for order in slopes)
         if (window or cut) if isinstance(problem.grid, Scattered) else (in_theta or in_phi):
             raise ValueError("slopes are for points, and a window or a cut for rings")
         square = None if square is None else Square.checked(*square)
@@ -102,14 +101,15 @@ class Harmonic(Operator):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"direction": self.direction, "iter": self.iterations}
-        own |= {"window": True} if self.window else {}
-        own |= {} if self.curl else {"curl": False}
-        own |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
-        own |= {"slopes": self.slopes} if any(self.slopes) else {}
-        own |= {"square": self.square} if self.square else {}
-        own |= {} if self.knows_unseen else {"knows_unseen": False}
-        return own | self.problem.arguments
+        # A field with its default value is left out, so that adding a field changes no saved token.
+        fields: dict[str, Any] = {"direction": self.direction, "iter": self.iterations}
+        fields |= {"window": True} if self.window else {}
+        fields |= {} if self.curl else {"curl": False}
+        fields |= {"cut_start": self.cut.start, "cut_stop": self.cut.stop} if self.cut else {}
+        fields |= {"slopes": self.slopes} if any(self.slopes) else {}
+        fields |= {"square": self.square} if self.square else {}
+        fields |= {} if self.knows_unseen else {"knows_unseen": False}
+        return fields | self.problem.arguments
 
     @cached_property
     def _coefficients(self) -> Space:
@@ -156,11 +156,12 @@ class Harmonic(Operator):
     def sloped(self) -> tuple[Harmonic, ...]:
         in_theta, in_phi = self.slopes
         orders = ((in_theta + 1, in_phi), (in_theta, in_phi + 1)) if len(self.operands) == 2 else ()
-        return tuple(replace(self, slopes=each) for each in orders)
+        return tuple(replace(self, slopes=slopes) for slopes in orders)
 
     @property
     def tables_key(self) -> Hashable:
-        if isinstance(grid := self.problem.grid, Scattered) and not grid.held:  # for any number of points
+        if isinstance(grid := self.problem.grid, Scattered) and not grid.held:
+            # The points are operands, so the tables serve any number of them.
             return replace(self.problem, grid=replace(grid, shape=(), split=False)), grid.beta, grid.circle
         return self.problem
 
@@ -184,7 +185,7 @@ class Harmonic(Operator):
             sizes |= Counter(trip.buffer_bytes(maps))
 
         products = [(route.legendre, self.direction.analyses) for route in routes]
-        products += [(trip.rings, adjoint) for trip in trips for adjoint in (False, True)]
+        products += [(trip.rings, adjoint) for trip in trips for adjoint in BOTH_DIRECTIONS]
         slabs = max(rings.slabs(maps) if adjoint else 1 for rings, adjoint in products)
         # The working modes come between the amplitudes and the modes, so those two can share a buffer.
         sizes |= Counter({"modes" if routes[0].changer else "amplitudes": coefficient_bytes * slabs})
@@ -203,19 +204,14 @@ class Harmonic(Operator):
         return sizes
 
     def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
-        problem, resampler, interpolator = (
-            self.problem,
-            self._routes(tables)[0].resampler,
-            tables.interpolator,
-        )
-        longest = max(int(problem.grid.lengths.max()), resampler.longest_line if resampler else 1)
-        return (
-            sum(self._buffer_bytes(tables, maps).values())
-            + tables.coefficients.scratch_bytes(maps)
-            + ring_fft.scratch_bytes(tables.backend, longest)
-            + (resampler.map_bytes * maps if resampler else 0)
-            + (interpolator.at(problem).workspace_bytes(maps, self.direction.analyses) if interpolator else 0)
-        )
+        longest_line = int(self.problem.grid.lengths.max())
+        total = sum(self._buffer_bytes(tables, maps).values()) + tables.coefficients.scratch_bytes(maps)
+        if resampler := self._routes(tables)[0].resampler:
+            longest_line = max(longest_line, resampler.longest_line)
+            total += resampler.map_bytes * maps
+        if tables.interpolator:
+            total += tables.interpolator.at(self.problem).workspace_bytes(maps, self.direction.analyses)
+        return total + ring_fft.scratch_bytes(tables.backend, longest_line)
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         total = sum(stage.missing_table_bytes() for stage in (tables.groups, tables.interpolator) if stage)
@@ -252,62 +248,60 @@ class Harmonic(Operator):
     def _through_rings(
         self, tables: SphereTables, buffers: dict[str, Memory], pixels: Numbers, maps: int
     ) -> list[Launch]:
-        """Between the amplitudes and the pixels."""
-        adjoint, amplitudes, ring_modes = self.direction.analyses, buffers["amplitudes"], buffers["modes"]
-        pixel_modes = buffers.get("coarse modes", ring_modes)
+        """Return the launches between the amplitudes and the pixels, in RING order."""
+        adjoint = self.direction.analyses
+        amplitudes = buffers["amplitudes"]
+        pixel_modes = buffers.get("coarse modes", buffers["modes"])
 
-        def through(route: Route, own: Memory) -> list[Launch]:
-            resampling = (
-                route.resampler.launches(pixel_modes, ring_modes, maps, not adjoint)
-                if route.resampler
-                else []
-            )
+        def through(route: Route, route_amplitudes: Memory) -> list[Launch]:
             ffts = route.pixels.fft(pixel_modes, pixels, maps, adjoint, self.skips_unseen, self.cut)
-            product = route.product(own, buffers, route.scales, maps, adjoint)
-            return ffts + resampling + product if adjoint else product + resampling + ffts
+            return in_order([route.launches(route_amplitudes, buffers, maps, adjoint), ffts], adjoint)
 
         if adjoint:
-            return _summed(
-                tables, [partial(through, route) for route in self._routes(tables)], amplitudes, buffers, maps
-            )
+            shares = [partial(through, route) for route in self._routes(tables)]
+            return _summed(tables, shares, amplitudes, buffers, maps)
         return [launch for route in self._routes(tables) for launch in through(route, amplitudes)]
 
-    def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
-        source, target, maps, operands = ends
-        coefficients, rings, adjoint = (
-            tables.coefficients,
-            self._routes(tables)[0].legendre,
-            self.direction.analyses,
-        )
-        buffers = {
-            name: tables.backend.workspace(name, size)
-            for name, size in self._buffer_bytes(tables, maps).items()
-        }
-        # Refinement takes "first estimate" to "estimate", in either direction.
-        amplitudes = buffers.setdefault("amplitudes", buffers["modes"])
-        before, after = buffers.get("first estimate", amplitudes), buffers.get("estimate", amplitudes)
-        flm, f, outer, inner = (target, source, after, before) if adjoint else (source, target, before, after)
-        pixels, to_caller = f, []
+    def _to_callers_map(
+        self, tables: SphereTables, buffers: dict[str, Memory], f: Numbers, ends: Ends
+    ) -> tuple[Numbers, list[Launch]]:
+        """Return the pixels that the ring FFTs use, and any launches between those and the caller's `f`."""
+        adjoint = self.direction.analyses
         if tables.interpolator:
-            pixels = numbers(buffers["cells"])
-            to_caller = tables.interpolator.at(self.problem).launches(
-                buffers["cells"], f, operands, self.slopes, maps, adjoint
-            )
-        elif self.problem.nest:
+            at_points = tables.interpolator.at(self.problem)
+            launches = at_points.launches(buffers["cells"], f, ends.operands, self.slopes, ends.maps, adjoint)
+            return numbers(buffers["cells"]), launches
+        if self.problem.nest:
             pixels = numbers(buffers["ring order"])
-            to_caller = [
-                self._routes(tables)[0].pixels.reorder(
-                    *((f, pixels) if adjoint else (pixels, f)), maps, adjoint
-                )
-            ]
-        window, slabs = operands[0] if self.window else None, rings.slabs(maps) if adjoint else 1
+            source, target = (f, pixels) if adjoint else (pixels, f)
+            return pixels, [self._routes(tables)[0].pixels.reorder(source, target, ends.maps, adjoint)]
+        return f, []
+
+    def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
+        adjoint = self.direction.analyses
+        maps = ends.maps
+        coefficients = tables.coefficients
+        sizes = self._buffer_bytes(tables, maps)
+        buffers = {name: tables.backend.workspace(name, size) for name, size in sizes.items()}
+        amplitudes = buffers.setdefault("amplitudes", buffers["modes"])
+        flm, f = (ends.target, ends.source) if adjoint else (ends.source, ends.target)
+        pixels, to_callers_map = self._to_callers_map(tables, buffers, f, ends)
+        window = ends.operands[0] if self.window else None
         layout = coefficients.layout(flm, self.direction, window, self.curl, self.square)
-        stages = [coefficients.pack(layout, outer, maps, adjoint, None if self.iterations else slabs)]
-        if self.iterations:
-            stages.append(self._refinement(tables, buffers, maps))
-            stages.append([coefficients.sweep(inner, amplitudes, maps, slabs, adjoint)])
-        stages += [self._through_rings(tables, buffers, pixels, maps), to_caller]
-        return [launch for stage in (stages[::-1] if adjoint else stages) for launch in stage]
+        slabs = self._routes(tables)[0].legendre.slabs(maps) if adjoint else 1
+
+        if self.iterations:  # Refinement comes between packing and the sweeps, which are otherwise one stage.
+            first, last = buffers["first estimate"], buffers["estimate"]
+            packed, swept = (last, first) if adjoint else (first, last)
+            stages = [
+                coefficients.pack(layout, packed, maps, adjoint),
+                self._refinement(tables, buffers, maps),
+                [coefficients.sweep(swept, amplitudes, maps, slabs, adjoint)],
+            ]
+        else:
+            stages = [coefficients.pack(layout, amplitudes, maps, adjoint, slabs)]
+        stages += [self._through_rings(tables, buffers, pixels, maps), to_callers_map]
+        return in_order(stages, adjoint)
 
 
 def _summed(

@@ -2,6 +2,7 @@
 
 Up to 8 orders form a *group*, which shares one recurrence in the degree. The recurrence runs on the fly, and
 its values multiply the group's amplitudes as one matrix product. The adjoint takes ring modes to amplitudes.
+This module puts the tables on a device and binds the launches. `common.py` describes those tables.
 """
 
 from __future__ import annotations
@@ -14,13 +15,14 @@ from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Backend, Launch
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
-from numbasht.kernels.angles import exact_angle as exact_angle
-from numbasht.kernels.arrays import Numbers as Numbers
 from numbasht.kernels.arrays import numbers
 from numbasht.kernels.legendre import cpu, cuda, recurrence
 from numbasht.kernels.legendre.common import NO_ORDER, Groups, Legendre, Pairs, RingModes, Spins, Starts
 from numbasht.kernels.legendre.tables import GroupTable, PairTable, Tiling, tile_ranges
 from numbasht.kernels.vectors import converter
+
+BOTH_DIRECTIONS = False, True  # the values of `adjoint`
+_WAKE_BYTES = 4
 
 
 class OrderGroups:
@@ -39,7 +41,9 @@ class OrderGroups:
 
     @cached_property
     def record_in_double(self) -> Groups:
-        table, backend, steps = self.table, self.backend, int(self.table.offsets[-1])
+        """The tables in double precision. Those in single precision and the start values come from them."""
+        table, backend = self.table, self.backend
+        steps = int(table.offsets[-1])
         groups = Groups(
             spins=self.spins,
             bases=backend.upload(table.bases),
@@ -52,45 +56,49 @@ class OrderGroups:
             size_log2=table.size.bit_length() - 1,
             steps=steps,
         )
-        args, box = recurrence.RecurrenceTable(groups), (len(table), 1, 1)
-        backend.fill_tables([backend.each(recurrence.fill_recurrence, args, box, slow=True, double=True)])
+        box = len(table), 1, 1
+        backend.fill_tables([backend.each(recurrence.fill_recurrence, groups, box, slow=True, double=True)])
         return groups
 
     @cached_property
     def ratios(self) -> Memory | None:
+        """The ratios ρ of the recurrence by differences, in single precision. `record` fills them."""
         return self.backend.table(16 * self.record_in_double.steps) if self.backend.single else None
 
     @cached_property
     def record(self) -> Groups:
-        backend, wide = self.backend, self.record_in_double
+        """The tables as kernels take them, in the backend's precision."""
+        backend, in_double = self.backend, self.record_in_double
         if not backend.single:
-            return wide
-        differences, factors = backend.table(32 * wide.steps), backend.table(16 * wide.steps)
-        args = recurrence.DifferenceTable(wide, self.ratios, numbers(differences, True))
+            return in_double
+        differences = backend.table(32 * in_double.steps)
+        factors = backend.table(16 * in_double.steps)
+        args = recurrence.DifferenceTable(in_double, self.ratios, numbers(differences, True))
+        box = in_double.total, 2, 1
         backend.fill_tables(
             [
-                backend.each(recurrence.fill_differences, args, (wide.total, 2, 1), slow=True, double=True),
-                converter(backend, numbers(wide.factors), numbers(factors, True), 4 * wide.steps),
+                backend.each(recurrence.fill_differences, args, box, slow=True, double=True),
+                converter(backend, numbers(in_double.factors), numbers(factors, True), 4 * in_double.steps),
             ]
         )
-        return wide._replace(recurrence=None, differences=differences, factors=factors)
-
-    def missing_table_bytes(self) -> int:
-        return (
-            0
-            if "record" in vars(self)
-            else (128 if self.backend.single else 64) * int(self.table.offsets[-1])
-        )
+        return in_double._replace(recurrence=None, differences=differences, factors=factors)
 
     @cached_property
     def norms(self) -> Memory:
         return self.backend.upload(self.table.norms, double=True)
 
+    def missing_table_bytes(self) -> int:
+        if "record" in vars(self):
+            return 0
+        step_bytes = 128 if self.backend.single else 64
+        return step_bytes * int(self.table.offsets[-1])
+
 
 class Rings:
-    """A set of rings, and the Legendre product onto them.
+    """A set of rings, and the Legendre product onto them. `PairTable` explains the options.
 
-    The bands of a grid take turns in one workspace, so each works out its start values whenever it runs.
+    A `band` keeps no start values. All the bands of a grid share one buffer for those, and each fills it
+    whenever it runs.
     """
 
     def __init__(
@@ -105,114 +113,149 @@ class Rings:
         self.problem = groups.problem
         self.backend = groups.backend
         self._kernels = self.backend.select(cpu=cpu, cuda=cuda)
-        runs = tuple(self.tiling(adjoint).pairs_in_step for adjoint in (False, True))
+        runs = tuple(self._tiling(adjoint).pairs_with_one_form for adjoint in BOTH_DIRECTIONS)
         self.table = PairTable(self.problem, colatitudes, resampled, runs, band, alias_lengths)
         self.map_bytes = self.backend.complex_bytes * self.table.channel_size * self.problem.signs
         self.is_band = band is not None
         self._starts: dict[Tiling, Starts] = {}
 
-    def tiling(self, adjoint: bool) -> Tiling:
+    def _tiling(self, adjoint: bool) -> Tiling:
         return self._kernels.tiling(self.backend, adjoint)
 
-    def _padded(self, values: Floats | Integers, fill: int = 0, double: bool = False) -> Memory:
-        room = max(self.tiling(adjoint).pairs for adjoint in (False, True))
-        return self.backend.upload(np.concatenate([values, np.full(room, fill, values.dtype)]), double)
+    def _upload_padded(self, by_pair: Floats | Integers, fill: int = 0, double: bool = False) -> Memory:
+        """Upload a value for each pair, with enough empty pairs after them to fill the last tile."""
+        room = max(self._tiling(adjoint).pairs for adjoint in BOTH_DIRECTIONS)
+        return self.backend.upload(np.concatenate([by_pair, np.full(room, fill, by_pair.dtype)]), double)
 
     @cached_property
     def pairs(self) -> Pairs:
         table = self.table
-        mirrored = self._padded((table.rings[:, 1] >= 0).astype(np.int64))
-        limits = self._padded(table.limits, -1)
         return Pairs(
-            self._padded(table.cos), self._padded(table.sin), limits, mirrored, len(table), table.half_width
+            cos=self._upload_padded(table.cos),
+            sin=self._upload_padded(table.sin),
+            limits=self._upload_padded(table.limits, fill=-1),
+            mirrored=self._upload_padded((table.rings[:, 1] >= 0).astype(np.int64)),
+            total=len(table),
+            half_width=table.half_width,
         )
 
     @cached_property
     def _pairs_in_double(self) -> Pairs:
         if not self.backend.single:
             return self.pairs
-        cos, sin = (self._padded(values, double=True) for values in (self.table.cos, self.table.sin))
+        cos = self._upload_padded(self.table.cos, double=True)
+        sin = self._upload_padded(self.table.sin, double=True)
         return self.pairs._replace(cos=cos, sin=sin)
 
     def holding(self, ring_modes: Memory) -> RingModes:
+        """Describe a buffer of these rings' modes to a kernel."""
         return RingModes(self.pairs, ring_modes, self.problem.real)
 
     def scales(self, by_ring: Floats) -> Memory:
-        return self._padded(by_ring[self.table.rings[:, 0]])
+        """Upload a factor for the modes of each pair, given one for each ring."""
+        return self._upload_padded(by_ring[self.table.rings[:, 0]])
 
     @cached_property
     def ones(self) -> Memory:
-        return self._padded(np.ones(len(self.table)))
+        """The `scales` that change nothing."""
+        return self._upload_padded(np.ones(len(self.table)))
 
     def work(self) -> int:
         """Count the steps of the recurrence that the product and its adjoint take, over all their tiles."""
         total = 0
-        for tiling in map(self.tiling, (False, True)):
+        for tiling in map(self._tiling, BOTH_DIRECTIONS):
             _, lengths = tile_ranges(self.groups.table, self.table, tiling)
             total += tiling.pairs * tiling.stretches * int(lengths.clip(0).sum())
         return total
 
     def lowest_orders_read(self) -> Integers:
         """Return the lowest order that analysis reads on each pair. It reads whole tiles of whole groups."""
-        groups, tiling = self.groups.table, self.tiling(adjoint=True)
+        groups, tiling = self.groups.table, self._tiling(adjoint=True)
         _, lengths = tile_ranges(groups, self.table, tiling)
         by_tile = np.where(lengths >= 0, groups.lowest_orders[:, None], NO_ORDER).min(axis=0)
         return np.repeat(by_tile, tiling.pairs)[: len(self.table)]
 
     def start_bytes(self, adjoint: bool) -> int:
-        tiling = self.tiling(adjoint)
-        entry_bytes = 4 + self.backend.complex_bytes * tiling.stretches
+        """Return a bound on the size of the start values for one direction."""
+        tiling = self._tiling(adjoint)
+        entry_bytes = _WAKE_BYTES + self.backend.complex_bytes * tiling.stretches
         return len(self.groups.table) * (len(self.table) + tiling.pairs) * entry_bytes
 
-    def legendre_table_bytes(self, directions: tuple[bool, ...]) -> int:
-        """About what the tables of these directions would add to the plan."""
-        sizes = {self.tiling(adjoint): self.start_bytes(adjoint) for adjoint in directions}
+    def missing_start_bytes(self, directions: tuple[bool, ...]) -> int:
+        """Estimate what the start values for these directions would add to the plan."""
+        sizes = {self._tiling(adjoint): self.start_bytes(adjoint) for adjoint in directions}
         return 0 if self.is_band else sum(sizes[tiling] for tiling in sizes.keys() - self._starts.keys())
 
+    def _starts_without_values(self, tiling: Tiling) -> Starts:
+        table = self.table
+        firsts, lengths = tile_ranges(self.groups.table, table, tiling)
+        polar_from = table.first_polar(tiling.pairs_with_one_form)
+        return Starts(
+            firsts=self.backend.upload(firsts),
+            lengths=self.backend.upload(lengths),
+            wakes=None,
+            values=None,
+            variables=self._upload_padded(np.r_[table.cos[:polar_from], table.sin[polar_from:]] ** 2),
+            tiles=firsts.shape[1],
+            tile_pairs=tiling.pairs,
+            stretches=tiling.stretches,
+            wake_interval=tiling.wake_interval,
+            polar_from=polar_from,
+        )
+
     def _start_table(self, tiling: Tiling) -> tuple[Starts, list[Launch]]:
-        """With the launch that fills it, if that is still to do."""
-        backend, groups, starts = self.backend, self.groups.table, self._starts.get(tiling)
-        if starts is None:
-            firsts, lengths = tile_ranges(groups, self.table, tiling)
-            sizes = firsts.shape[1], tiling.pairs, tiling.stretches, tiling.wake_interval
-            polar_from = self.table.first_polar(tiling.pairs_in_step)
-            variables = self._padded(np.r_[self.table.cos[:polar_from], self.table.sin[polar_from:]] ** 2)
-            ranges = backend.upload(firsts), backend.upload(lengths)
-            starts = Starts(*ranges, None, None, variables, *sizes, polar_from)
-        elif not self.is_band:
-            return starts, []
-        entries = len(groups) * starts.tiles * tiling.pairs
-        nbytes = entries * (4 + backend.complex_bytes * tiling.stretches)
+        """Return the start values, and for a band, the launch that must fill them first."""
+        if tiling in self._starts and not self.is_band:
+            return self._starts[tiling], []
+        backend, groups = self.backend, self.groups
+        unfilled = self._starts.get(tiling) or self._starts_without_values(tiling)
+        padded_pairs = unfilled.tiles * tiling.pairs
+        entries = len(groups.table) * padded_pairs
+        value_bytes = entries * backend.complex_bytes * tiling.stretches
+        nbytes = value_bytes + entries * _WAKE_BYTES
         values = backend.workspace("starts", nbytes) if self.is_band else backend.table(nbytes)
-        filled = starts._replace(
-            values=values, wakes=Memory(values.address + nbytes - 4 * entries, 0, values)
-        )
-        own, box = self.groups, (starts.tiles * tiling.pairs, len(groups), 1)
-        wide = own.record_in_double, self._pairs_in_double, filled, own.norms
+        starts = unfilled._replace(values=values, wakes=Memory(values.address + value_bytes, 0, values))
         args = recurrence.StartTable(
-            *wide, numbers(values, backend.single), own.ratios, tiling.by_differences
+            groups=groups.record_in_double,
+            pairs=self._pairs_in_double,
+            starts=starts,
+            norms=groups.norms,
+            values=numbers(values, backend.single),
+            ratios=groups.ratios,
+            by_differences=tiling.by_differences,
         )
+        box = padded_pairs, len(groups.table), 1
         fill = [backend.each(recurrence.fill_starts, args, box, slow=True, double=True)]
         if self.is_band:
-            self._starts[tiling] = starts
-            return filled, fill
+            self._starts[tiling] = unfilled
+            return starts, fill
         backend.fill_tables(fill)
-        self._starts[tiling] = filled
-        return filled, []
+        self._starts[tiling] = starts
+        return starts, []
 
     def slabs(self, maps: int) -> int:
-        table = self.table
-        # Where each order is on few of the pairs, only those are there to be shared out.
-        pairs_of_an_order = int((table.limits + 1 - table.floors).clip(0).sum()) // (self.problem.mmax + 1)
-        pairs = max(pairs_of_an_order, 1) if table.aliases_only else len(table)
-        sizes = len(self.groups.table), pairs, maps * self.problem.signs
-        return 1 if self.is_band else self._kernels.slabs(self.backend, *sizes)
+        """Return how many arrays of amplitudes analysis leaves, each a sum over some of the pairs."""
+        if self.is_band:
+            return 1
+        channels = maps * self.problem.signs
+        return self._kernels.slabs(self.backend, len(self.groups.table), self.table.pairs_per_order, channels)
 
-    def legendre(
+    def product(
         self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool
     ) -> list[Launch]:
-        tables = self.groups.record, self.pairs  # first, as the start values need the groups' ratios
-        starts, fill = self._start_table(self.tiling(adjoint))
-        sizes = self.problem.real, maps * self.problem.signs, self.slabs(maps)
-        args = Legendre(*tables, starts, amplitudes, amplitudes, ring_modes, scales, *sizes)
+        """Return the launches from amplitudes to ring modes, or for the `adjoint`, back."""
+        groups = self.groups.record  # This comes first, as it fills the ratios that the start values need.
+        starts, fill = self._start_table(self._tiling(adjoint))
+        args = Legendre(
+            groups=groups,
+            pairs=self.pairs,
+            starts=starts,
+            amplitudes=amplitudes,
+            amplitude_parts=amplitudes,
+            modes=ring_modes,
+            pair_scales=scales,
+            real=self.problem.real,
+            channels=maps * self.problem.signs,
+            slabs=self.slabs(maps),
+        )
         return [*fill, self._kernels.launch(self.backend, args, adjoint)]

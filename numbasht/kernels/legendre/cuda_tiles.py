@@ -1,10 +1,10 @@
-"""One warp's tile product C[16, 8] += A[16, 4] B[4, 8], in three bodies with one layout.
+"""The *tile product* C[16, 8] += A[16, 4] B[4, 8], which a warp computes together, for each kind of GPU.
 
-Lane 4 g + t holds A[g, t], A[g + 8, t] and B[t, g], and in c[0:4] the entries of C in rows g and g + 8
-and columns 2t and 2t + 1.
+All versions have the layout of the tensor cores. Lane 4 g + t holds A[g, t], A[g + 8, t] and B[t, g]. In
+c[0:4] it holds the entries of C in the rows g and g + 8, and the columns 2t and 2t + 1.
 
-In single precision each of those entries of A and B is four terms, which are split into float16 numbers
-and float16 remainders. Three tensor-core products then give 22 bits.
+In single precision each of those entries of A and B stands for four terms of the sum. Each term is split into
+a float16 number and a float16 remainder, and three tensor-core products then give 22 bits.
 """
 
 from __future__ import annotations
@@ -29,12 +29,13 @@ def by_m8n8k4(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
 
 @inline
 def by_shuffles(c: Reals, a_top: float, a_bottom: float, b: float) -> None:
-    """For cards without FP64 tensor cores. Term k takes A from lane 4 g + k, and B from 4 column + k."""
+    """Multiply without tensor cores. Term k takes A from lane 4 g + k, and B from lane 4 column + k."""
     lane = simt.thread() & 31
     k = 0
     while simt.opaque(k) < 4:
-        simt.keep_rolled()  # or the shuffles of many products would be held in registers at once
-        row_lanes, column_lanes = lane & 0b11100, 8 * (lane & 3)  # 4 g, and 4 (2 t)
+        simt.keep_rolled()  # Otherwise the shuffles of many products would be held in registers at once.
+        row_lanes = lane & 0b11100  # 4 g
+        column_lanes = 8 * (lane & 3)  # 4 (2 t)
         top, bottom = simt.shuffle(a_top, row_lanes + k), simt.shuffle(a_bottom, row_lanes + k)
         left, right = simt.shuffle(b, column_lanes + k), simt.shuffle(b, column_lanes + 4 + k)
         c[0] += top * left
@@ -49,20 +50,21 @@ TILE_PRODUCTS = {"m16n8k4": by_m16n8k4, "m8n8k4": by_m8n8k4, "shuffle": by_shuff
 
 @inline
 def _split(terms: Reals) -> None:
-    first, second = simt.split_into_halves(terms[0], terms[1]), simt.split_into_halves(terms[2], terms[3])
+    """Replace four float32 numbers by two words of float16 numbers, and two words of their remainders."""
+    first = simt.split_into_halves(terms[0], terms[1])
+    second = simt.split_into_halves(terms[2], terms[3])
     terms[0], terms[1], terms[2], terms[3] = first.real, second.real, first.imag, second.imag
 
 
 @inline
-def _as_they_are(terms: Reals) -> None:
+def _leave_as_they_are(terms: Reals) -> None:
     pass
 
 
 @inline
 def _by_m16n8k16(c: Reals, a_top: Reals, a_bottom: Reals, b: Reals) -> None:
-    simt.mma_halves_16x8x16(
-        c, complex(a_top[0], a_top[1]), complex(a_bottom[0], a_bottom[1]), complex(b[0], b[1])
-    )
+    top, bottom = complex(a_top[0], a_top[1]), complex(a_bottom[0], a_bottom[1])
+    simt.mma_halves_16x8x16(c, top, bottom, complex(b[0], b[1]))
 
 
 @inline
@@ -72,12 +74,12 @@ def _by_m16n8k8(c: Reals, a_top: Reals, a_bottom: Reals, b: Reals) -> None:
 
 
 class TileProduct(NamedTuple):
-    """A tile product in either precision. Its operands are arrays of `depth` terms, once encoded."""
+    """A tile product in either precision."""
 
     single: bool
-    depth: int
-    encode: Callable[[Reals], None]
-    multiply: Callable[[Reals, Reals, Reals, Reals], None]
+    depth: int  # the terms that each entry of A and B stands for
+    encode: Callable[[Reals], None]  # It turns `depth` terms into an operand, in place.
+    multiply: Callable[[Reals, Reals, Reals, Reals], None]  # It takes c, A's two rows, and B.
 
 
 def _in_double(body: Callable[[Reals, float, float, float], None]) -> TileProduct:
@@ -85,10 +87,10 @@ def _in_double(body: Callable[[Reals, float, float, float], None]) -> TileProduc
     def multiply(c: Reals, a_top: Reals, a_bottom: Reals, b: Reals) -> None:
         body(c, a_top[0], a_bottom[0], b[0])
 
-    return TileProduct(False, 1, _as_they_are, multiply)
+    return TileProduct(False, 1, _leave_as_they_are, multiply)
 
 
-def _in_halves(body: Callable[[Reals, Reals, Reals, Reals], None]) -> TileProduct:
+def _in_float16(body: Callable[[Reals, Reals, Reals, Reals], None]) -> TileProduct:
     @inline
     def multiply(c: Reals, a_top: Reals, a_bottom: Reals, b: Reals) -> None:
         """The small products come first, as tensor cores truncate their sums."""
@@ -100,4 +102,4 @@ def _in_halves(body: Callable[[Reals, Reals, Reals, Reals], None]) -> TileProduc
 
 
 PRODUCTS = {name: _in_double(body) for name, body in TILE_PRODUCTS.items()}
-PRODUCTS |= {"m16n8k16": _in_halves(_by_m16n8k16), "m16n8k8": _in_halves(_by_m16n8k8)}
+PRODUCTS |= {"m16n8k16": _in_float16(_by_m16n8k16), "m16n8k8": _in_float16(_by_m16n8k8)}

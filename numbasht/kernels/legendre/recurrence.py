@@ -20,26 +20,27 @@ from numbasht.kernels.arrays import Numbers, write_complex
 from numbasht.kernels.legendre.common import NEVER, PADDING_STEPS, Groups, Pairs, Starts
 
 # Powers of two scale exactly, and the product of two values above SMALL is still far from underflow.
-LARGE, SMALL = 2.0**350, 2.0**-350
-SMALL_SINGLE = 2.0**-100  # its difference is still a normal float32
-
-
-class RecurrenceTable(NamedTuple):
-    groups: Groups
+LARGE = 2.0**350
+SMALL = 2.0**-350
+SMALL_SINGLE = 2.0**-100  # The difference d of such a value is still a normal float32.
 
 
 class DifferenceTable(NamedTuple):
+    """The arguments of `fill_differences`."""
+
     groups: Groups
     ratios: Reals  # [form, step]: ρ_(k-1), or 1 at a group's first step
     differences: Numbers
 
 
 class StartTable(NamedTuple):
+    """The arguments of `fill_starts`."""
+
     groups: Groups
     pairs: Pairs
     starts: Starts
     norms: Reals  # [group]: λ_mm / sin^m θ
-    values: Numbers  # those of `starts`
+    values: Numbers  # the memory of `starts.values`, in its own precision
     ratios: Reals
     by_differences: int
 
@@ -50,13 +51,13 @@ def _epsilon_squared(l: int, m: int) -> Wide:
 
 
 @inline
-def fill_recurrence(args: RecurrenceTable, group: int, _row: int, _layer: int) -> None:
-    """One group's coefficients. They are rational, so each is rounded just once, from double-double.
+def fill_recurrence(groups: Groups, group: int, _row: int, _layer: int) -> None:
+    """Write one group's coefficients. They are rational, so each is rounded just once, from double-double.
 
     With e_j = ε_(m+j), `lower` is e_(2k+1)² and `upper` e_(2k+2)². The signs of α_k run +, +, -, -, ….
     """
-    groups = args.groups
-    m, first, end = groups.bases[group], groups.offsets[group], groups.offsets[group + 1]
+    m = groups.bases[group]
+    first, end = groups.offsets[group], groups.offsets[group + 1]
     one = (1.0, 0.0)
     lower = _epsilon_squared(m + 1, m)
     alpha_squared = wide_quotient(one, lower)
@@ -64,7 +65,8 @@ def fill_recurrence(args: RecurrenceTable, group: int, _row: int, _layer: int) -
         upper = _epsilon_squared(m + 2 * k + 2, m)
         both = wide_sum(lower, upper)
         used = 1.0 if first + k < end - PADDING_STEPS else 0.0
-        sign, alpha = used * alternating(k), used * alternating(k >> 1) * math.sqrt(alpha_squared[0])
+        sign = used * alternating(k)
+        alpha = used * alternating(k >> 1) * math.sqrt(alpha_squared[0])
         a = sign * alpha_squared[0]
         b = -sign * wide_product(alpha_squared, both)[0]
         a_plus_b = sign * wide_product(alpha_squared, wide_sum(one, (-both[0], -both[1])))[0]
@@ -79,11 +81,17 @@ def fill_recurrence(args: RecurrenceTable, group: int, _row: int, _layer: int) -
 
 @inline
 def fill_differences(args: DifferenceTable, group: int, form: int, _layer: int) -> None:
-    groups, ratio, inverse = args.groups, 1.0, 0.0
-    first, end = form * groups.steps + groups.offsets[group], form * groups.steps + groups.offsets[group + 1]
+    """Write one group's coefficients for the recurrence by differences, in one of its two forms."""
+    groups = args.groups
+    first = form * groups.steps + groups.offsets[group]
+    end = form * groups.steps + groups.offsets[group + 1]
+    ratio = 1.0
+    inverse = 0.0  # of the last step's ratio
     for step in range(first, end):
-        ab, used = load(groups.recurrence, step), 1.0 if step < end - PADDING_STEPS else 0.0
-        args.ratios[step], ratio = ratio, ab.imag + inverse
+        ab = load(groups.recurrence, step)
+        used = 1.0 if step < end - PADDING_STEPS else 0.0
+        args.ratios[step] = ratio
+        ratio = ab.imag + inverse
         write_complex(args.differences, 2 * step, complex(ab.real, -used * inverse))
         write_complex(args.differences, 2 * step + 1, complex(used * ratio, 0.0))
         inverse = 1.0 / ratio
@@ -91,6 +99,7 @@ def fill_differences(args: DifferenceTable, group: int, form: int, _layer: int) 
 
 @inline
 def _rescaled(value: Wide, scale: int) -> tuple[Wide, int]:
+    """Keep the number value * SMALL**scale away from underflow."""
     if value[0] < SMALL:
         return (value[0] * LARGE, value[1] * LARGE), scale + 1
     return value, scale
@@ -98,8 +107,10 @@ def _rescaled(value: Wide, scale: int) -> tuple[Wide, int]:
 
 @inline
 def _power(base: Wide, exponent: int) -> tuple[float, int]:
-    """base**exponent as value * SMALL**scale."""
-    result, scale, base_scale = (1.0, 0.0), 0, 0
+    """Return a value and a scale such that base**exponent = value * SMALL**scale."""
+    result = (1.0, 0.0)
+    scale = 0
+    base_scale = 0
     while exponent:
         if exponent & 1:
             result, scale = _rescaled(wide_product(result, base), scale + base_scale)
@@ -118,26 +129,31 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
     starts.wakes[entry] = NEVER
     if length <= 0 or pair >= args.pairs.total:
         return
-    m, cos, sin = groups.bases[group], args.pairs.cos[pair], args.pairs.sin[pair]
-    polar = pair >= starts.polar_from if args.by_differences else sin * sin < 0.5  # d depends on the form
+    m = groups.bases[group]
+    cos, sin = args.pairs.cos[pair], args.pairs.sin[pair]
+    # p is the same in both forms, so take the more accurate one. But d must be in the kernel's own form.
+    polar = pair >= starts.polar_from if args.by_differences else sin * sin < 0.5
     u = sin * sin if polar else cos * cos
     # p[0] = λ_mm, a multiple of sin^m θ. Take that from the rounded u, so that both belong to one θ.
     current, scale = _power((u, 0.0) if polar else wide_sum((1.0, 0.0), (-u, 0.0)), m >> 1)
-    previous, current = 0.0, current * args.norms[group] * (sin if m & 1 else 1.0)
+    current = current * args.norms[group] * (sin if m & 1 else 1.0)
+    previous = 0.0
 
     step = groups.offsets[group] + (groups.steps if polar else 0)
     first = step + starts.firsts[tile]
-    awake, offset = False, 0
+    awake = False
+    offset = 0  # from the tile's first step to the next at which the state may be stored
     while offset < starts.stretches * length:
         while step < first + offset:
             ab = load(groups.recurrence, step)
             previous, current = current, (ab.real * u + ab.imag) * current + previous
             if scale > 0 and abs(current) > 1.0:
-                previous, current, scale = previous * SMALL, current * SMALL, scale - 1
+                previous, current = previous * SMALL, current * SMALL
+                scale -= 1
             step += 1
         unit = SMALL if scale else 1.0
         if scale > 1 or (args.values.single and not awake and abs(current * unit) < SMALL_SINGLE):
-            offset += starts.interval
+            offset += starts.wake_interval
             continue
         if not awake:
             awake = True
@@ -145,4 +161,4 @@ def fill_starts(args: StartTable, pair: int, group: int, _layer: int) -> None:
         stretch = divide(offset, length)[0]
         other = current - args.ratios[step] * previous if args.by_differences else previous
         write_complex(args.values, entry * starts.stretches + stretch, complex(other * unit, current * unit))
-        offset = (stretch + 1) * length  # once awake, only each stretch's start is needed
+        offset = (stretch + 1) * length  # From now on, only the start of each stretch is needed.

@@ -1,6 +1,6 @@
 """Which orders share a recurrence, which rings pair up, and which terms of the product are negligible.
 
-λ_lm(θ) is below 2e-16 for m > t + 4 + 11 (t cos²θ)^(1/3), with t = l sin θ.
+λ_lm(θ) is below 2e-16 for m > t + 4 + 11 (t cos²θ)^(1/3), where t = l sin θ is the turning point.
 """
 
 from __future__ import annotations
@@ -14,24 +14,30 @@ from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.legendre.common import NO_ORDER, PADDING_STEPS
 
+_MARGIN = 4.0
+_AIRY_WIDTHS = 11.0
+_WORST_LOSS = 1 << 14  # in units of the rounding error
+
 
 class GroupTable:
-    """Order m becomes the scalar order μ = |m - |spin||, and `size` values of μ, two apart, form a group.
+    """The groups of orders that share a recurrence, and where their amplitudes lie.
 
-    Orders below |spin| repeat the μ of those above it, so they form groups of their own. Several spins
-    use the same groups, each with its own orders in the slots.
+    The sweeps rewrite order m as the *scalar order* μ = |m - |spin||, and `size` values of μ, two apart, form
+    a group. Orders below |spin| repeat the μ of those above it, so they form groups of their own. Several
+    spins use the same groups, each with its own orders in the slots.
     """
 
     def __init__(self, problem: Problem, size: int) -> None:
-        m, s = np.arange(problem.mmax + 1), np.abs(problem.spins)[:, None]
-        scalar_order = np.abs(m - s)
+        m = np.arange(problem.mmax + 1)
+        spins = np.abs(problem.spins)[:, None]
+        scalar_order = np.abs(m - spins)
         slot = scalar_order // 2 % size
-        keys, group = np.unique(2 * (scalar_order - 2 * slot) + (m < s), return_inverse=True)
-        group = group.reshape(slot.shape)
+        base = scalar_order - 2 * slot
+        keys, group = np.unique(2 * base + (m < spins), return_inverse=True)
         self.size = size
         self.bases: Integers = keys // 2
-        self.orders: Integers = np.full((len(s), keys.size, size), NO_ORDER)
-        self.orders[np.arange(len(s))[:, None], group, slot] = m
+        self.orders: Integers = np.full((len(spins), keys.size, size), NO_ORDER)
+        self.orders[np.arange(len(spins))[:, None], group.reshape(slot.shape), slot] = m
         self.lowest_orders: Integers = self.orders.min(axis=(0, 2))
         self.highest_orders: Integers = self.orders.max(axis=(0, 2), where=self.orders != NO_ORDER, initial=0)
         self.steps: Integers = (problem.L - self.bases + 1) // 2
@@ -42,39 +48,46 @@ class GroupTable:
 
     @property
     def channel_size(self) -> int:
-        """Complex numbers in one channel's coefficients or amplitudes."""
+        """The number of complex numbers in one channel's coefficients or amplitudes."""
         return 2 * self.size * int(self.offsets[-1])
 
     @property
     def norms(self) -> Floats:
-        """λ_mm / sin^m θ for each base order."""
+        """The constant λ_mm / sin^m θ, for the base order of each group."""
         j = np.arange(1, self.bases[-1] + 1)
         squares = np.cumprod(np.concatenate([[1.0], (2 * j + 1) / (2 * j)])) / (4 * np.pi)
         return (-1.0) ** self.bases * np.sqrt(squares[self.bases])
 
 
-_MARGIN, _SKIRT = 4.0, 11.0
-_WORST_LOSS = 1 << 14  # roundings
-
-
 def half_width(highest_order: int) -> int:
-    """Room for the even orders in a row of modes: whole cache lines, and no large power of two."""
+    """Return the room for the even orders in a row of modes: whole cache lines, and no large power of two."""
     return 8 * ((highest_order // 16 + 1) | 1)
 
 
 def highest_orders(problem: Problem, cos: Floats, sin: Floats) -> Integers:
     """Return, for each ring, the highest order that is not negligible on it."""
     turning_point = (problem.L - 1) * sin
-    bound = turning_point + _MARGIN + _SKIRT * np.cbrt(turning_point * cos**2) + max(map(abs, problem.spins))
-    return np.minimum(bound.astype(np.int64), problem.mmax)
+    bound = turning_point + _MARGIN + _AIRY_WIDTHS * np.cbrt(turning_point * cos**2)
+    return np.minimum((bound + max(map(abs, problem.spins))).astype(np.int64), problem.mmax)
 
 
 class PairTable:
-    """Pairs from the equator to the poles. `rings[pair]` is its ring and that ring's partner, or -1.
+    """The pairs of rings, from the equator to the poles, and the range of orders that each one holds.
 
-    With `resampled`, the rings only feed a resampling in θ: any two can share an FFT, and none may drop
-    an order. The kernels give `runs` of so many pairs one form of the recurrence. Where that would cost
-    digits, pairs with no rings fill up the last equatorial run. A `band` is some of the pairs.
+    `rings[pair]` is a ring and its mirror image, or -1 if it has none. Its orders run from `floors` to
+    `limits`.
+
+    Parameters
+    ----------
+    resampled
+        The rings only feed a resampling in θ. Then any two can share an FFT, and none may drop an order.
+    runs
+        The kernels give so many neighbouring pairs the same form of the recurrence. Where the wrong form
+        would cost digits, pairs with no rings fill up the last run that has the equator's form.
+    band
+        The table has only these of the pairs.
+    alias_lengths
+        A ring holds only the orders that alias on so many pixels. One of length 0 holds them all.
     """
 
     def __init__(
@@ -90,78 +103,93 @@ class PairTable:
         if resampled:
             first = np.arange((count + 1) // 2)[::-1]
             second = np.where(2 * first + 1 == count, -1, count - 1 - first)
+            limits = np.full(len(first), problem.mmax)
         else:
-            by_sine, partners = np.argsort(-colatitudes.sin, kind="stable"), colatitudes.partners
-            first = by_sine[((partners < 0) | (colatitudes.cos > 0))[by_sine]]
+            from_equator = np.argsort(-colatitudes.sin, kind="stable")
+            leads_a_pair = (colatitudes.partners < 0) | (colatitudes.cos > 0)
+            first = from_equator[leads_a_pair[from_equator]]
             first = first if band is None else first[band]
-            second = partners[first]
+            second = colatitudes.partners[first]
+            limits = highest_orders(problem, colatitudes.cos[first], colatitudes.sin[first])
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
-        limits = (
-            np.full(len(first), problem.mmax) if resampled else highest_orders(problem, self.cos, self.sin)
-        )
         self.limits: Integers = np.maximum.accumulate(limits[::-1])[::-1]
         self.half_width = half_width(problem.mmax)
         if not resampled and any(self._loses_digits(problem.L, run) for run in runs):
-            gap = np.full(-self._equatorial % math.lcm(*runs), self._equatorial)
-            self.rings, self.limits = np.insert(self.rings, gap, -1, 0), np.insert(self.limits, gap, -1)
-            self.cos, self.sin = (np.insert(own, gap, own[gap - 1]) for own in (self.cos, self.sin))
+            self._fill_last_equatorial_run(math.lcm(*runs))
+
         self.aliases_only = alias_lengths is not None
         self.floors: Integers = np.zeros_like(self.limits)
+        self.pairs_per_order = len(self)
         if alias_lengths is not None:
             floors = np.maximum(alias_lengths[self.rings[:, 0]] - self.limits, 0)
             self.floors = np.where(self.rings[:, 0] >= 0, floors, NO_ORDER)
-
-    @property
-    def _equatorial(self) -> int:
-        return int(np.count_nonzero(self.sin**2 >= 0.5))
-
-    def first_polar(self, run: int) -> int:
-        """Where the recurrence changes from cos²θ to sin²θ: as near to 45° as runs of this length allow."""
-        if self._equatorial in (0, len(self)):
-            return run * -(-self._equatorial // run)
-        return run * max(1, round(self._equatorial / run))
-
-    def _loses_digits(self, L: int, run: int) -> bool:
-        """In the wrong form, a ring within x of a pole or the equator loses a factor of L / x, up to L²."""
-        right, chosen = self._equatorial, self.first_polar(run)
-        nearest = min(self.sin[right:chosen].min(initial=1), abs(self.cos[chosen:right]).min(initial=1))
-        return bool(nearest < 0.5 and L / max(nearest, 1 / L) > _WORST_LOSS)
+            orders_held = (self.limits + 1 - self.floors).clip(0)
+            self.pairs_per_order = max(int(orders_held.sum()) // (problem.mmax + 1), 1)
 
     def __len__(self) -> int:
         return len(self.rings)
 
     @property
     def channel_size(self) -> int:
-        """Complex numbers in one channel's modes."""
+        """The number of complex numbers in one channel's modes."""
         return 4 * self.half_width * len(self)
+
+    @property
+    def _equatorial_pairs(self) -> int:
+        """The number of pairs within 45° of the equator."""
+        return int(np.count_nonzero(self.sin**2 >= 0.5))
+
+    def first_polar(self, run: int) -> int:
+        """Return the pair at which the recurrence changes from cos²θ to sin²θ: the run's end nearest 45°."""
+        if self._equatorial_pairs in (0, len(self)):
+            return run * -(-self._equatorial_pairs // run)
+        return run * max(1, round(self._equatorial_pairs / run))
+
+    def _loses_digits(self, L: int, run: int) -> bool:
+        """In the wrong form, a ring within x of a pole or the equator loses a factor of L / x, up to L²."""
+        ideal, chosen = self._equatorial_pairs, self.first_polar(run)
+        nearest = min(self.sin[ideal:chosen].min(initial=1), abs(self.cos[chosen:ideal]).min(initial=1))
+        return bool(nearest < 0.5 and L / max(nearest, 1 / L) > _WORST_LOSS)
+
+    def _fill_last_equatorial_run(self, run: int) -> None:
+        gap = np.full(-self._equatorial_pairs % run, self._equatorial_pairs)
+        self.rings = np.insert(self.rings, gap, -1, axis=0)
+        self.limits = np.insert(self.limits, gap, -1)
+        self.cos = np.insert(self.cos, gap, self.cos[gap - 1])
+        self.sin = np.insert(self.sin, gap, self.sin[gap - 1])
 
 
 class Tiling(NamedTuple):
     """How a Legendre kernel cuts up its work."""
 
     pairs: int  # in a tile
-    pairs_in_step: int  # that share one form of the recurrence
-    stretches: int
-    step_multiple: int  # of a stretch's length
-    wake_interval: int
+    pairs_with_one_form: int  # the neighbours that must all run the recurrence in cos²θ, or all in sin²θ
+    stretches: int  # the runs of steps that each start from stored values
+    step_multiple: int  # A stretch's length is a multiple of this.
+    wake_interval: int  # A recurrence that was negligible starts only at a multiple of this many steps.
     by_differences: bool = False
 
 
 def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[Integers, Integers]:
-    """The first step and the length of the stretches, for each group and tile."""
-    sin, cos = pairs.sin[:: tiling.pairs], pairs.cos[:: tiling.pairs]
+    """Return the first step that matters and the length of the stretches, as [group, tile].
+
+    The length is -1 if no ring of the tile holds any of the group's orders.
+    """
+    tile_starts = np.arange(0, len(pairs), tiling.pairs)
+    sin, cos = pairs.sin[tile_starts], pairs.cos[tile_starts]
     bases, steps = groups.bases[:, None], groups.steps[:, None]
-    # The bound is a cubic in t^(1/3); this is Cardano's root.
-    half, third = np.maximum(bases - _MARGIN, 0.0) / 2, _SKIRT * np.cbrt(cos**2) / 3
-    root = np.sqrt(half**2 + third**3)
-    degree = (np.cbrt(root + half) - np.cbrt(root - half)) ** 3 / np.maximum(sin, 1e-30)
-    firsts = np.clip((degree - bases) // 2 - 1, 0, steps).astype(np.int64)
+    # Solve the bound on m for the degree. It is a cubic in t^(1/3), and this is Cardano's root.
+    half_constant = np.maximum(bases - _MARGIN, 0.0) / 2
+    third_of_slope = _AIRY_WIDTHS * np.cbrt(cos**2) / 3
+    root = np.sqrt(half_constant**2 + third_of_slope**3)
+    turning_point = (np.cbrt(root + half_constant) - np.cbrt(root - half_constant)) ** 3
+    lowest_degree = turning_point / np.maximum(sin, 1e-30)
+    firsts = np.clip((lowest_degree - bases) // 2 - 1, 0, steps).astype(np.int64)
     firsts = np.maximum.accumulate(firsts, axis=1)
     lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
-    limits = np.maximum.accumulate(pairs.limits[::-1])[::-1]  # a tile may start with no rings
-    held = groups.lowest_orders[:, None] <= limits[:: tiling.pairs]
-    floors = np.minimum.reduceat(pairs.floors, np.arange(0, len(pairs), tiling.pairs))
-    held &= groups.highest_orders[:, None] >= floors
+    limits = np.maximum.accumulate(pairs.limits[::-1])[::-1][tile_starts]  # A tile may start with no rings.
+    floors = np.minimum.reduceat(pairs.floors, tile_starts)
+    held = (groups.lowest_orders[:, None] <= limits) & (groups.highest_orders[:, None] >= floors)
     return firsts, np.where(held, lengths, -1)

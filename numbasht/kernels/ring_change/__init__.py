@@ -19,6 +19,7 @@ from numbasht.kernels.ring_change.working_rings import Costs
 
 
 def change_costs(backend: Backend) -> Costs:
+    """Return what a change of rings costs on this device."""
     return backend.select(cpu=cpu, cuda=cuda).costs(backend)
 
 
@@ -28,43 +29,68 @@ def dense_rings(backend: Backend) -> int:
 
 
 class Changer:
-    """`couplings(own, working)` is the matrix from the second table to the first, with `terms` in a row."""
+    """A change from the `working` rings to the `outer` ones, and its adjoint.
+
+    `couplings(outer table, working table)` gives the matrix, which has about `terms` entries in a row.
+    """
 
     def __init__(
-        self, working: Rings, own: Rings, couplings: Callable[[PairTable, PairTable], Couplings], terms: int
+        self, working: Rings, outer: Rings, couplings: Callable[[PairTable, PairTable], Couplings], terms: int
     ) -> None:
-        self.working, self.own, self.couplings, self.terms = working, own, couplings, terms
+        self.working = working
+        self.outer = outer
+        self.couplings = couplings
+        self.terms = terms
         self._matrices: dict[bool, Matrix] = {}
 
     def missing_table_bytes(self, directions: tuple[bool, ...]) -> int:
-        backend, missing = self.working.backend, set(directions) - self._matrices.keys()
+        """Estimate what the matrices for these values of `adjoint` would add to the plan."""
+        backend = self.working.backend
+        missing = set(directions) - self._matrices.keys()
         terms = self.terms + change_costs(backend).tile_pairs
-        return len(missing) * 2 * backend.complex_bytes * len(self.own.table) * terms
+        return len(missing) * 2 * backend.complex_bytes * len(self.outer.table) * terms
 
     def _matrix(self, source: Rings, target: Rings, adjoint: bool) -> Matrix:
         if adjoint not in self._matrices:
-            backend, couplings = source.backend, self.couplings(self.own.table, self.working.table)
+            backend = source.backend
+            couplings = self.couplings(self.outer.table, self.working.table)
             couplings = couplings.transposed if adjoint else couplings
-            tiles, words, values = in_tiles(
-                couplings, target.table, source.table, change_costs(backend).tile_pairs
+            tile_pairs = change_costs(backend).tile_pairs
+            tiles, sources, values = in_tiles(couplings, target.table, source.table, tile_pairs)
+            uploaded_values = backend.upload(values)
+            self._matrices[adjoint] = Matrix(
+                tiles=backend.upload(tiles),
+                sources=backend.upload(sources),
+                values=uploaded_values,
+                value_pairs=uploaded_values,
+                tile_count=len(tiles),
+                entries=len(sources),
+                folded=couplings.folded,
             )
-            tables = backend.upload(tiles), backend.upload(words), (memory := backend.upload(values)), memory
-            self._matrices[adjoint] = Matrix(*tables, len(tiles), len(words), couplings.folded)
         return self._matrices[adjoint]
 
     def launch(
         self,
         working_modes: Memory,
-        own_modes: Memory,
+        outer_modes: Memory,
         scales: Memory,
         maps: int,
         adjoint: bool,
         adds: bool = False,
     ) -> Launch:
-        """`scales` multiply the modes of `own`."""
-        ends = [(self.working, working_modes, self.working.ones), (self.own, own_modes, scales)]
-        (source, source_modes, before), (target, target_modes, after) = ends[::-1] if adjoint else ends
-        both, problem = (source.holding(source_modes), target.holding(target_modes)), source.problem
-        tables = self._matrix(source, target, adjoint), source.groups.spins
-        args = RingChange(*both, before, after, *tables, maps * problem.signs, problem.mmax, adds)
+        """`scales` multiply the outer rings' modes. With `adds`, the result is added to the target."""
+        ends = [(self.working, working_modes, self.working.ones), (self.outer, outer_modes, scales)]
+        source, source_modes, source_scales = ends[adjoint]
+        target, target_modes, target_scales = ends[not adjoint]
+        args = RingChange(
+            source=source.holding(source_modes),
+            target=target.holding(target_modes),
+            source_scales=source_scales,
+            target_scales=target_scales,
+            matrix=self._matrix(source, target, adjoint),
+            spins=source.groups.spins,
+            channels=maps * source.problem.signs,
+            highest_order=source.problem.mmax,
+            adds=adds,
+        )
         return source.backend.select(cpu=cpu, cuda=cuda).launch(source.backend, args)

@@ -1,7 +1,9 @@
 """A change of rings on a GPU: a product of matrices, with both operands staged in shared memory.
 
-A warp owns 32 target pairs and 16 orders of one parity. Lane 4 g + t holds the sums of every 8th pair from
-g, for every 4th order from t. That is the layout of `tiles.py`, whose A is the matrix and B the modes.
+A block takes one tile of 64 target pairs, and 32 orders of one parity. It goes through the tile's sources in
+*rounds* of 8. Each of its four warps keeps the sums of 32 pairs and 16 orders in its registers. Lane 4 g + t
+has every 8th pair from g, and every 4th order from t. That is the layout of `kernels/legendre/cuda_tiles.py`,
+whose A is the matrix and whose B is the modes.
 """
 
 from collections.abc import Callable
@@ -25,7 +27,7 @@ from numbasht._devices.cuda.backend import CudaBackend
 from numbasht.kernels.legendre.common import mode_index
 from numbasht.kernels.legendre.cuda_tiles import TILE_PRODUCTS
 from numbasht.kernels.ring_change.common import (
-    ROUND,
+    SOURCES_AT_ONCE,
     RingChange,
     first_entry,
     last_order,
@@ -39,58 +41,66 @@ from numbasht.kernels.ring_change.common import (
 )
 from numbasht.kernels.ring_change.working_rings import Costs
 
-PAIRS, ORDERS = 64, 32  # that a block owns
+PAIRS = 64  # in a block
+ORDERS = 32
 THREADS = PAIRS * ORDERS // 16
-_STRIPS = PAIRS // 32  # warps that share their orders
-# A staged source is a row of the matrix, and one of modes [side, order]. Their padding keeps a warp's
-# loads from four sources in different banks.
-_MATRIX_ROW, _MODE_ROW = PAIRS + 2, 2 * ORDERS + 1
-_MODES = ROUND * _MATRIX_ROW
-_BUFFER = _MODES + ROUND * _MODE_ROW
-SHARED_COMPLEXES = 2 * _BUFFER
+_WARPS_PER_ORDER = PAIRS // 32
+# A staged source is a row of the matrix, and a row of modes as [side, order]. Their padding keeps a warp's
+# loads from four sources in different banks. A buffer has a round's rows of the matrix, and then its modes.
+_MATRIX_ROW = PAIRS + 2
+_MODE_ROW = 2 * ORDERS + 1
+_MODES_ORIGIN = SOURCES_AT_ONCE * _MATRIX_ROW
+_BUFFER_SIZE = _MODES_ORIGIN + SOURCES_AT_ONCE * _MODE_ROW
 # In each round a thread stages so many values of the matrix, and one order of so many sources.
-_VALUES, _SOURCES = ROUND * PAIRS // THREADS, ROUND * ORDERS // THREADS
-_ROW_PARTS = 2 * _SOURCES
+_THREAD_VALUES = SOURCES_AT_ONCE * PAIRS // THREADS
+_THREAD_SOURCES = SOURCES_AT_ONCE * ORDERS // THREADS
+_PREFETCHED = _THREAD_VALUES + 2 * _THREAD_SOURCES
 
 
 @inline
 def _sum_at(row: int, column: int, side: int) -> int:
-    """In sums[8 orders, 16 pairs, side, part, c[0:4]]; the imaginary part is 4 further on."""
+    """Return the index of the real part of a lane's sum, for one of its 4 pairs and 4 orders.
+
+    The sums are [set of 8 orders, set of 16 pairs, side, real or imaginary part, c[0:4] of the tile product].
+    """
     return 32 * (column >> 1) + 16 * (row >> 1) + 8 * side + 2 * (row & 1) + (column & 1)
 
 
 @inline
-def _by_lanes(sums: Reals, values: Complexes, modes: Complexes) -> None:
-    """Add a round's share, with plain arithmetic."""
-    g, t, factors = (simt.thread() >> 2) & 7, simt.thread() & 3, local_complexes(4)
-    for k in range(ROUND):
+def _accumulate_by_lanes(sums: Reals, values: Complexes, modes: Complexes) -> None:
+    """Add a round's terms to the sums, without tensor cores."""
+    g, t = (simt.thread() >> 2) & 7, simt.thread() & 3
+    factors = local_complexes(4)
+    for k in range(SOURCES_AT_ONCE):
         for row in range(4):
             factors[row] = load(values, _MATRIX_ROW * k + 8 * row + g)
         for column in range(4):
             for side in range(2):
                 mode = load(modes, _MODE_ROW * k + ORDERS * side + 4 * column + t)
                 for row in range(4):
-                    factor, at = factors[row].imag if side else factors[row].real, _sum_at(row, column, side)
+                    factor = factors[row].imag if side else factors[row].real
+                    at = _sum_at(row, column, side)
                     sums[at] += factor * mode.real
                     sums[at + 4] += factor * mode.imag
 
 
-def _by_tiles(multiply: Callable[..., None]) -> Callable[[Reals, Complexes, Complexes], None]:
+def _tensor_core_accumulator(multiply: Callable[..., None]) -> Callable[[Reals, Complexes, Complexes], None]:
     @inline
     def accumulate(sums: Reals, values: Complexes, modes: Complexes) -> None:
-        """On tensor cores. A lane ends with columns 2t and 2t + 1, so those get orders t and t + 4."""
-        g, t, factors = (simt.thread() >> 2) & 7, simt.thread() & 3, local_complexes(4)
-        for quad in range(ROUND // 4):
+        """Add a round's terms to the sums. The lane's columns 2t and 2t + 1 get the orders t and t + 4."""
+        g, t = (simt.thread() >> 2) & 7, simt.thread() & 3
+        factors = local_complexes(4)
+        for product in range(SOURCES_AT_ONCE // 4):
             for row in range(4):
-                factors[row] = load(values, _MATRIX_ROW * (4 * quad + t) + 8 * row + g)
-            own = advance(modes, _MODE_ROW * (4 * quad + t) + (g >> 1) + 4 * (g & 1))
-            for octet in range(2):
+                factors[row] = load(values, _MATRIX_ROW * (4 * product + t) + 8 * row + g)
+            lane_modes = advance(modes, _MODE_ROW * (4 * product + t) + (g >> 1) + 4 * (g & 1))
+            for order_set in range(2):
                 for side in range(2):
-                    mode = load(own, ORDERS * side + 8 * octet)
+                    mode = load(lane_modes, ORDERS * side + 8 * order_set)
                     for half in range(2):
                         top, bottom = factors[2 * half], factors[2 * half + 1]
                         a = (top.imag, bottom.imag) if side else (top.real, bottom.real)
-                        at = _sum_at(2 * half, 2 * octet, side)
+                        at = _sum_at(2 * half, 2 * order_set, side)
                         multiply(advance(sums, at), a[0], a[1], mode.real)
                         multiply(advance(sums, at + 4), a[0], a[1], mode.imag)
 
@@ -98,39 +108,48 @@ def _by_tiles(multiply: Callable[..., None]) -> Callable[[Reals, Complexes, Comp
 
 
 @inline
-def _fetch(
-    args: RingChange, values: Complexes, words: tuple[int, int], channel: int, m: int, held: Complexes
+def _prefetch(
+    args: RingChange, values: Complexes, words: tuple[int, int], channel: int, m: int, prefetched: Complexes
 ) -> tuple[float, float]:
-    """Start a round's loads into `held`: the matrix, and then the modes. Gives their scales."""
-    for index in range(_VALUES):
-        held[index] = load(values, THREADS * index)
-    for index in range(_SOURCES):
-        at = _VALUES + 2 * index
-        held[at], held[at + 1] = source_rows(args, source_of(words[index]), channel, m)
+    """Start to load the thread's share of a round's matrix and modes, and return its sources' scales."""
+    for index in range(_THREAD_VALUES):
+        prefetched[index] = load(values, THREADS * index)
+    for index in range(_THREAD_SOURCES):
+        at = _THREAD_VALUES + 2 * index
+        prefetched[at], prefetched[at + 1] = source_rows(args, source_of(words[index]), channel, m)
     return args.source_scales[source_of(words[0]).pair], args.source_scales[source_of(words[1]).pair]
 
 
 @inline
 def _stage(
-    args: RingChange, buffer: Complexes, words: tuple[int, int], scales: tuple[float, float], held: Complexes
+    args: RingChange,
+    buffer: Complexes,
+    words: tuple[int, int],
+    scales: tuple[float, float],
+    prefetched: Complexes,
 ) -> None:
-    for index in range(_VALUES):
+    """Write what `_prefetch` loaded into a buffer in shared memory."""
+    for index in range(_THREAD_VALUES):
         k, pair = divide(THREADS * index + simt.thread(), PAIRS)
-        store(buffer, _MATRIX_ROW * k + pair, held[index])
+        store(buffer, _MATRIX_ROW * k + pair, prefetched[index])
     k, order = divide(simt.thread(), ORDERS)
-    for index in range(_SOURCES):
-        at, own = _VALUES + 2 * index, advance(buffer, _MODES + _MODE_ROW * (_SOURCES * k + index) + order)
-        one, other = sides_from_rows(args, source_of(words[index]), scales[index], held[at], held[at + 1])
-        store(own, 0, one)
-        store(own, ORDERS, other)
+    for index in range(_THREAD_SOURCES):
+        at = _THREAD_VALUES + 2 * index
+        staged = advance(buffer, _MODES_ORIGIN + _MODE_ROW * (_THREAD_SOURCES * k + index) + order)
+        source = source_of(words[index])
+        one, other = sides_from_rows(args, source, scales[index], prefetched[at], prefetched[at + 1])
+        store(staged, 0, one)
+        store(staged, ORDERS, other)
 
 
 @inline
 def _store_sums(args: RingChange, sums: Reals, channel: int, first_pair: int, first_order: int) -> None:
+    """Write the modes of the lane's 4 pairs and 4 orders."""
     pairs = args.target.pairs
     for row in range(4):
-        pair = min(first_pair + 8 * row, pairs.total)  # the first empty one stands for all
-        limit, scale = pairs.limits[pair], args.target_scales[pair]
+        pair = min(first_pair + 8 * row, pairs.total)  # The first empty pair stands for all of them.
+        limit = pairs.limits[pair]
+        scale = args.target_scales[pair]
         modes = advance(args.target.modes, mode_index(pairs, channel, pair, first_order))
         for column in range(4):
             at = _sum_at(row, column, 0)
@@ -141,51 +160,64 @@ def _store_sums(args: RingChange, sums: Reals, channel: int, first_pair: int, fi
 
 
 def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
-    accumulate = _by_lanes if tile_product is None else _by_tiles(TILE_PRODUCTS[tile_product])
-    held_count = _VALUES + _ROW_PARTS
-    assert _SOURCES == 2
+    """Make the kernel, which uses the tensor cores if it is given a `tile_product`."""
+    accumulate = (
+        _tensor_core_accumulator(TILE_PRODUCTS[tile_product]) if tile_product else _accumulate_by_lanes
+    )
+    assert _THREAD_SOURCES == 2
 
     def kernel(args: RingChange) -> None:
-        """Neighbouring blocks take neighbouring tiles, which share most of their sources.
-
-        Two shared buffers are used in turn. Loads run a round ahead of the products, and the sources'
-        words another. The tables end with room for that.
-        """
-        rest, number = divide(simt.block(), args.matrix.tile_count)
-        rest, order_tile = divide(rest, order_tiles(args.highest_order, ORDERS))
-        channel, first_order = rest >> 1, 2 * ORDERS * order_tile + (rest & 1)
-        tile = tile_at(args.matrix, number)
+        # Neighbouring blocks take neighbouring tiles, which share most of their sources.
+        rest, tile_number = divide(simt.block(), args.matrix.tile_count)
+        channel_and_parity, order_tile = divide(rest, order_tiles(args.highest_order, ORDERS))
+        channel = channel_and_parity >> 1
+        first_order = 2 * ORDERS * order_tile + (channel_and_parity & 1)
+        tile = tile_at(args.matrix, tile_number)
         if first_order > last_order(args, tile):
             return
-        quarter, strip = divide(simt.thread() >> 5, _STRIPS)
-        k, order = divide(simt.thread(), ORDERS)
-        m, sums, held = first_order + 2 * order, local_reals(64), local_complexes(held_count)
+        order_half, pair_half = divide(simt.thread() >> 5, _WARPS_PER_ORDER)  # The warp sums these.
+        k, order = divide(simt.thread(), ORDERS)  # The thread stages this order of the sources 2k and 2k + 1.
+        m = first_order + 2 * order
+        sums = local_reals(64)
+        prefetched = local_complexes(_PREFETCHED)
         for index in range(64):
             sums[index] = 0.0
+
+        # The matrix and the modes are loaded a round ahead of the products, and the sources' words two
+        # rounds ahead. The tables end with room for that.
         entry = first_entry(args, channel, first_order) + tile.first
         values = advance(args.matrix.value_pairs, PAIRS * entry + simt.thread())
-        listed = advance(args.matrix.sources, tile.first + _SOURCES * k)
-        words, upcoming = (listed[0], listed[1]), (listed[ROUND], listed[ROUND + 1])
-        scales = _fetch(args, values, words, channel, m, held)
-        left, offset = narrow(tile.end - tile.first) if first_order <= tile.source_limit else 0, 0
-        while left:
-            buffer = advance(simt.shared_complexes(), offset)
-            _stage(args, buffer, words, scales, held)
-            left, offset = narrow(left - ROUND), narrow(_BUFFER - offset)
-            values, listed = advance(values, ROUND * PAIRS), advance(listed, ROUND)
-            words, upcoming = upcoming, (listed[ROUND], listed[ROUND + 1])
-            if left:
-                scales = _fetch(args, values, words, channel, m, held)
+        sources = advance(args.matrix.sources, tile.first + _THREAD_SOURCES * k)
+        words = sources[0], sources[1]
+        next_words = sources[SOURCES_AT_ONCE], sources[SOURCES_AT_ONCE + 1]
+        scales = _prefetch(args, values, words, channel, m, prefetched)
+        sources_left = narrow(tile.end - tile.first) if first_order <= tile.source_limit else 0
+        buffer_offset = 0  # Two buffers alternate, so one barrier in a round is enough.
+        while sources_left:
+            buffer = advance(simt.shared_complexes(), buffer_offset)
+            _stage(args, buffer, words, scales, prefetched)
+            sources_left = narrow(sources_left - SOURCES_AT_ONCE)
+            buffer_offset = narrow(_BUFFER_SIZE - buffer_offset)
+            values = advance(values, SOURCES_AT_ONCE * PAIRS)
+            sources = advance(sources, SOURCES_AT_ONCE)
+            words = next_words
+            next_words = sources[SOURCES_AT_ONCE], sources[SOURCES_AT_ONCE + 1]
+            if sources_left:
+                scales = _prefetch(args, values, words, channel, m, prefetched)
             simt.barrier()
-            accumulate(sums, advance(buffer, 32 * strip), advance(buffer, _MODES + 16 * quarter))
-        pair = PAIRS * number + 32 * strip + ((simt.thread() >> 2) & 7)
-        _store_sums(args, sums, channel, pair, first_order + 2 * (16 * quarter + (simt.thread() & 3)))
+            accumulate(
+                sums, advance(buffer, 32 * pair_half), advance(buffer, _MODES_ORIGIN + 16 * order_half)
+            )
+        pair = PAIRS * tile_number + 32 * pair_half + ((simt.thread() >> 2) & 7)
+        _store_sums(args, sums, channel, pair, first_order + 2 * (16 * order_half + (simt.thread() & 3)))
 
     return kernel
 
 
 def costs(backend: CudaBackend) -> Costs:
-    return Costs(PAIRS, 2.5, 100.0, 3e8) if backend.single else Costs(PAIRS, 1.15, 30.0, 1.5e8)
+    if backend.single:
+        return Costs(PAIRS, per_term=2.5, per_mode=100.0, per_launch=3e8)
+    return Costs(PAIRS, per_term=1.15, per_mode=30.0, per_launch=1.5e8)
 
 
 def dense_rings(backend: CudaBackend) -> int:
@@ -199,5 +231,5 @@ def launch(backend: CudaBackend, args: RingChange) -> Launch:
     kernel = backend.kernel(change_rings, tile_product if on_tensor_cores else None)
     tiles = 2 * order_tiles(args.highest_order, ORDERS) * args.matrix.tile_count
     bounds = Bounds(THREADS, (512 if backend.single else 256) // THREADS)
-    shared_bytes = backend.complex_bytes * SHARED_COMPLEXES
+    shared_bytes = 2 * backend.complex_bytes * _BUFFER_SIZE
     return backend.device.bind(kernel, args, bounds, tiles * args.channels, THREADS, shared_bytes)

@@ -1,7 +1,8 @@
-"""Turn ring modes into functions round a meridian, so that the line FFTs can resample them in θ.
+"""The small kernels that turn ring modes into functions round a meridian, which FFTs then resample in θ.
 
-Continued past the poles, an order is even or odd in θ as m + spin is. Neighbouring orders therefore
-share one circle: it holds even + odd at θ, and even - odd at -θ.
+A *circle* is a meridian continued past both poles. On it, an order is even or odd in θ as m + spin is. So two
+neighbouring orders can share one circle: it holds even + odd at θ, and even - odd at -θ. To *wind* is to put
+the modes on their circles.
 """
 
 from __future__ import annotations
@@ -22,30 +23,30 @@ from numbasht.kernels.legendre.common import (
 from numbasht.kernels.ring_fft.common import ModeRows
 
 
-class Meridian(NamedTuple):
-    """A set of rings as points of a circle."""
+class Winding(NamedTuple):
+    """The arguments of `wind` and `unwind`."""
 
     modes: RingModes
-    rings: Longs  # [pair, 2]: each ring's point, or -1
-    points: int
-    shifted: int
-
-
-class Winding(NamedTuple):
-    meridian: Meridian
+    ring_points: Longs  # [pair, 2]: each ring's point on the circle, or -1
+    points: int  # on a circle
+    shifted: int  # 1 if the first point is half a step from the pole
     circles: Complexes  # [channel, circle, point]
     circle_count: int
     spins: Spins
     scale: float
-    pole_scale: float
+    pole_scale: float  # for a ring on a pole, which is one point of the circle and not two
 
 
 class Nyquist(NamedTuple):
+    """The arguments of `halve_nyquist`."""
+
     mode_rows: ModeRows
     frequency: int
 
 
 class Tapering(NamedTuple):
+    """The arguments of `taper`."""
+
     mode_rows: ModeRows
     factors: Reals  # by frequency, in θ or φ
     gain: float
@@ -58,47 +59,45 @@ class Poles(NamedTuple):
     coarse: RingModes
     fine: RingModes
     response: Reals  # [pole, fine ring]
-    locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and its row
+    locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and which of that pair's rings it is
     spins: Spins
 
 
 @inline
-def read_rings(own: RingModes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
-    return rings_of(own, pair, load_rows(own.pairs, own.modes, channel, pair, m))
+def read_rings(source: RingModes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
+    """Return an order's modes on a pair's north and south rings."""
+    first, second = load_rows(source.pairs, source.modes, channel, pair, m)
+    north, south = rings_from_rows(first, second, source.real)
+    return north, south if source.pairs.mirrored[pair] else 0j
 
 
 @inline
-def rings_of(own: RingModes, pair: int, rows: tuple[complex, complex]) -> tuple[complex, complex]:
-    north, south = rings_from_rows(rows[0], rows[1], own.real)
-    return north, south if own.pairs.mirrored[pair] else 0j
-
-
-@inline
-def write_rings(own: RingModes, channel: int, pair: int, m: int, rings: tuple[complex, complex]) -> None:
-    pairs = own.pairs
+def write_rings(target: RingModes, channel: int, pair: int, m: int, rings: tuple[complex, complex]) -> None:
+    """Write an order's modes on a pair's north and south rings, if the pair holds that order."""
+    pairs = target.pairs
     if m <= pairs.limits[pair]:
-        first, second = rows_from_rings(rings[0], rings[1], own.real)
+        first, second = rows_from_rings(rings[0], rings[1], target.real)
         at = mode_index(pairs, channel, pair, m)
-        store(own.modes, at, first)
-        store(own.modes, at + 2 * pairs.half_width, second)
+        store(target.modes, at, first)
+        store(target.modes, at + 2 * pairs.half_width, second)
 
 
 @inline
 def _order(spins: Spins, channel: int, circle: int, odd: int) -> int:
-    """Of the circle's orders, 2 circle and 2 circle + 1, the one that is odd in θ, or the even one."""
+    """Return whichever of the circle's orders, 2 circle and 2 circle + 1, is `odd` in θ, or else even."""
     return 2 * circle + (odd ^ (spin_of(spins, channel) & 1))
 
 
 @inline
-def _opposite(meridian: Meridian, point: int) -> int:
-    """The point at -θ. A pole is its own."""
-    return meridian.points - meridian.shifted - point if point + meridian.shifted else 0
+def _opposite(args: Winding, point: int) -> int:
+    """Return the point at -θ. A pole is its own opposite."""
+    return args.points - args.shifted - point if point + args.shifted else 0
 
 
 @inline
 def _wind_ring(args: Winding, origin: int, point: int, even: complex, odd: complex) -> None:
-    opposite = _opposite(args.meridian, point)
-    if point == opposite:  # an odd order has no place on a pole; see `spread_poles`
+    opposite = _opposite(args, point)
+    if point == opposite:  # An odd order has no place on a pole, so `spread_poles` deals with it.
         store(args.circles, origin + point, scaled(even, args.pole_scale))
     elif point >= 0:
         store(args.circles, origin + point, scaled(even + odd, args.scale))
@@ -109,7 +108,7 @@ def _wind_ring(args: Winding, origin: int, point: int, even: complex, odd: compl
 def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, complex]:
     if point < 0:
         return 0j, 0j
-    opposite = _opposite(args.meridian, point)
+    opposite = _opposite(args, point)
     here, there = load(args.circles, origin + point), load(args.circles, origin + opposite)
     if point == opposite:
         return scaled(here, args.pole_scale), 0j
@@ -119,25 +118,25 @@ def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, compl
 @inline
 def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
     """Put one pair's modes of two orders on their circle."""
-    meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
-    even = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 0))
-    odd = read_rings(meridian.modes, channel, pair, _order(args.spins, channel, circle, 1))
-    _wind_ring(args, origin, meridian.rings[2 * pair], even[0], odd[0])
-    _wind_ring(args, origin, meridian.rings[2 * pair + 1], even[1], odd[1])
+    origin = (channel * args.circle_count + circle) * args.points
+    even = read_rings(args.modes, channel, pair, _order(args.spins, channel, circle, 0))
+    odd = read_rings(args.modes, channel, pair, _order(args.spins, channel, circle, 1))
+    _wind_ring(args, origin, args.ring_points[2 * pair], even[0], odd[0])
+    _wind_ring(args, origin, args.ring_points[2 * pair + 1], even[1], odd[1])
 
 
 @inline
 def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
-    """The adjoint of `wind`."""
-    meridian, origin = args.meridian, (channel * args.circle_count + circle) * args.meridian.points
-    north = _unwind_ring(args, origin, meridian.rings[2 * pair])
-    south = _unwind_ring(args, origin, meridian.rings[2 * pair + 1])
+    """Take one pair's modes of two orders from their circle. This is the adjoint of `wind`."""
+    origin = (channel * args.circle_count + circle) * args.points
+    north = _unwind_ring(args, origin, args.ring_points[2 * pair])
+    south = _unwind_ring(args, origin, args.ring_points[2 * pair + 1])
     for odd in range(2):
         m = _order(args.spins, channel, circle, odd)
         rings = (north[1], south[1]) if odd else (north[0], south[0])
-        if meridian.modes.real and m == 0:  # its neighbour on the circle leaves rounding errors behind
+        if args.modes.real and m == 0:  # Its neighbour on the circle leaves rounding errors behind.
             rings = complex(rings[0].real, 0.0), complex(rings[1].real, 0.0)
-        write_rings(meridian.modes, channel, pair, m, rings)
+        write_rings(args.modes, channel, pair, m, rings)
 
 
 @inline
@@ -151,8 +150,9 @@ def halve_nyquist(args: Nyquist, row: int, _row: int, channel: int) -> None:
 
 @inline
 def taper(args: Tapering, frequency: int, circle: int, channel: int) -> None:
-    """A circle's two orders have factors of their own, and are the even and odd parts of its spectrum."""
-    mode_rows, factor = args.mode_rows, 0.5 * args.gain * args.factors[frequency]
+    """Scale one frequency of a circle. Its even and odd parts are two orders, with different factors."""
+    mode_rows = args.mode_rows
+    factor = 0.5 * args.gain * args.factors[frequency]
     plus = channel * mode_rows.map_stride + 4 * circle * mode_rows.half_width
     plus += column_of(frequency, mode_rows.half_width)
     minus = plus + 2 * mode_rows.half_width
@@ -166,7 +166,8 @@ def taper(args: Tapering, frequency: int, circle: int, channel: int) -> None:
 @inline
 def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
     """Add what `wind` left out: an odd order's values on the poles, zero in band-limited maps."""
-    fine, m = args.fine, _order(args.spins, channel, circle, 1)
+    fine = args.fine
+    m = _order(args.spins, channel, circle, 1)
     north, south = read_rings(fine, channel, pair, m)
     for pole in range(2):
         if args.locations[2 * pole] >= 0:
@@ -179,8 +180,9 @@ def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
 
 @inline
 def collect_poles(args: Poles, circle: int, _row: int, channel: int) -> None:
-    """The adjoint of `spread_poles`."""
-    fine, m = args.fine, _order(args.spins, channel, circle, 1)
+    """Write an odd order's values on the poles. This is the adjoint of `spread_poles`."""
+    fine = args.fine
+    m = _order(args.spins, channel, circle, 1)
     for pole in range(2):
         if args.locations[2 * pole] >= 0:
             total = 0j

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Launch
-from numbasht._geometry.rings import Circle, Resampling
+from numbasht._geometry.rings import Resampling
 from numbasht.kernels.arrays import numbers
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.legendre.tables import half_width
@@ -18,56 +18,26 @@ from numbasht.kernels.ring_fft.common import LineFfts, LinePixels, ModeRows
 from numbasht.kernels.ring_fft.tables import circle_lines, fft_size
 
 
-class _RingsOnCircle:
-    """A set of rings as points of a circle."""
-
-    def __init__(self, rings: Rings, circle: Circle, band: int, scales: tuple[float, float]) -> None:
-        self.rings, self.circle, self._band, self._scales = rings, circle, band, scales
-        self.circle_count = rings.problem.mmax // 2 + 1
-
-    @cached_property
-    def _points(self) -> Memory:
-        return self.rings.backend.upload(self.rings.table.rings)
-
-    @cached_property
-    def _ffts(self) -> LineFfts:
-        return line_ffts(self.rings.backend, circle_lines(self.circle, self.circle_count, self._band))
-
-    def to_spectra(
-        self, ring_modes: Memory, circles: Memory, mode_rows: ModeRows, maps: int, adjoint: bool
-    ) -> list[Launch]:
-        problem, count = self.rings.problem, self.circle_count
-        meridian = meridians.Meridian(
-            self.rings.holding(ring_modes), self._points, self.circle.points, self.circle.shifted
-        )
-        args = meridians.Winding(meridian, circles, count, self.rings.groups.spins, *self._scales)
-        box = count, len(self.rings.table), maps * problem.signs
-        winding = self.rings.backend.each(
-            meridians.unwind if adjoint else meridians.wind, args, box, transposing=True
-        )
-        pixels = LinePixels(numbers(circles), True, 2 * count * self.circle.points, False)
-        ffts = self._ffts(mode_rows, pixels, maps * problem.signs, not adjoint)
-        return [*ffts, winding] if adjoint else [winding, *ffts]
-
-
 class Resampler:
+    """The interpolation from the `coarse` rings, which have the pixels, to the `fine` ones, and its adjoint.
+
+    The modes are put on circles through the poles (`meridians.py`). One FFT gives their spectra in θ, and
+    another evaluates those on the other set of rings.
+    """
+
     def __init__(self, coarse: Rings, fine: Rings, resampling: Resampling) -> None:
-        self._problem, self._backend, self._resampling = coarse.problem, coarse.backend, resampling
+        self._problem = problem = coarse.problem
+        self._backend = coarse.backend
+        self._resampling = resampling
+        self._coarse = coarse
         self.fine = fine
-        source, target, band = resampling.source, resampling.target, resampling.band
-        self._coarse = _RingsOnCircle(coarse, source, band, (1 / source.points, 1 / source.points))
-        self._fine = _RingsOnCircle(fine, target, band, (0.5, 1.0))
-        self._circle_bytes = (
-            self._backend.complex_bytes
-            * self._fine.circle_count
-            * max(source.points, target.points)
-            * self._problem.signs
-        )
-        self._spectra_size = 4 * half_width(band) * self._fine.circle_count
-        self.longest_line = max(source.points, target.points, key=fft_size)
-        self.map_bytes = (
-            self._circle_bytes + self._backend.complex_bytes * self._spectra_size * self._problem.signs
-        )
+        self._circle_count = problem.mmax // 2 + 1
+        self._circle_tables: dict[Rings, tuple[Memory, LineFfts]] = {}
+        lengths = resampling.source.points, resampling.target.points
+        self.longest_line = max(lengths, key=fft_size)
+        self._spectra_size = 4 * half_width(resampling.band) * self._circle_count  # for one channel
+        self._circle_bytes = self._backend.complex_bytes * self._circle_count * max(lengths) * problem.signs
+        self.map_bytes = self._circle_bytes + self._backend.complex_bytes * self._spectra_size * problem.signs
 
     @cached_property
     def _taper(self) -> Memory:
@@ -75,41 +45,83 @@ class Resampler:
 
     @cached_property
     def _pole_tables(self) -> tuple[Memory, Memory]:
-        rings, source = self._fine.rings.table.rings, self._resampling.source
-        response = np.where(rings >= 0, self._resampling.pole_response[:, rings], 0.0)
+        """The `response` and `locations` of `meridians.Poles`."""
+        fine_rings = self.fine.table.rings
+        source = self._resampling.source
+        response = np.where(fine_rings >= 0, self._resampling.pole_response[:, fine_rings], 0.0)
         locations = np.full((2, 2), -1)
         for ring in np.flatnonzero(source.on_pole):
-            places = np.argwhere(self._coarse.rings.table.rings == ring)
-            locations[int(source.half_steps[ring] > 0)] = places[0]
+            is_south = source.half_steps[ring] > 0
+            locations[int(is_south)] = np.argwhere(self._coarse.table.rings == ring)[0]
         return self._backend.upload(response), self._backend.upload(locations)
 
+    def _to_spectra(
+        self,
+        rings: Rings,
+        ring_modes: Memory,
+        circles: Memory,
+        spectra: ModeRows,
+        channels: int,
+        adjoint: bool,
+    ) -> list[Launch]:
+        """Return the launches from the modes on either set of rings to their spectra in θ, or the adjoint."""
+        backend, count = self._backend, self._circle_count
+        if rings is self.fine:
+            circle = self._resampling.target
+            scale, pole_scale = 0.5, 1.0
+        else:
+            circle = self._resampling.source
+            scale = pole_scale = 1 / circle.points
+        if rings not in self._circle_tables:
+            lines = circle_lines(circle, count, self._resampling.band)
+            self._circle_tables[rings] = backend.upload(rings.table.rings), line_ffts(backend, lines)
+        ring_points, fft_launches = self._circle_tables[rings]
+        args = meridians.Winding(
+            modes=rings.holding(ring_modes),
+            ring_points=ring_points,
+            points=circle.points,
+            shifted=circle.shifted,
+            circles=circles,
+            circle_count=count,
+            spins=rings.groups.spins,
+            scale=scale,
+            pole_scale=pole_scale,
+        )
+        box = count, len(rings.table), channels
+        winding = backend.each(meridians.unwind if adjoint else meridians.wind, args, box, transposing=True)
+        values = LinePixels(numbers(circles), True, 2 * count * circle.points, False)
+        ffts = fft_launches(spectra, values, channels, not adjoint)
+        return [*ffts, winding] if adjoint else [winding, *ffts]
+
     def launches(self, coarse_modes: Memory, fine_modes: Memory, maps: int, adjoint: bool) -> list[Launch]:
-        problem, backend, resampling = self._problem, self._backend, self._resampling
-        channels, count = maps * problem.signs, self._fine.circle_count
+        """Return the launches from the coarse rings' modes to the fine rings', or for the `adjoint`, back."""
+        backend, resampling = self._backend, self._resampling
+        channels = maps * self._problem.signs
         circles = backend.workspace("circles", self._circle_bytes * maps)
         memory = backend.workspace("circle spectra", backend.complex_bytes * self._spectra_size * channels)
-        mode_rows = ModeRows(memory, half_width(resampling.band), self._spectra_size)
-        sides = [(self._coarse, coarse_modes), (self._fine, fine_modes)]
-        (source, source_modes), (target, target_modes) = sides[::-1] if adjoint else sides
+        spectra = ModeRows(memory, half_width(resampling.band), self._spectra_size)
+        coarse = self._coarse, coarse_modes
+        fine = self.fine, fine_modes
+        source, target = (fine, coarse) if adjoint else (coarse, fine)
 
-        launches = source.to_spectra(source_modes, circles, mode_rows, maps, adjoint=False)
+        launches = self._to_spectra(*source, circles, spectra, channels, adjoint=False)
         if resampling.taper is not None:
-            tapering = meridians.Tapering(
-                mode_rows, self._taper, resampling.gain, self._fine.rings.groups.spins
-            )
-            launches.append(backend.each(meridians.taper, tapering, (resampling.band + 1, count, channels)))
+            tapering = meridians.Tapering(spectra, self._taper, resampling.gain, self.fine.groups.spins)
+            box = resampling.band + 1, self._circle_count, channels
+            launches.append(backend.each(meridians.taper, tapering, box))
         elif min(resampling.source.points, resampling.target.points) % 2 == 0:
-            args = meridians.Nyquist(mode_rows, resampling.band)
-            launches.append(backend.each(meridians.halve_nyquist, args, (2 * count, 1, channels)))
-        launches += target.to_spectra(target_modes, circles, mode_rows, maps, adjoint=True)
+            nyquist = meridians.Nyquist(spectra, resampling.band)
+            box = 2 * self._circle_count, 1, channels
+            launches.append(backend.each(meridians.halve_nyquist, nyquist, box))
+        launches += self._to_spectra(*target, circles, spectra, channels, adjoint=True)
         if resampling.pole_response.any():
             launches.append(self._pole_launch(coarse_modes, fine_modes, channels, adjoint))
         return launches
 
     def _pole_launch(self, coarse_modes: Memory, fine_modes: Memory, channels: int, adjoint: bool) -> Launch:
-        coarse, fine, count = self._coarse.rings, self._fine.rings, self._fine.circle_count
-        both = coarse.holding(coarse_modes), fine.holding(fine_modes)
-        poles = meridians.Poles(*both, *self._pole_tables, fine.groups.spins)
+        coarse, fine = self._coarse.holding(coarse_modes), self.fine.holding(fine_modes)
+        poles = meridians.Poles(coarse, fine, *self._pole_tables, self.fine.groups.spins)
+        count = self._circle_count
         if adjoint:
             return self._backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True)
-        return self._backend.each(meridians.spread_poles, poles, (count, len(fine.table), channels))
+        return self._backend.each(meridians.spread_poles, poles, (count, len(self.fine.table), channels))

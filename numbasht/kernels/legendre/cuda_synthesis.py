@@ -1,0 +1,261 @@
+"""The GPU kernel of the Legendre product that takes amplitudes to ring modes:
+
+    modes[pair, column] = Σ over the steps k of p[k](pair) amplitudes[k, column]
+
+A block takes one tile of pairs of rings, for 8 columns of one group. Each warp keeps the sums of some of
+those pairs in its registers. The sum over k is cut into 4 stretches, which are the inner dimension of the
+warp's matrix product: lane 4 g + t runs stretch t, for the g-th eighth of the warp's pairs.
+
+The loop goes in *rounds* of 4 steps of every stretch. All warps need the same amplitudes and coefficients in
+a round. So two of them load these a round ahead, and put them into one of two buffers in shared memory:
+
+    amplitudes     [stretch, column (8, and 1 of padding), parity, 8 real numbers], with their inverse scales
+    coefficients   [form, stretch, step (4, and 1 of padding)]
+
+In single precision, the operands are scaled by powers of two into the range of float16, and the sums are
+multiplied by the inverse scales. `cuda_common.py` explains columns and stretches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from numbasht._compiler import simt
+from numbasht._compiler.language import (
+    Complexes,
+    Reals,
+    advance,
+    divide,
+    inline,
+    load,
+    local_complexes,
+    local_reals,
+    narrow,
+    store,
+)
+from numbasht.kernels.legendre.common import Legendre, mode_index, rows_from_parts
+from numbasht.kernels.legendre.cuda_common import (
+    PADDED_WARP,
+    block_task,
+    column_at,
+    column_scale,
+    fixed_offset,
+    operand_column,
+    recurrence_scale,
+    recurrences,
+)
+from numbasht.kernels.legendre.cuda_tiles import PRODUCTS
+
+STRETCHES = 4
+ROUND_STEPS = 4
+_PADDED_STEPS = ROUND_STEPS + 1
+_PREFETCHED = ROUND_STEPS + 1  # A loading lane holds a round's amplitudes, and one coefficient.
+_BOTH_PREFETCHED = 2 * _PREFETCHED
+
+
+def buffer_size(single: bool) -> int:
+    """Return how many complex numbers each of the two buffers in shared memory holds."""
+    return PADDED_WARP * (9 + single) + 2 * STRETCHES * _PADDED_STEPS * (1 + single)
+
+
+@inline
+def _sums_of(sums: Reals, r: int, side: int) -> Reals:
+    """Point to the sums of the lane's pair r, in its left or right column.
+
+    The real and imaginary parts of the even degrees are at 0 and 4, and those of the odd ones at 8 and 12.
+    """
+    return advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
+
+
+def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
+    """Make the kernel for blocks of so many `warps`, each of which takes `warp_pairs` pairs."""
+    single, depth, encode, multiply = PRODUCTS[tile_product]  # A product takes `depth` steps at once.
+    lane_pairs = warp_pairs // 8
+    sum_count = 8 * lane_pairs  # A lane has 2 columns, of 2 parities and 2 parts.
+    width, coefficients_at, wake, next_state = recurrences(single, lane_pairs, STRETCHES)
+    scale_of = column_scale(8, 8)
+    buffer_complexes = buffer_size(single)
+    entry_size = 8 + width  # of one stretch and column, in the buffer
+    coefficients_origin = PADDED_WARP * entry_size
+    stretch_coefficients = _PADDED_STEPS * width
+    form_coefficients = STRETCHES * stretch_coefficients
+    loaded_parities = 2 if warps == 1 else 1  # by each loading warp
+
+    @inline
+    def prefetch(
+        prefetched: Complexes, amplitudes: Complexes, group_size: int, coefficients: Complexes
+    ) -> None:
+        """Start to load the lane's share of a round into its registers."""
+        for step in range(ROUND_STEPS):
+            prefetched[step] = load(amplitudes, 0)
+            amplitudes = advance(amplitudes, 2 * group_size)
+        prefetched[ROUND_STEPS] = load(coefficients, 0)
+
+    @inline
+    def share_amplitudes(
+        entry: Complexes, inverse_scales: Complexes, prefetched: Complexes, inverse_p_scale: float
+    ) -> None:
+        """Write a round's amplitudes to shared memory. Lane 8 t + c has stretch t of column c."""
+        lane = simt.thread() & 31
+        terms = local_reals(8)
+        for step in range(ROUND_STEPS):
+            at = step + (step & -depth)  # `depth` real parts alternate with as many imaginary ones.
+            terms[at], terms[at + depth] = prefetched[step].real, prefetched[step].imag
+        if single:
+            scale = scale_of(terms)
+            for index in range(8):
+                terms[index] *= scale.real
+            inverse = scale.imag * inverse_p_scale
+            # The lanes that read this entry are those of stretch t, whose sums are in columns t and t + 4.
+            left, right = simt.shuffle(inverse, lane >> 3), simt.shuffle(inverse, (lane >> 3) + 4)
+            store(inverse_scales, 0, complex(left, right))
+        for index in range(0, 8, depth):
+            encode(advance(terms, index))
+        for index in range(4):
+            store(entry, index, complex(terms[2 * index], terms[2 * index + 1]))
+
+    @inline
+    def add_product(sums: Reals, p: Reals, amplitudes: Reals, inverse_scales: complex) -> None:
+        if single:  # A tensor core would truncate the running sum every time, so it is kept apart.
+            product = local_reals(4)
+            for index in range(4):
+                product[index] = 0.0
+            multiply(product, p, advance(p, depth), amplitudes)
+            for index in range(4):
+                sums[index] += product[index] * (inverse_scales.imag if index & 1 else inverse_scales.real)
+        else:
+            multiply(sums, p, advance(p, depth), amplitudes)
+
+    @inline
+    def run_round(sums: Reals, states: Complexes, u: Reals, entry: Complexes, round_table: Complexes) -> None:
+        """Advance the lane's recurrences by a round, and add their products with the amplitudes to `sums`."""
+        amplitudes = local_reals(16)  # [parity, part, step]
+        p = local_reals(8)  # [one of two pairs, step]
+        coefficients = local_complexes(8)
+        inverse_scales = (load(entry, 8), load(entry, 9)) if single else (0j, 0j)
+        for first in range(0, ROUND_STEPS, depth):
+            for index in range(2 * depth):
+                two_words = load(entry, 4 * (index // depth) + first + index % depth)
+                amplitudes[2 * index], amplitudes[2 * index + 1] = two_words.real, two_words.imag
+            for index in range(width * depth):
+                coefficients[index] = load(round_table, width * first + index)
+            for tile in range(lane_pairs // 2):  # A product has 16 rows, so it takes two pairs from a lane.
+                for half in range(2):
+                    r = 2 * tile + half
+                    for term in range(depth):
+                        p[depth * half + term] = states[r].imag
+                        states[r] = next_state(states[r], u[r], advance(coefficients, width * term))
+                    encode(advance(p, depth * half))
+                for product in range(4):  # 2 * parity + part
+                    add_product(
+                        advance(sums, 16 * tile + 4 * product),
+                        p,
+                        advance(amplitudes, depth * product),
+                        inverse_scales[1] if product > 1 else inverse_scales[0],
+                    )
+
+    @inline
+    def store_modes(args: Legendre, group: int, channel: int, pair: int, sums: Reals) -> None:
+        """Combine the even and odd degrees into each pair's two rows of modes, and write those."""
+        pairs, limits = args.pairs, args.pairs.limits
+        left = column_at(args.groups, args.channels, group, channel, simt.thread() & 3)
+        right = column_at(args.groups, args.channels, group, channel, (simt.thread() & 3) + 4)
+        wanted = 0  # Bit 2 r + side says whether pair r holds that column's order.
+        for r in range(lane_pairs):  # All the loads come before the stores, so that they overlap.
+            wanted |= ((left.order <= limits[pair + r]) + 2 * (right.order <= limits[pair + r])) << 2 * r
+            for side in range(2):
+                parts = _sums_of(sums, r, side)
+                even, odd = complex(parts[0], parts[4]), complex(parts[8], parts[12])
+                first, second = rows_from_parts(args, pair + r, even, odd)
+                parts[0], parts[4], parts[8], parts[12] = first.real, first.imag, second.real, second.imag
+        for side in range(2):
+            column = right if side else left
+            modes = advance(args.modes, mode_index(pairs, column.channel, pair, column.order))
+            for r in range(lane_pairs):
+                parts = _sums_of(sums, r, side)
+                if wanted >> (2 * r + side) & 1:
+                    store(modes, 4 * r * pairs.half_width, complex(parts[0], parts[4]))
+                    store(modes, (4 * r + 2) * pairs.half_width, complex(parts[8], parts[12]))
+
+    def kernel(args: Legendre) -> None:
+        groups, starts = args.groups, args.starts
+        group, channel, tile = block_task(groups, args.channels, starts.tiles)
+        lane = simt.thread() & 31
+        stretch = simt.thread() & 3
+        pair = tile * starts.tile_pairs + (simt.thread() >> 2) * lane_pairs
+        length = starts.lengths[group * starts.tiles + tile]
+        if length < 0:  # No ring of the tile holds any of the group's orders.
+            return
+
+        # The warp of role 0 loads the even degrees and the form in cos²θ, and that of role 1 the odd degrees
+        # and the form in sin²θ. Roles rotate from block to block, to spread that work over the schedulers.
+        # Lane 8 t + c loads stretch t of column c.
+        first_step = starts.firsts[group * starts.tiles + tile] + (lane >> 3) * length
+        group_size = narrow(simt.opaque(1 << groups.size_log2))
+        role = divide((simt.thread() >> 5) + simt.block(), warps)[1]
+        parity = role & 1
+        origin = column_at(groups, args.channels, group, channel, lane & 7).origin
+        amplitudes = advance(args.amplitudes, origin + group_size * (2 * first_step + parity))
+        coefficient = lane & (ROUND_STEPS * width - 1)
+        coefficients = advance(coefficients_at(groups, group, parity, first_step), coefficient)
+        prefetched = local_complexes(_BOTH_PREFETCHED)
+        for odd in range(loaded_parities):
+            prefetch(
+                advance(prefetched, _PREFETCHED * odd),
+                advance(amplitudes, odd * group_size),
+                group_size,
+                advance(coefficients, odd * width * groups.steps),
+            )
+
+        # These are the places in a buffer that the lane writes as a loader, and that it reads.
+        inverse_p_scale = recurrence_scale(groups, group).imag if single else 1.0
+        loaded_entry = entry_size * (lane + (lane >> 3))
+        amplitudes_to = fixed_offset(loaded_entry + 4 * parity, width)
+        scales_to = fixed_offset(loaded_entry + 8 + parity, 1)
+        loaded_stretch = STRETCHES * parity + (lane >> 3)
+        coefficient_to = fixed_offset(
+            coefficients_origin + stretch_coefficients * loaded_stretch + coefficient, 1
+        )
+        amplitudes_from = fixed_offset(entry_size * (9 * stretch + operand_column(lane)), width)
+        read_stretch = STRETCHES * (pair >= starts.polar_from) + stretch
+        coefficients_from = fixed_offset(coefficients_origin + stretch_coefficients * read_stretch, width)
+
+        sums = local_reals(sum_count)
+        states = local_complexes(lane_pairs)
+        u = local_reals(lane_pairs)  # cos²θ or sin²θ
+        for index in range(sum_count):
+            sums[index] = 0.0
+        for r in range(lane_pairs):
+            states[r] = 0j
+            u[r] = starts.variables[pair + r]
+        step = 0
+        next_wake = 0
+        while simt.below(step, length):
+            if not simt.below(step, next_wake):
+                next_wake = wake(args, states, group, pair, stretch, length, step)
+            # The two buffers alternate, so one barrier in a round is enough.
+            buffer = advance(simt.shared_complexes(), buffer_complexes if step & ROUND_STEPS else 0)
+            if warps <= 2 or role < 2:
+                amplitudes = advance(amplitudes, 2 * group_size * ROUND_STEPS)
+                coefficients = advance(coefficients, width * ROUND_STEPS)
+                for odd in range(loaded_parities):
+                    held = advance(prefetched, _PREFETCHED * odd)
+                    share_amplitudes(
+                        advance(buffer, amplitudes_to + 4 * odd),
+                        advance(buffer, scales_to + odd),
+                        held,
+                        inverse_p_scale,
+                    )
+                    store(buffer, coefficient_to + form_coefficients * odd, held[ROUND_STEPS])
+                    prefetch(
+                        held,
+                        advance(amplitudes, odd * group_size),
+                        group_size,
+                        advance(coefficients, odd * width * groups.steps),
+                    )
+            simt.barrier()
+            run_round(sums, states, u, advance(buffer, amplitudes_from), advance(buffer, coefficients_from))
+            step = narrow(step + ROUND_STEPS)
+        store_modes(args, group, channel, pair, sums)
+
+    return kernel
