@@ -107,6 +107,13 @@ def _group_size(sizes: Sizes) -> int:
     return 2 if sizes.L > 128 and products < 1 << 24 else 4
 
 
+def _fft_threads(sizes: Sizes, capability: tuple[int, int]) -> int:
+    """Take as many as leave each thread enough registers. The assembler for capability 12 needs more."""
+    if sizes.single:
+        return 512
+    return 256 if capability >= (12, 0) else 384
+
+
 def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     group_size = _group_size(sizes)
     # A block of the Legendre product or of the sweeps takes 8 columns. A column is one order of a channel.
@@ -123,7 +130,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         slabs=slabs,
         sweep_threads=_sweep_threads(sizes.L, sets_per_multiprocessor),
         fft_cells=28000,
-        fft_threads=512 if sizes.single else 384,
+        fft_threads=_fft_threads(sizes, limits.capability),
         dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 or sizes.single else 0,
     )
 
