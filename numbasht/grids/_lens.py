@@ -134,8 +134,8 @@ def lens(
         dtype=DTYPES[single],
     )
     maps = dispatch(call, alm, dlm, *positions)
-    if grid._nest:
-        nside = grid._geometry.nside
+    nside = grid._geometry.nside
+    if nside and grid._nest:
         maps = regraded(maps, nside, False, nside, True)
     return maps.reshape(*batch, *[fields] * bool(has_field_axis or batch), *grid.shape)
 

@@ -245,7 +245,10 @@ def _host_maps(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return value
     maps = as_array("m", value)
-    return np.ma.MaskedArray(maps, masked_entries("m", value)) if is_numpy_masked(value) else maps
+    if not is_numpy_masked(value):
+        return maps
+    mask = masked_entries("m", value)
+    return np.ma.MaskedArray(maps, np.ma.nomask if mask is None else mask)
 
 
 def _interpolated(maps: Array, nside: int, nest: bool, theta: Array, phi: Array) -> Array:
