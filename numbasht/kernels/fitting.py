@@ -29,7 +29,7 @@ from numbasht.kernels.arrays import (
 FAN_IN = 32  # the partial sums that one thread of `add_up` takes
 
 # The rows of the array of scalars, [row, map]. `multiply` writes two adjacent rows.
-CURVATURE, DIRECTION_SQUARED, SOLUTION_SQUARED, RHO, RESIDUAL_SQUARED, PREVIOUS_RHO, ACTIVE = range(7)
+CURVATURE, DIRECTION_SQUARED, SOLUTION_SQUARED, RHO, PRECONDITIONED_SQUARED, PREVIOUS_RHO, ACTIVE = range(7)
 
 
 class Partition(NamedTuple):
@@ -129,6 +129,7 @@ class ByDegreeProduct(NamedTuple):
     table: Reals  # [map, field, field + 1, l]: the last column multiplies what `out` held
     table_stride: int
     reads_out: int
+    squares_source: int  # or else `out`
     sums: Reals  # [2, map, thread]
 
 
@@ -369,7 +370,7 @@ def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
 
 @inline
 def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
-    """Multiply the fields by a matrix for each degree, and add up source · out and source · source.
+    """Multiply the fields by a matrix for each degree, and add up source · out and the squares of one of them.
 
     A zero in the table hides what it multiplies, which may be anything.
     """
@@ -397,7 +398,7 @@ def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> N
                 store(args.out, origin + entry, value)
                 count = 2.0 if code & 1 else 1.0
                 crossed += count * _dot(source, value)
-                squared += count * _dot(source, source)
+                squared += count * (_dot(source, source) if args.squares_source else _dot(value, value))
     args.sums[map_index * partition.threads + thread] = crossed
     args.sums[(stack.maps + map_index) * partition.threads + thread] = squared
 

@@ -1,6 +1,6 @@
 """Masked surveys, and the exact fits to them by dense algebra on ducc0's harmonics."""
 
-from functools import cache
+from functools import lru_cache
 
 import ducc0
 import numpy as np
@@ -38,20 +38,23 @@ def unit_coefficients(L, spin):
     return field, entry, 1j**part / np.sqrt(1 + (m[entry] > 0))
 
 
-@cache
-def design(L, spin, grid):
-    """Return packed synthesis on a `numbasht.grids.Grid`, as a matrix [value of a map, real unknown]."""
+def harmonics(L, spin, grid, chosen=slice(None)):
+    """Return packed synthesis on a `numbasht.grids.Grid`, as a matrix [value of a map, chosen real unknown]."""
     theta, phi = (np.broadcast_to(angle, grid.shape).ravel() for angle in (grid.theta, grid.phi))
     rings, ring = np.unique(theta, return_inverse=True)
     l, m = references.degrees_and_orders(L)
+    phases = (1 + (np.arange(L)[:, None] > 0)) * np.exp(1j * np.outer(np.arange(L), phi))
     columns = []
-    for field, entry, value in zip(*unit_coefficients(L, spin), strict=True):
+    for field, entry, value in zip(*(each[chosen] for each in unit_coefficients(L, spin)), strict=True):
         alm = np.zeros((2 if spin else 1, L), complex)
         alm[field, l[entry]] = value
         order = {"mval": m[[entry]].astype("u8"), "mstart": np.zeros(1, "u8")}
         modes = ducc0.sht.alm2leg(alm=alm, lmax=L - 1, theta=rings, spin=spin, **order)[:, ring, 0]
-        columns.append((1 + (m[entry] > 0)) * (modes * np.exp(1j * m[entry] * phi)).real.ravel())
+        columns.append((modes * phases[m[entry]]).real.ravel())
     return np.array(columns).T
+
+
+design = lru_cache(32)(harmonics)
 
 
 def packed(x, L, spin):
@@ -67,17 +70,25 @@ def variances(prior, L, spin):
     return np.broadcast_to(prior, (2 if spin else 1, L))[field, references.degrees_and_orders(L)[0][entry]]
 
 
-def exact_fit(L, spin, grid, f, weights=1.0, prior=np.inf):
+def symmetry_classes(L):
+    """Label the scalar unknowns that stay apart on HEALPix, if the weights depend only on |latitude|."""
+    _, entry, value = unit_coefficients(L, 0)
+    l, m = (each[entry] for each in references.degrees_and_orders(L))
+    return np.minimum(m % 4, -m % 4) + 3 * ((l + m) % 2) + 6 * (value.imag != 0)
+
+
+def exact_fit(L, spin, grid, f, weights=1.0, prior=np.inf, classes=None):
     """Return the minimiser of least norm. It never forms the normal matrix, which would lose digits."""
     roots = np.sqrt(np.broadcast_to(weights, f.shape)).ravel()
     rows = np.argsort(-roots)[: np.count_nonzero(roots)]  # Heavy rows first keep the factorisation stable.
     variance = variances(prior, L, spin)
-    free, x = variance > 0, np.zeros(len(variance))
-    matrix = np.vstack(
-        [(design(L, spin, grid)[rows] * roots[rows, None])[:, free], np.diag(variance[free] ** -0.5)]
-    )
-    data = np.pad((f.ravel()[rows] * roots[rows]), (0, free.sum()))
-    x[free] = lstsq(matrix, data, cond=1e-14, lapack_driver="gelsy")[0]
+    x = np.zeros(len(variance))
+    for label in [None] if classes is None else np.unique(classes):
+        free = (variance > 0) & (classes == label)
+        columns = design(L, spin, grid)[:, free] if classes is None else harmonics(L, spin, grid, free)
+        matrix = np.vstack([columns[rows] * roots[rows, None], np.diag(variance[free] ** -0.5)])
+        data = np.pad(f.ravel()[rows] * roots[rows], (0, free.sum()))
+        x[free] = lstsq(matrix, data, cond=1e-14, lapack_driver="gelsy")[0]
     alm = packed(x, L, spin)
     return alm if spin else alm[0]
 

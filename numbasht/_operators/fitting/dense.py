@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Launch
 from numbasht._geometry.rings import Floats, Integers
+from numbasht._operators.base import INVERSE
 from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.fitting.iteration import ROUNDING
 from numbasht._operators.fitting.objective import Flags, diagonals
@@ -23,6 +23,8 @@ MOST_UNKNOWNS = 9000  # real ones, whose matrix takes 650 MB
 _BATCH_PIXELS = 1 << 20
 _GAP = {False: 1e-9, True: 1e-2}  # by `single`: the least pivot, if those below are to count as zero
 
+Solver = Callable[[Floats], Floats]
+
 
 def count_unknowns(equations: NormalEquations) -> int:
     """Return the number of real unknowns, for the map that has most."""
@@ -31,54 +33,47 @@ def count_unknowns(equations: NormalEquations) -> int:
     return int((equations.objective.moves @ orders).sum(1).max()) * (1 if vectors.is_real else 2)
 
 
-def _weights_of(equations: NormalEquations, index: int) -> list[Memory]:
-    vectors = equations.vectors
-    field_bytes = vectors.pixels * vectors.backend.real_bytes
-    pairs = zip(vectors.groups, equations.weights, strict=False)
-    return [part_of(weights, index * group.fields * field_bytes) for group, weights in pairs]
-
-
 def sharing_a_matrix(equations: NormalEquations, chosen: Flags) -> list[Flags]:
-    """Divide the chosen maps into sets that have the same weights and prior."""
-    vectors, sets = equations.vectors, dict[bytes, Flags]()
+    """Divide the chosen maps into sets that have the same weights, prior and beam."""
+    objective, sets = equations.objective, dict[bytes, Flags]()
+    beams = np.broadcast_to(objective.beam, objective.moves.shape)
     for index in map(int, np.flatnonzero(chosen)):
+        tables = objective.precision[index], equations.gains[index], beams[index]
         digest = hashlib.sha256(
-            equations.objective.precision[index].tobytes() + equations.gains[index].tobytes()
+            b"".join(each.tobytes() for each in (*tables, equations.download_weights(index)))
         )
-        digest.update(equations.objective.beam[index * bool(vectors.beam_stride)].tobytes())
-        for group, weights in zip(vectors.groups, _weights_of(equations, index), strict=False):
-            digest.update(vectors.download(weights, (group.fields * vectors.pixels,)).data)
-        sets.setdefault(digest.digest(), np.zeros(vectors.maps, bool))[index] = True
+        sets.setdefault(digest.digest(), np.zeros(len(chosen), bool))[index] = True
     return list(sets.values())
 
 
-def _normal_matrix(equations: NormalEquations, index: int, places: Integers) -> Floats:
-    """Return one map's A, transposed, by applying it to batches of unit vectors."""
+def _images(
+    equations: NormalEquations, index: int, places: Integers, kept: Integers, of_maps: bool
+) -> Floats:
+    """Apply one map's A, or `of_maps` its Y B, to each unit vector, and return the `kept` numbers as a row."""
     given, objective = equations.vectors, equations.objective
     maps = max(1, min(len(places), 64, _BATCH_PIXELS // max(given.pixels, given.entries)))
     vectors = Vectors(given.tables, given.groups, maps, given.stream, "dense")
     vectors.beam = given.beam and part_of(given.beam, index * given.beam_stride * given.backend.real_bytes)
-    units, columns = vectors.coefficients("units"), vectors.coefficients("columns")
-    chosen_places = vectors.upload("places", np.zeros(maps), np.int64)
-    launches = vectors.backend.fused(
-        [
-            vectors.unit_vectors(units, chosen_places),
-            *vectors.data_product(columns, units, _weights_of(equations, index), shared=True),
-            vectors.multiplier(
-                "matrix", columns, units, objective.precision[[index]], equations.gains[[index]]
-            ),
-        ]
-    )
-    matrix = np.empty((len(places), len(places)))
+    units, chosen_places = vectors.coefficients("units"), vectors.upload("places", np.zeros(maps), np.int64)
+    if of_maps:
+        results, size = vectors.image(), vectors.pixels * vectors.pixel_parts
+        product = vectors.observe(INVERSE, units, results)
+    else:
+        results, size = vectors.coefficients("columns"), 2 * vectors.entries
+        tables = objective.precision[[index]], equations.gains[[index]]
+        product = vectors.data_product(results, units, equations.weights_of(index), shared=True)
+        product.append(vectors.multiplier("matrix", results, units, *tables))
+    launches = vectors.backend.fused([vectors.unit_vectors(units, chosen_places), *product])
+    matrix = np.empty((len(places), len(kept)))
     for first in range(0, len(places), maps):
         batch = places[first : first + maps]
         vectors.write(chosen_places, np.resize(batch, maps), np.int64)
         vectors.run(launches)
-        matrix[first : first + maps] = vectors.download_coefficients(columns)[: len(batch), places]
+        matrix[first : first + maps] = vectors.download_rows(results, size)[: len(batch), kept]
     return matrix
 
 
-def _pseudo_inverse(matrix: Floats, noise: float, gap: float) -> Callable[[Floats], Floats] | None:
+def _pseudo_inverse(matrix: Floats, noise: float, gap: float) -> Solver | None:
     """Return the solver of least norm, if the matrix is singular and its rank is beyond doubt."""
     from scipy.linalg import lapack, qr, solve_triangular
 
@@ -92,17 +87,40 @@ def _pseudo_inverse(matrix: Floats, noise: float, gap: float) -> Callable[[Float
     )
 
 
-def _shifted_inverse(matrix: Floats, noise: float) -> Callable[[Floats], Floats]:
-    """Return a solver for the matrix, shifted just so far that rounding leaves it positive."""
-    from scipy.linalg import cho_solve, lapack
+def _cholesky(matrix: Floats, noise: float) -> tuple[Floats, bool]:
+    """Return the upper factor, and whether rounding has left it its small eigenvalues.
 
-    diagonal, shift = matrix.diagonal().copy(), noise * matrix.diagonal().max()
+    The matrix is shifted just so far that it is positive.
+    """
+    from scipy.linalg import lapack
+
+    diagonal = matrix.diagonal().copy()
+    shift = noise * diagonal.max()
     while True:
         np.fill_diagonal(matrix, diagonal + shift)
-        factor, failure = lapack.dpotrf(matrix.T, lower=True, clean=False)
+        factor, failure = lapack.dpotrf(matrix.T, clean=False)
         if not failure or not 0 < shift < np.inf:
-            return lambda rows: cho_solve((factor, True), rows, check_finite=False)
+            return factor, lapack.dpocon(factor, 1.0)[0] > 10 * shift
         shift *= 10
+
+
+def _factor_by_qr(
+    equations: NormalEquations, index: int, places: Integers, scales: Floats, damping: Floats
+) -> Floats | None:
+    """Return the same factor from the weighted harmonics themselves, which keeps twice the digits.
+
+    Give None if there are too many pixels for that.
+    """
+    from scipy.linalg import qr
+
+    weights = equations.download_weights(index).repeat(equations.vectors.pixel_parts)
+    if np.count_nonzero(weights) * len(places) > MOST_UNKNOWNS**2:
+        return None
+    kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]  # Heavy rows must come first.
+    design = _images(equations, index, places, kept, of_maps=True)
+    design *= np.sqrt(equations.objective.gain[index] * weights[kept])
+    design *= scales[:, None]
+    return qr(np.hstack([design, np.diag(damping)]).T, mode="raw", overwrite_a=True, check_finite=False)[1]
 
 
 class DenseInverse:
@@ -114,21 +132,35 @@ class DenseInverse:
         self._equations, self._chosen = equations, np.flatnonzero(chosen)
         objective, vectors, index = equations.objective, equations.vectors, int(self._chosen[0])
         self._places, counts = vectors.places(objective.moves[index])
+        field, entry = np.divmod(self._places // 2, vectors.entries)
+        degree = (
+            vectors.download(vectors.unknowns.codes, (vectors.entries,), np.int32)[entry].astype(int) // 2
+        )
 
         # The scales make the mean diagonal 1. Free degrees share one, which keeps the least norm.
-        field, entry = np.divmod(self._places // 2, vectors.entries)
-        degrees = vectors.download(vectors.unknowns.codes, (vectors.entries,), np.int32).astype(int) // 2
-        scales = np.sqrt(diagonals(objective.inverse_diagonal)[index, field, degrees[entry]])
+        scales = np.sqrt(diagonals(objective.inverse_diagonal)[index, field, degree])
         self._before, self._after = scales * np.sqrt(counts), scales / np.sqrt(counts)
-        matrix = _normal_matrix(equations, index, self._places)
+        self._solve = self._factorise(index, scales**2 * diagonals(objective.precision)[index, field, degree])
+
+    def _factorise(self, index: int, prior_term: Floats) -> Solver:
+        from scipy.linalg import cho_solve
+
+        equations, objective = self._equations, self._equations.objective
+        single = equations.vectors.problem.single
+        noise = ROUNDING[single].relative
+        matrix = _images(equations, index, self._places, self._places, of_maps=False)
         matrix *= self._before
         matrix *= self._after[:, None]
-
-        single = vectors.problem.single
-        noise, solver = ROUNDING[single].relative, None
-        if not objective.is_determined[index]:
-            solver = _pseudo_inverse(matrix, noise, _GAP[single] * objective.outliers[index])
-        self._solve = solver or _shifted_inverse(matrix, noise)
+        gap = _GAP[single] * objective.outliers[index]
+        if not objective.is_determined[index] and (solver := _pseudo_inverse(matrix, noise, gap)):
+            return solver
+        damping = np.sqrt(prior_term + noise**2 * matrix.diagonal().max())
+        factor, is_accurate = _cholesky(matrix, noise)
+        del matrix
+        if not is_accurate and len(equations.vectors.groups) == 1:
+            better = _factor_by_qr(equations, index, self._places, self._after, damping)
+            factor = factor if better is None else np.asfortranarray(better)
+        return lambda rows: cho_solve((factor, False), rows, check_finite=False)
 
     def __call__(self, stream: int) -> None:
         equations, where = self._equations, np.ix_(self._chosen, self._places)

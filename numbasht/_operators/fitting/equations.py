@@ -90,6 +90,22 @@ class NormalEquations:
         self._energy = energy.sum(1)
         return WeightStatistics(total, count, logarithms, found[:, :, 4].min(-1))
 
+    def weights_of(self, index: int) -> list[Memory]:
+        """Return where one map's weights lie, for each group of fields."""
+        vectors = self.vectors
+        field_bytes = vectors.pixels * vectors.backend.real_bytes
+        pairs = zip(vectors.groups, self.weights, strict=False)
+        return [part_of(weights, index * group.fields * field_bytes) for group, weights in pairs]
+
+    def download_weights(self, index: int) -> Floats:
+        vectors = self.vectors
+        if not self.weights:
+            return np.ones(vectors.fields * vectors.pixels)
+        pairs = zip(vectors.groups, self.weights_of(index), strict=True)
+        return np.concatenate(
+            [vectors.download(each, (group.fields * vectors.pixels,)) for group, each in pairs]
+        )
+
     def _ours(self, memory: Memory) -> Numbers:
         """Describe one of the solver's arrays to a kernel in double precision."""
         return numbers(memory, self.vectors.backend.single)
@@ -154,7 +170,12 @@ class NormalEquations:
         self._multiply = [
             *vectors.data_product(self.product, self.direction, self.weights),
             vectors.multiplier(
-                "normal matrix", self.product, self.direction, objective.precision, self.gains
+                "normal matrix",
+                self.product,
+                self.direction,
+                objective.precision,
+                self.gains,
+                squares_source=True,
             ),
             *vectors.add_up(fitting.CURVATURE, 2),
         ]

@@ -21,7 +21,13 @@ from numbasht._devices.base import Launch
 from numbasht._geometry.rings import Floats
 from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.fitting.objective import Flags
-from numbasht.kernels.fitting import CURVATURE, DIRECTION_SQUARED, RHO, SOLUTION_SQUARED
+from numbasht.kernels.fitting import (
+    CURVATURE,
+    DIRECTION_SQUARED,
+    PRECONDITIONED_SQUARED,
+    RHO,
+    SOLUTION_SQUARED,
+)
 
 # What `tol` applies to: the coefficients, the fitted maps, or the residual of the normal equations.
 COEFFICIENTS, MAPS, RESIDUAL = "coefficients", "maps", "residual"
@@ -60,12 +66,12 @@ class ConjugateGradients:
         # The certain bound overrates the error about in proportion to L.
         self._allowed_bound = 9 * self._tolerance * max(1, problem.L / 64)
         equations.use(preconditioner)
-        self._read(equations.restart())
-        self._first_rho = self._rho
         self._smallest = np.ones(maps)  # of the preconditioned matrix's eigenvalues, so far
         self._largest = np.zeros(maps)
         self._stretch = np.zeros(maps)  # the most that a direction's L2 norm has been, over its norm in M⁻¹
         self._share = np.ones(maps)  # rho over the direction's squared norm in M⁻¹
+        self._read(equations.restart())
+        self._first_rho = self._rho
         self.count = 0
         self.errors = np.full(maps, np.inf)
         self.converged = np.zeros(maps, bool)
@@ -74,6 +80,8 @@ class ConjugateGradients:
     def _read(self, scalars: Floats) -> None:
         self._rho = scalars[RHO]
         self._norm = np.sqrt(scalars[SOLUTION_SQUARED])
+        stretch = np.sqrt(scalars[PRECONDITIONED_SQUARED] / self._rho)
+        self._stretch = np.fmax(self._stretch, np.where(self._rho > 0, stretch, 0))
 
     def _estimate(self) -> Floats:
         """The error's squared norm in A is at most share · rho / smallest (Meurant and Tichý, 2019)."""
@@ -132,7 +140,7 @@ class ConjugateGradients:
         diagonal: list[Floats] = []
         off_diagonal: list[Floats] = []
         self._share = np.where(active, 1, self._share)
-        self.errors = np.where(active & (self._stretch > 0), self._estimate(), self.errors)
+        self.errors = np.where(active, self._estimate(), self.errors)
         equations.activate(active := active & (self._rho > floor))
         while active.any() and self.count < most and not self.gave_way:
             before = self._rho
@@ -181,6 +189,7 @@ class ConjugateGradients:
         self.errors[self.converged] = 0
         last_change = np.full(len(chosen), np.inf)
         while (active := chosen & ~self.converged & ~self.stalled).any():
+            opening_rho = self._rho
             passed, moved = self._round(active, most, gives_way)
             carried_rho = self._rho
             self._read(equations.restart())
@@ -190,9 +199,8 @@ class ConjugateGradients:
             fresh = self._estimate()
             self.converged |= self._is_confirmed(fresh, passed & ~self.converged & (fresh <= tolerance))
 
-            stalled = (
-                active & ~self.converged & ~self._interrupted & ~((change > 0) & (change < last_change / 3))
-            )
+            improves = (change > 0) & ((change < last_change / 3) | (self._rho < opening_rho / 100))
+            stalled = active & ~self.converged & ~self._interrupted & ~improves
             left = np.maximum(change, self.errors * np.where(passed, 1, self._outliers))
             left = np.where(self._measures == COEFFICIENTS, left, self.errors)
             self.errors = np.where(stalled, left, self.errors)

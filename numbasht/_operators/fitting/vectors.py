@@ -116,10 +116,13 @@ class Vectors:
             [[fitting.slot(self.stack, i, f) for f in range(self.fields)] for i in range(self.maps)]
         )
 
-    def download_coefficients(self, memory: Memory) -> Floats:
+    def download_rows(self, memory: Memory, reals_per_field: int) -> Floats:
         """Return each map's real numbers in a row, field after field."""
-        values = self.download(memory, (self.maps * self.fields, 2 * self.entries))
+        values = self.download(memory, (self.maps * self.fields, reals_per_field))
         return values[self.slots()].reshape(self.maps, -1)
+
+    def download_coefficients(self, memory: Memory) -> Floats:
+        return self.download_rows(memory, 2 * self.entries)
 
     def write_coefficients(self, memory: Memory, rows: Floats) -> None:
         self.write(memory, rows.reshape(self.maps * self.fields, -1)[np.argsort(self.slots().ravel())])
@@ -180,7 +183,13 @@ class Vectors:
         return launches
 
     def multiplier(
-        self, name: str, out: Memory, source: Memory, matrices: Floats, keep: Floats | None = None
+        self,
+        name: str,
+        out: Memory,
+        source: Memory,
+        matrices: Floats,
+        keep: Floats | None = None,
+        squares_source: bool = False,
     ) -> Launch:
         """Set `out` to `keep` times itself, plus `matrices` times `source`.
 
@@ -189,9 +198,9 @@ class Vectors:
         table = np.zeros((len(matrices), self.fields, self.fields + 1, self.problem.L + 1))
         table[:, :, :-1, :-1] = matrices
         table[:, :, -1, :-1] = 0 if keep is None else keep
-        stride = table[0].size if len(table) > 1 else 0
+        uploaded, stride = self.upload(name, table), table[0].size if len(table) > 1 else 0
         args = fitting.ByDegreeProduct(
-            self.unknowns, out, source, self.upload(name, table), stride, keep is not None, self.partial_sums
+            self.unknowns, out, source, uploaded, stride, keep is not None, squares_source, self.partial_sums
         )
         return self.over_unknowns(fitting.multiply, args)
 

@@ -1,0 +1,153 @@
+"""Fits under JAX and PyTorch. Derivatives are checked against differences of NumPy fits."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import numbasht
+import numbasht.healpy as hp
+from numbasht import grids
+from tests.helpers.references import error, noise
+
+HEALPIX = {"L": 4, "nside": 2, "sampling": "healpix"}
+PLANS = {
+    "real": HEALPIX | {"reality": True},
+    "complex": {"L": 3, "spin": -1, "sampling": "dh"},
+    "E and B": HEALPIX | {"spin": 2, "layout": "packed"},
+    "points": {
+        "L": 3,
+        "layout": "packed",
+        "sampling": grids.points(np.linspace(0.1, 3, 30), 2.4 * np.arange(30)),
+    },
+}
+KINDS = [*PLANS, "wiener_filter"]
+
+
+def example(kind, rng, method="cpu"):
+    """Return a fit as a function of its arrays, those arrays, and changes of them. One pixel is a hole."""
+    if kind == "wiener_filter":
+        cls = np.outer([2, 1, 0.5, 0.7], [1, 0.8, 0.5, 0.3])
+        arrays = [noise(rng, (3, 48), real=True), rng.uniform(0.5, 2, 48), cls, np.linspace(1, 0.5, 4)]
+
+        def fit(maps, weights, cls, beam):
+            return hp.wiener_filter(maps, cls, weights, beam_window=beam, rng=5, tol=1e-13, method=method)
+
+    else:
+        plan = numbasht.Plan(**PLANS[kind], method=method)
+        f = plan.inverse(noise(rng, (2, *plan._problem.coefficients.shape)))
+        f = f + noise(rng, f.shape, np.isrealobj(f))
+        arrays = [f, rng.uniform(0.5, 2, f.shape[1:]), rng.uniform(0.1, 1, plan.L)]
+
+        def fit(f, weights, prior):
+            return plan.solve(f, weights=weights, prior=prior, tol=1e-13).flm
+
+    arrays[0].flat[3] = hp.UNSEEN
+    return fit, arrays, [noise(rng, array.shape, np.isrealobj(array)) for array in arrays]
+
+
+def difference(function, arrays, changes, step=1e-6):
+    ahead, behind = (
+        function(*(a + sign * step * c for a, c in zip(arrays, changes, strict=True))) for sign in (1, -1)
+    )
+    return (ahead - behind) / (2 * step)
+
+
+def loss_of(fit, probe):
+    return lambda *arrays: (abs(fit(*arrays) - probe) ** 2).sum()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_jax_traces_and_differentiates(jax, rng, kind):
+    fit, arrays, changes = example(kind, rng)
+    expected = fit(*arrays)
+    loss = loss_of(fit, noise(rng, expected.shape))
+
+    @jax.jit
+    def derivatives(*arrays):
+        return jax.jvp(fit, arrays, tuple(changes)), jax.grad(loss, range(len(arrays)))(*arrays)
+
+    (flm, change), gradients = derivatives(*arrays)
+    assert error(flm, expected) < 1e-12 and error(change, difference(fit, arrays, changes)) < 1e-7
+    slope = sum((gradient * each).real.sum() for gradient, each in zip(gradients, changes, strict=True))
+    assert slope == pytest.approx(difference(loss, arrays, changes), rel=1e-6)
+    assert np.ravel(gradients[0])[3] == 0
+
+
+def test_jax_maps_and_differentiates_twice(jax, rng):
+    plan, f = numbasht.Plan(**PLANS["real"], method="cpu"), noise(rng, 48, real=True)
+    amplitudes = np.array([0.1, 1, 3])
+
+    def power(amplitude):
+        flm = plan.solve(f, weights=np.arange(48) > 9, prior=amplitude * np.arange(4.0), tol=1e-13).flm
+        return (flm * flm.conj()).real.sum()
+
+    found = jax.jit(jax.vmap(jax.hessian(power)))(amplitudes)
+    expected = [(power(a + 1e-4) - 2 * power(a) + power(a - 1e-4)) / 1e-8 for a in amplitudes]
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert jax.grad(power)(1.0) == pytest.approx(difference(power, [1.0], [1.0]), rel=1e-7)
+
+
+def test_a_traced_solution_has_all_its_fields_and_never_hides_a_failure(jax, rng):
+    plan, f = numbasht.Plan(**PLANS["real"], method="cpu"), noise(rng, (2, 48), real=True)
+    found, expected = jax.jit(plan.solve)(f), plan.solve(f)
+    assert found.converged.tolist() == [True, True] and found.iterations == expected.iterations
+    np.testing.assert_allclose(found.residual, expected.residual, rtol=1e-12)
+    draw = jax.jit(lambda key: plan.solve(f, prior=1, rng=key).flm)
+    assert error(draw(jax.random.key(0)), plan.solve(f, prior=1, rng=jax.random.key(0)).flm) < 1e-9
+    assert error(draw(jax.random.key(0)), draw(jax.random.key(1))) > 0.1
+    with pytest.raises(RuntimeError, match="solve of 2 of the 2 maps did not converge"):
+        jax.block_until_ready(jax.jit(plan.solve)(f * np.nan))
+    with pytest.raises(RuntimeError, match="weights must not be negative"):
+        jax.block_until_ready(jax.jit(lambda weights: plan.solve(f, weights=weights))(-1.0))
+    alm, residual, _ = jax.jit(partial(hp.map2alm_lsq, lmax=3, mmax=3))(f[0])
+    assert error(alm, hp.map2alm_lsq(f[0], 3, 3)[0]) < 1e-12 and residual == pytest.approx(
+        expected.residual[0], rel=1e-9
+    )
+
+
+@pytest.mark.gpu
+def test_jax_on_a_gpu(jax, rng):
+    fit, arrays, changes = example("E and B", rng, "cuda")
+    with jax.default_device(jax.devices("gpu")[0]):
+        flm, change = jax.jit(partial(jax.jvp, fit))(tuple(arrays), tuple(changes))
+        eager = fit(*map(jax.numpy.asarray, arrays))
+    assert error(np.asarray(flm), fit(*arrays)) < 1e-12 and error(np.asarray(eager), fit(*arrays)) < 1e-12
+    assert error(np.asarray(change), difference(fit, arrays, changes)) < 1e-7
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_differentiates(method, rng, kind):
+    torch = pytest.importorskip("torch")
+    fit, arrays, changes = example(kind, rng, method)
+    probe, tensor = noise(rng, fit(*arrays).shape), partial(torch.tensor, device=method)
+    leaves = [tensor(array, requires_grad=True) for array in arrays]
+    loss_of(fit, tensor(probe))(*leaves).backward()
+    slope = sum(
+        (leaf.grad.cpu().numpy().conj() * each).real.sum() for leaf, each in zip(leaves, changes, strict=True)
+    )
+    assert slope == pytest.approx(difference(loss_of(fit, probe), arrays, changes), rel=1e-6)
+    change = torch.func.jvp(fit, tuple(map(tensor, arrays)), tuple(map(tensor, changes)))[1]
+    assert error(change.cpu().numpy(), difference(fit, arrays, changes)) < 1e-7
+
+
+def test_torch_maps_compiles_and_differentiates_twice(rng):
+    torch = pytest.importorskip("torch")
+    plan, f = numbasht.Plan(**PLANS["real"], method="cpu"), torch.tensor(noise(rng, 48, real=True))
+    priors = torch.tensor(rng.uniform(0.1, 1, (3, 4)), requires_grad=True)
+
+    def fit(prior):
+        return plan.solve(f, weights=np.arange(48) > 9, prior=prior, tol=1e-13).flm
+
+    def power(prior):
+        return torch.view_as_real(fit(prior)).square().sum()
+
+    expected = torch.stack([fit(prior) for prior in priors])
+    torch.testing.assert_close(torch.func.vmap(fit)(priors), expected, rtol=0, atol=1e-12)
+    assert torch.autograd.gradgradcheck(power, priors[0], rtol=1e-5, atol=1e-7)
+    gradients = [
+        torch.autograd.grad(each(priors[0]), priors)[0]
+        for each in (power, torch.compile(power, backend="eager"))
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-12, atol=0)
+    assert isinstance(plan.solve(f, prior=priors[0]).residual, np.floating)
