@@ -33,9 +33,12 @@ def posterior(maps, cls, weights, beams):
     )
     signal = by_field[field[:, None], field, l] * ((entry[:, None] == entry) & (value[:, None] == value))
     design = block_diag(surveys.design(L, 0, grid), surveys.design(L, 2, grid)) * beams[l, field]
-    by_row = np.broadcast_to(weights, maps.shape).ravel()
-    covariance = np.linalg.solve(np.eye(len(l)) + signal @ (design.T * by_row @ design), signal)
-    return covariance @ design.T @ (by_row * maps.ravel()), covariance
+    # In terms of white unknowns the problem is well posed even where the signal's covariance is singular.
+    powers, modes = np.linalg.eigh(signal)
+    root, by_row = modes * np.sqrt(powers.clip(0)), np.broadcast_to(weights, maps.shape).ravel() ** 0.5
+    basis, triangle = np.linalg.qr(np.vstack([by_row[:, None] * design @ root, np.eye(len(l))]))
+    spread = root @ np.linalg.inv(triangle)
+    return spread @ (by_row * maps.ravel() @ basis[: maps.size]), spread @ spread.T
 
 
 def as_alms(x, L):

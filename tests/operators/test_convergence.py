@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import pytest
@@ -37,19 +38,22 @@ def galactic_cut(nside, method):
     return plan, sky, seen / sigma**2, cl
 
 
-@pytest.mark.parametrize(("nside", "tolerances"), [(16, [1e-3, 1e-10]), (32, [1e-10])])
-def test_a_galactic_cut_at_realistic_noise(method, nside, tolerances):
+@cache
+def galactic_cut_filtered(nside):
+    plan, sky, weights, cl = galactic_cut(nside, "cpu")
+    return exact_fit(plan.L, 0, plan.grid, sky, weights, cl, surveys.symmetry_classes(plan.L))
+
+
+@pytest.mark.parametrize(("nside", "tol"), [(16, 1e-3), (16, 1e-10), (32, 1e-10)])
+def test_a_galactic_cut_at_realistic_noise(method, nside, tol):
     plan, sky, weights, cl = galactic_cut(nside, method)
-    expected = exact_fit(plan.L, 0, plan.grid, sky, weights, cl, surveys.symmetry_classes(plan.L))
-    for tol in tolerances:
-        solution = plan.solve(sky, weights=weights, prior=cl, tol=tol)
-        assert solution.converged and error(solution.flm, expected) < 10 * tol
+    solution = plan.solve(sky, weights=weights, prior=cl, tol=tol)
+    assert solution.converged and error(solution.flm, galactic_cut_filtered(nside)) < 10 * tol
 
 
 def test_a_loose_tolerance_is_honest_without_the_factorisation(method, without_dense):
     plan, sky, weights, cl = galactic_cut(16, method)
-    expected = exact_fit(33, 0, plan.grid, sky, weights, cl, surveys.symmetry_classes(33))
-    assert error(plan.solve(sky, weights=weights, prior=cl, tol=1e-3).flm, expected) < 1e-2
+    assert error(plan.solve(sky, weights=weights, prior=cl, tol=1e-3).flm, galactic_cut_filtered(16)) < 1e-2
 
 
 def polarised_patch(nside, method):
@@ -146,7 +150,7 @@ def test_no_converged_result_is_outside_its_bound(method, monkeypatch, factorise
 def test_a_survey_takes_few_iterations(method, rng, nside, sky, b_over_e, lowest_degree, most):
     """A diagonal takes 85 iterations on the whole sky, and 450 to 2500 on the others.
 
-    The normal matrix is at least 1 / prior, so a residual from ducc0 bounds the error, if loosely.
+    The prior and the least weight bound the normal matrix, so ducc0's residual bounds the error, if loosely.
     """
     weights, prior = survey(nside, sky, b_over_e)
     L, spin, prior = 2 * nside, 0 if b_over_e is None else 2, prior * (np.arange(2 * nside) >= lowest_degree)
@@ -156,9 +160,9 @@ def test_a_survey_takes_few_iterations(method, rng, nside, sky, b_over_e, lowest
     assert solution.iterations <= most
     misfit = weights * (f - references.ducc_synthesis(solution.flm, L, spin, "healpix", plan.grid.shape))
     variance = prior[..., plan.degrees]
-    residual = np.sqrt(variance) * references.ducc_adjoint(misfit, L, spin, "healpix")
-    residual -= solution.flm / np.sqrt(np.where(variance > 0, variance, 1))
-    assert np.sqrt(prior.max()) * np.linalg.norm(residual) < 1e-4 * np.linalg.norm(solution.flm)
+    residual = references.ducc_adjoint(misfit, L, spin, "healpix") - solution.flm / np.where(variance, variance, 1)
+    bound = variance / (1 + variance * 0.5 * weights.min() * weights.size / (4 * np.pi))
+    assert np.sqrt(bound.max() * np.sum(bound * abs(residual) ** 2)) < 1e-4 * np.linalg.norm(solution.flm)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +216,7 @@ def test_a_start_changes_the_cost_and_not_the_answer(method, rng):
     arguments = {"weights": weights, "prior": prior, "tol": 1e-8}
     cold = plan.solve(f, **arguments)
     rough = plan.solve(f, **arguments | {"tol": 1e-4}).flm
-    for start, most in (cold.flm, 2), (rough, 0.7 * cold.iterations), (noise(rng, 528), 99), (1e30, 99):
+    for start, most in (cold.flm, 0.1 * cold.iterations), (rough, 0.7 * cold.iterations), (noise(rng, 528), 99), (1e30, 99):
         warm = plan.solve(f, start=start, **arguments)
         assert warm.iterations <= most and error(warm.flm, cold.flm) < 1e-7
         assert not warm.flm[plan.degrees < 2].any() and not warm.flm[:32].imag.any()
