@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from numbasht._arrays.memory import is_tensor
 from numbasht._arrays.namespace import Array, namespace
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks import lensing
+from numbasht._memo import memoised
 from numbasht._operators.lensing import Lensing
 from numbasht._operators.pixels import Bilinear
 from numbasht._runtime.call import Call
@@ -33,13 +33,13 @@ def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any
     return source.batch_of(tuple(array.shape)) + target.shape, target.dtype(single)
 
 
-@lru_cache(256)
+@memoised(256)
 def transposed(call: Call, single: bool) -> Call:
     """Of a call whose source was in `single` precision or not."""
     return replace(call, operator=call.operator.transposed, single=single)
 
 
-@lru_cache(256)
+@memoised(256)
 def swapped(call: Call, single: bool) -> Call | None:
     """The call that takes a change of the operand, with the source for its operand, if there is one."""
     operator = call.operator.swapped
@@ -52,7 +52,7 @@ def for_each_map(call: Call, array: Array, change: Array) -> Array:
     return namespace(change).broadcast_to(change, batch + call.operator.operands[0].shape)
 
 
-@lru_cache(256)
+@memoised(256)
 def sloped(call: Call) -> tuple[Call, ...]:
     return tuple(replace(call, operator=each) for each in call.operator.sloped)
 

@@ -370,7 +370,7 @@ def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
 
 @inline
 def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
-    """Multiply the fields by a matrix for each degree, and add up source · out and the squares of one of them.
+    """Multiply the fields by a matrix for each degree. Add up source · out, and the squares of one.
 
     A zero in the table hides what it multiplies, which may be anything.
     """

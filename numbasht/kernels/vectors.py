@@ -9,14 +9,6 @@ from numbasht._devices.base import Backend, Launch
 from numbasht.kernels.arrays import Numbers, read_real, seen_part, write_real
 
 
-class Refinement(NamedTuple):
-    out: Complexes
-    estimate: Complexes
-    first_estimate: Complexes
-    round_trip: Complexes
-    size: int
-
-
 class Addition(NamedTuple):
     total: Complexes
     term: Complexes
@@ -35,12 +27,6 @@ class Copy(NamedTuple):
 def add(args: Addition, index: int, _row: int, channel: int) -> None:
     at = channel * args.size + index
     store(args.total, at, load(args.total, at) + load(args.term, at))
-
-
-@inline
-def refine(args: Refinement, index: int, _row: int, channel: int) -> None:
-    at = channel * args.size + index
-    store(args.out, at, load(args.estimate, at) + (load(args.first_estimate, at) - load(args.round_trip, at)))
 
 
 @inline

@@ -39,7 +39,7 @@ def unit_coefficients(L, spin):
 
 
 def harmonics(L, spin, grid, chosen=slice(None)):
-    """Return packed synthesis on a `numbasht.grids.Grid`, as a matrix [value of a map, chosen real unknown]."""
+    """Return packed synthesis on a `Grid`, as a matrix [value of a map, chosen real unknown]."""
     theta, phi = (np.broadcast_to(angle, grid.shape).ravel() for angle in (grid.theta, grid.phi))
     rings, ring = np.unique(theta, return_inverse=True)
     l, m = references.degrees_and_orders(L)

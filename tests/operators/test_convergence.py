@@ -160,7 +160,9 @@ def test_a_survey_takes_few_iterations(method, rng, nside, sky, b_over_e, lowest
     assert solution.iterations <= most
     misfit = weights * (f - references.ducc_synthesis(solution.flm, L, spin, "healpix", plan.grid.shape))
     variance = prior[..., plan.degrees]
-    residual = references.ducc_adjoint(misfit, L, spin, "healpix") - solution.flm / np.where(variance, variance, 1)
+    residual = references.ducc_adjoint(misfit, L, spin, "healpix") - solution.flm / np.where(
+        variance, variance, 1
+    )
     bound = variance / (1 + variance * 0.5 * weights.min() * weights.size / (4 * np.pi))
     assert np.sqrt(bound.max() * np.sum(bound * abs(residual) ** 2)) < 1e-4 * np.linalg.norm(solution.flm)
 
@@ -216,7 +218,12 @@ def test_a_start_changes_the_cost_and_not_the_answer(method, rng):
     arguments = {"weights": weights, "prior": prior, "tol": 1e-8}
     cold = plan.solve(f, **arguments)
     rough = plan.solve(f, **arguments | {"tol": 1e-4}).flm
-    for start, most in (cold.flm, 0.1 * cold.iterations), (rough, 0.7 * cold.iterations), (noise(rng, 528), 99), (1e30, 99):
+    for start, most in (
+        (cold.flm, 0.1 * cold.iterations),
+        (rough, 0.7 * cold.iterations),
+        (noise(rng, 528), 99),
+        (1e30, 99),
+    ):
         warm = plan.solve(f, start=start, **arguments)
         assert warm.iterations <= most and error(warm.flm, cold.flm) < 1e-7
         assert not warm.flm[plan.degrees < 2].any() and not warm.flm[:32].imag.any()

@@ -120,6 +120,7 @@ def _complaint(call: FitCall, report: Floats) -> str:
     elif not worst.is_bounded:
         cause = "The data barely fix some combinations of harmonics, such as those inside a wide hole"
         cures += ["lower the band limit", "give a finite prior", "narrow the range of the weights"]
+        cures += ["give maxiter to accept an approximation"] * (not worst.is_limited)
     else:
         cause = "The weights, or their products with the prior, span too wide a range"
         cures += ["cap the largest weights", "fit more degrees, up to where the noise exceeds the signal"]

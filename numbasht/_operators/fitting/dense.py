@@ -49,7 +49,7 @@ def sharing_a_matrix(equations: NormalEquations, chosen: Flags) -> list[Flags]:
 def _images(
     equations: NormalEquations, index: int, places: Integers, kept: Integers, of_maps: bool
 ) -> Floats:
-    """Apply one map's A, or `of_maps` its Y B, to each unit vector, and return the `kept` numbers as a row."""
+    """Apply one map's A, or `of_maps` its Y B, to each unit vector. Return the `kept` numbers as a row."""
     given, objective = equations.vectors, equations.objective
     maps = max(1, min(len(places), 64, _BATCH_PIXELS // max(given.pixels, given.entries)))
     vectors = Vectors(given.tables, given.groups, maps, given.stream, "dense")
