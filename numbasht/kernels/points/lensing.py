@@ -123,7 +123,7 @@ def _deflect(args: Deflecting, pixel: int, cos_theta: float, sin_theta: float, p
     sinc = 2.0 * half_sinc * half_cos
     versine = 2.0 * half_sinc * half_sinc
 
-    # The axes are turned about the pole so that the pixel has φ = 0. The geodesic then ends at (x, y, z).
+    # The axes are rotated about the pole so that the pixel has φ = 0. The geodesic then ends at (x, y, z).
     along_meridian = sinc * southward
     x = cos_length * sin_theta + along_meridian * cos_theta
     y = sinc * eastward
