@@ -288,3 +288,12 @@ def test_jax_in_single_precision(library, rng):
     expected = healpy.anafast(healpy.smoothing(maps, 0.1)).astype(np.float32)
     found = whole(library, lambda maps: ours.anafast(ours.smoothing(maps, 0.1)))(library.put(maps))
     library.check(found, expected, 1e-5)
+
+
+def test_a_device_refuses_complex_maps_and_exchanges_beams_of_its_own(library, rng):
+    sky, beam = rng.normal(size=NPIX), np.exp(-np.arange(12) / 9)
+    with pytest.raises(TypeError, match="maps must be real"):
+        ours.map2alm(library.put(sky + 1j))
+    options = {"fwhm_out": 0.2, "pixwin": False, "use_pixel_weights": False}
+    found = ours.harmonic_ud_grade(library.put(sky), 4, beam_window_in=library.put(beam), **options)
+    library.check(found, healpy.harmonic_ud_grade(sky, 4, beam_window_in=beam, **options))
