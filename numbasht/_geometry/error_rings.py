@@ -1,7 +1,7 @@
-"""A few rings with signed weights, whose sum is the error that HEALPix's quadrature makes in θ.
+"""The few rings on which HEALPix's quadrature differs from an integral. docs/mathematics.md derives them.
 
-That quadrature is one trapezoidal rule in each cap and another in the belt. So its error comes only from
-the ends of those rules: the poles, and the junctions at cos θ = ±2/3. docs/mathematics.md derives this.
+That quadrature is one trapezoidal rule in each cap and another in the belt. So its error in θ comes only from
+the ends of those rules: the poles, and the junctions at cos θ = ±2/3. The belt's aliases mostly cancel too.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ ComplexNumbers = NDArray[np.complex128]
 # The rings that are needed grow without bound as L approaches 3.51 nside. Here there are about 400.
 LARGEST_L_OVER_NSIDE = 3.25
 _MOST_TERMS = 160
+# These margins are empirical. They allow for a frequency that changes under the window of `alias_shares`.
+_USABLE_FREQUENCY = 0.7
+_AIRY_MARGIN = 1.2
 
 
 def _abel_plana_rule() -> tuple[ComplexNumbers, ComplexNumbers]:
@@ -92,3 +95,33 @@ def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     junction_theta = np.arccos(2 / 3) + spacing * nodes
     junction_weights = 4 * nside * pixel_area * weights
     return np.r_[pole_theta, junction_theta], np.r_[pole_weights, junction_weights]
+
+
+def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
+    """Return a factor for the aliases on each ring. It is 1 in the caps, and may be 0 in most of the belt.
+
+    In the belt, two orders alias with a sign that alternates from ring to ring. Up to L = 3.07 nside their
+    product varies more slowly than that, and so its sum cancels under any window that is smooth enough. Only
+    the rings near the junctions are left, under a Kaiser window's integral.
+    """
+    from scipy.special import i0
+
+    # The product has order 4 nside and a degree below 2 L. Its highest frequency is in radians for each ring.
+    degree, order = 2 * L, 4 * nside
+    ring_step = 2 / (3 * nside)  # in cos θ
+    highest = ring_step * degree**2 / (2 * order)
+    inverse_sin_squared = 1 / (1 - (2 / 3 - ring_step * np.arange(nside)) ** 2)
+    local_squared = ring_step**2 * inverse_sin_squared * (degree**2 - order**2 * inverse_sin_squared)
+    # This is a smooth bound on the local frequency, and the window may have the rest of the way to π.
+    spare = np.pi - highest * np.exp((local_squared / highest**2 - 1) / 2)
+
+    beta = -np.log(tolerance)
+    position = _USABLE_FREQUENCY * (np.cumsum(spare) - spare / 2) / beta - 1  # The window runs from -1 to 1.
+    # Beyond its highest frequency, the product's spectrum dies away like an Airy function.
+    airy_exponent = nside * max(np.pi - highest, 0) ** 1.5
+    shares = np.ones(4 * nside - 1)
+    if airy_exponent >= _AIRY_MARGIN * beta and position[-1] >= 1:
+        window = np.where(position < 1, spare * i0(beta * np.sqrt(1 - np.minimum(position, 1) ** 2)), 0)
+        northern_belt = np.cumsum(window[::-1])[::-1] / window.sum()
+        shares[nside - 1 : 3 * nside] = np.r_[northern_belt, 0, northern_belt[::-1]]
+    return shares

@@ -14,7 +14,7 @@ import numpy as np
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Launch
-from numbasht._geometry.error_rings import LARGEST_L_OVER_NSIDE, error_rings
+from numbasht._geometry.error_rings import LARGEST_L_OVER_NSIDE, alias_shares, error_rings
 from numbasht._geometry.grids import Healpix
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.legendre import BOTH_DIRECTIONS, OrderGroups, Rings
@@ -129,10 +129,12 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
     problem, grid = groups.problem, groups.problem.grid
     if not isinstance(grid, Healpix) or grid.weighted or LARGEST_L_OVER_NSIDE * grid.nside < problem.L:
         return []
-    theta, weights = error_rings(
-        grid.nside, problem.L, _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE
-    )
+    tolerance = _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE
+    theta, weights = error_rings(grid.nside, problem.L, tolerance)
     aliases = grid.lengths <= 2 * highest_orders(problem, grid.rings.cos, grid.rings.sin)
+    belt_aliases = aliases[2 * grid.nside - 1]
+    shares = alias_shares(grid.nside, problem.L, tolerance) if belt_aliases else np.ones(len(aliases))
+    aliases &= shares > 0
 
     def column(of_error_rings: Floats, of_grid: Floats, mirror_sign: int = 1) -> Floats:
         return np.concatenate([of_error_rings, mirror_sign * of_error_rings, of_grid[aliases]])
@@ -140,7 +142,7 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
     # The error rings have no pixels, and so no aliases.
     lengths = column(np.zeros_like(theta), grid.lengths.astype(float)).astype(np.int64)
     phi0 = column(np.zeros_like(theta), grid.phi0)
-    ring_weights = column(weights, grid.weights * grid.lengths)
+    ring_weights = column(weights, shares * grid.weights * grid.lengths)
     cos = column(np.cos(theta), grid.rings.cos, mirror_sign=-1)
     colatitudes = Colatitudes(cos, column(abs(np.sin(theta)), grid.rings.sin), (lengths, ring_weights))
     pairs = (len(colatitudes) + 1) // 2

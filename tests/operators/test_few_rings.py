@@ -9,7 +9,7 @@ import pytest
 import numbasht
 from numbasht import wigner
 from numbasht._frameworks.dispatch import dispatch
-from numbasht._geometry.error_rings import error_rings
+from numbasht._geometry.error_rings import alias_shares, error_rings
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
 from numbasht._operators.routes import SphereTables
@@ -86,6 +86,23 @@ def test_the_planners_choices_match_ducc0_on_both_sides_of_each_change(method, r
     sizes = [(40, 80), (150, 220), (200, 400), (256, 768), (256, 832), (256, 833)]
     chosen = [check_against_ducc0(rng, method, nside, L) for nside, L in sizes]
     assert any(chosen) and not chosen[0] and not chosen[-1]
+
+
+@pytest.mark.parametrize(("nside", "L", "spin"), [(40, 86, 0), (64, 158, 1), (128, 345, 2), (256, 751, 30)])
+def test_the_belts_aliases_cancel_even_at_the_highest_degrees(always, method, rng, nside, L, spin):
+    assert alias_shares(nside, L, 1e-13)[2 * nside] == 0
+    plan = numbasht.Plan(L, spin, nside, "healpix", method, layout="packed")
+    alm = references.random_alm(rng, L, spin) * (references.degrees_and_orders(L, L - 1)[0] >= L - 2)
+    f = plan.inverse(alm)
+    assert error(plan.forward(f, iter=1), refined_by_ducc0(f, L, spin, L - 1, 1)) < 2e-13
+
+
+@pytest.mark.parametrize(("nside", "kept"), [(512, 1023), (1024, 500), (2048, 350)])
+def test_the_belt_shrinks_at_healpys_default_once_the_grid_is_fine_enough(nside, kept):
+    shares = alias_shares(nside, 3 * nside, 1e-13)
+    in_belt = np.count_nonzero(shares[nside : 3 * nside - 1])
+    assert in_belt == kept if nside == 512 else in_belt < kept
+    np.testing.assert_array_equal(shares, shares[::-1])
 
 
 def test_healpys_default_call(always, method, rng):
