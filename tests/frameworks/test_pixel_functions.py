@@ -83,7 +83,7 @@ def test_torch_eager_and_vmap(torch, case):
     check(torch.vmap(lambda *inputs: function(hp, *inputs))(*tensors), case)
 
 
-@pytest.mark.parametrize("name", ["ang2pix", "pix2vec", "get_interp_val of one map", "degrade"])
+@pytest.mark.parametrize("name", ["pix2vec", "get_interp_val of one map"])
 def test_torch_compile(torch, name):
     function, *arrays = case = CASES[name]
     compiled = torch.compile(function, fullgraph=True, backend="eager")

@@ -169,7 +169,7 @@ def test_torch_derivatives_to_second_order(rng, grid, L, curl, batch):
 
 def test_torch_compiles_it_with_its_gradient(rng):
     torch = pytest.importorskip("torch")
-    inputs = [torch.tensor(array, requires_grad=True) for array in (sky(rng, 4), deflection(rng, 3, 0.7))]
+    inputs = [torch.tensor(array, requires_grad=True) for array in (sky(rng, 4, 1), deflection(rng, 3, 0.7))]
     grid = GRIDS["nested"]
 
     def loss(alm, dlm):
