@@ -44,7 +44,7 @@ test-newest: .venv-newest/.installed
 
 # It needs Wine. Python must use its own C runtime, as Wine's lacks functions that NumPy calls.
 test-windows: .venv-windows/.installed
-	WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' \
+	WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml,winedbg.exe=' \
 		wine .venv-windows/python.exe -m pytest $(QUICK) $(ARGS) </dev/null
 
 # It needs qemu-user-static, which is slow, and does not reorder memory accesses as a real ARM does.
@@ -104,7 +104,8 @@ $(DEV)/.installed-for-tests: $(DEV)/.installed
 	@touch $@
 
 CONDA := micromamba create --quiet --yes --channel conda-forge
-FOREIGN_WHEELS := $(DEV)/bin/python -m pip install --quiet --only-binary :all: --python-version 3.12 --upgrade \
+# Later versions of Python ask Windows about itself in a way that Wine 8 cannot answer.
+FOREIGN_WHEELS := $(DEV)/bin/python -m pip install --quiet --only-binary :all: --python-version 3.11 --upgrade \
 	. --group portable
 
 .venv-lowest/.installed: pyproject.toml
@@ -118,15 +119,15 @@ FOREIGN_WHEELS := $(DEV)/bin/python -m pip install --quiet --only-binary :all: -
 	@touch $@
 
 .venv-windows/.installed: pyproject.toml $(DEV)/.created
-	CONDA_OVERRIDE_WIN=10 $(CONDA) --prefix $(CURDIR)/$(@D) --platform win-64 python=3.12
+	CONDA_OVERRIDE_WIN=10 $(CONDA) --prefix $(CURDIR)/$(@D) --platform win-64 python=3.11
 	$(FOREIGN_WHEELS) colorama tzdata --platform win_amd64 --target $(@D)/Lib/site-packages
 	@touch $@
 
 # The wrapper is also sys.executable, so that the processes which Python starts are emulated too.
 .venv-aarch64/.installed: pyproject.toml $(DEV)/.created
-	$(CONDA) --prefix $(CURDIR)/$(@D) --platform linux-aarch64 python=3.12 libstdcxx sysroot_linux-aarch64
+	$(CONDA) --prefix $(CURDIR)/$(@D) --platform linux-aarch64 python=3.11 libstdcxx sysroot_linux-aarch64
 	$(FOREIGN_WHEELS) healpy $(addprefix --platform manylinux,2014_aarch64 _2_26_aarch64 _2_27_aarch64 _2_28_aarch64) \
-		--target $(@D)/lib/python3.12/site-packages
+		--target $(@D)/lib/python3.11/site-packages
 	printf '#!/bin/sh\nexec qemu-aarch64-static -cpu neoverse-n1 -L %s -0 "$$0" %s "$$@"\n' \
 		$(CURDIR)/$(@D)/aarch64-conda-linux-gnu/sysroot $(CURDIR)/$(@D)/bin/python3 >$(@D)/bin/emulated-python
 	chmod +x $(@D)/bin/emulated-python
