@@ -45,6 +45,7 @@ SPILLED_BYTES = 8 if pytest.importorskip("cuda.bindings.nvjitlink").version() <=
 PRODUCT = {"weights": "noise", "L": 3, "mmax": 2, "fields": 2, "pairs": 3, "degrees": 3, "storage": "key"}
 INSTRUCTIONS = {"T4": set(), "A100": {"m8n8k4"}, "H100": {"m16n8k4"}}
 SLOW_CARDS = {"RTX 3090": Limits((8, 6), 82, 99 * 1024, 32), "RTX 5090": Limits((12, 0), 170, 99 * 1024, 32)}
+BLACKWELL = {"B200": Limits((10, 0), 148, 227 * 1024, 1), "RTX 5090": SLOW_CARDS["RTX 5090"]}
 FLOAT64 = re.compile(r"^D(ADD|FMA|MMA|MNMX|MUL|SET)|F64|64H")  # arithmetic, conversions and atomics, roots
 MODULES = {}
 
@@ -98,7 +99,11 @@ def bind_all(device, precision):
 
 def launches(card, precision="double", warm=False):
     """The arguments of each kernel and its bounds. `warm` leaves out the launches that fill tables."""
-    with mock.patch.dict(CARDS, SLOW_CARDS), emulated(card, run=False) as device, np.errstate(all="ignore"):
+    with (
+        mock.patch.dict(CARDS, SLOW_CARDS | BLACKWELL),
+        emulated(card, run=False) as device,
+        np.errstate(all="ignore"),
+    ):
         filling = []
         with mock.patch.object(CudaBackend, "fill_tables", lambda self, launches: filling.extend(launches)):
             bind_all(device, precision)
@@ -141,6 +146,13 @@ def test_kernels_compile_without_spills(card):
     assert {word for kernel, _ in bound for word in re.findall(r"m\d+n8k4", kernel.name)} == INSTRUCTIONS[
         card
     ]
+
+
+@pytest.mark.parametrize("card", BLACKWELL)
+def test_blackwell_takes_every_kernel_in_both_precisions_without_spills(card):
+    """NVVM compiles for these cards with another release of LLVM, which unrolls other loops."""
+    bound = launches(card, "double") | launches(card, "single")
+    assert compiled(bound, BLACKWELL[card].capability)[1] == {}
 
 
 def float64_instructions(cubins, capability, folder):
@@ -214,5 +226,5 @@ def test_no_kernel_is_left_out():
         if callable(part)
     }
     # The trial only tests the toolchain, and the others are for the CPU.
-    for_the_cpu = {"fill_rotations", "cpu_lookup", "count_block", "scan_blocks", "move_block"}
+    for_the_cpu = {"sum_slab_run", "fill_rotations", "cpu_lookup", "count_block", "scan_blocks", "move_block"}
     assert len(names) > 25 and names - compiled == {"trial", *for_the_cpu}
