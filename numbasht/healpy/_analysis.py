@@ -110,7 +110,7 @@ def map2alm(
     lmax, mmax : int, optional
         The highest degree, by default ``3 * nside - 1``, and the highest order, by default `lmax`.
     iter : int
-        The number of refinements. Each costs two more transforms, and none makes the residual larger.
+        The number of refinements. Each costs up to two more transforms, and none makes the residual larger.
     pol : bool
         Whether three fields are I, Q, U and give T, E, B. Otherwise any number are scalar fields.
     use_weights : bool
