@@ -82,10 +82,20 @@ def test_any_small_problem_matches_ducc0(always, method, seed):
     assert check_against_ducc0(rng, method, nside, L)
 
 
-def test_the_planners_choices_match_ducc0_on_both_sides_of_each_change(method, rng):
-    sizes = [(40, 80), (150, 220), (200, 400), (256, 768), (256, 832), (256, 833)]
-    chosen = [check_against_ducc0(rng, method, nside, L) for nside, L in sizes]
-    assert any(chosen) and not chosen[0] and not chosen[-1]
+@pytest.mark.parametrize(("nside", "L", "few"), [(12, 30, False), (400, 200, True), (96, 313, False)])
+def test_the_planners_own_choices_match_ducc0(method, rng, nside, L, few):
+    plan = numbasht.Plan(L, 0, nside, "healpix", method, layout="packed")
+    f = noise(rng, 12 * nside**2, real=True)
+    assert error(plan.forward(f, iter=1), refined_by_ducc0(f, L, 0, L - 1, 1)) < 1e-12
+    assert has_few_rings(plan._tables) == few
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_both_sides_of_the_highest_band_limit_match_ducc0(always, method, seed):
+    is_beyond = bool(seed % 2)
+    nside = 8 * (1 + seed)
+    L = int(3.25 * nside) + is_beyond
+    assert check_against_ducc0(np.random.default_rng(seed), method, nside, L) != is_beyond
 
 
 @pytest.mark.parametrize(("nside", "L", "spin"), [(40, 86, 0), (64, 158, 1), (128, 345, 2), (256, 751, 30)])
@@ -188,6 +198,8 @@ def test_the_emulated_kernels_skip_tiles_without_work(always, rng):
         (7000, 2048, {}, False),
         (4096, 2048, {"ring_weights": True}, False),
         (96, 32, {}, False),
+        (200, 400, {}, True),
+        (30, 12, {}, False),
     ],
 )
 def test_the_planner_takes_them_where_they_save_work(monkeypatch, L, nside, options, pays):
