@@ -216,6 +216,7 @@ def run_rank(rank, ranks, backend, device, folder):
     warnings.filterwarnings("ignore", "Default SHT truncation")
     store = dist.FileStore(str(Path(folder, "store")), ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=5))
+    torch.backends.cudnn.allow_tf32 = False  # Its rounding would hide that of the layers.
     torch.manual_seed(0)
     world = dist.group.WORLD
     groups, _ = make_groups(*{1: (1, 1), 2: (2, 1), 6: (3, 2)}[ranks])
