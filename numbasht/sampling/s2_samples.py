@@ -18,6 +18,7 @@ from numbasht._checks import MAX_NSIDE, angle, choice, flag, integer
 from numbasht._geometry.rings import Floats, Integers
 from numbasht._geometry.samplings import make_grid
 from numbasht._memo import memoised
+from numbasht.healpy import ang2pix
 from numbasht.sampling._arguments import band_limit, grid_arguments, real_numbers
 from numbasht.sampling._layouts import (
     elm2ind,
@@ -230,7 +231,7 @@ def ring_phase_shift_hp(L: int, t: int, nside: int, forward: bool = False, reali
 
 
 def hp_ang2pix(nside: int, theta: float, phi: float) -> int:
-    """Return the HEALPix pixel, in RING order, that holds one point. For arrays, use `healpy.ang2pix`.
+    """Return the HEALPix pixel, in RING order, that holds one point. For arrays, use `numbasht.healpy.ang2pix`.
 
     Examples
     --------
@@ -241,19 +242,7 @@ def hp_ang2pix(nside: int, theta: float, phi: float) -> int:
     theta = angle("theta", theta)
     if not 0 <= theta <= math.pi:
         raise ValueError(f"theta must be from 0 to π; got {theta}")
-    z = math.cos(theta)
-    quadrants = angle("phi", phi) / (math.pi / 2) % 4
-    # Pixels' edges are two families of lines. Count those of each that lie before the point.
-    if abs(z) <= 2 / 3:
-        rising, falling = (math.floor(nside * (quadrants + 0.5 + slope * z)) for slope in (-0.75, 0.75))
-        t = 2 * nside - 1 + rising - falling
-    else:
-        from_pole = nside * math.sqrt(6) * math.sin(min(theta, math.pi - theta) / 2)
-        t = int(from_pole * (quadrants % 1)) + int(from_pole * (1 - quadrants % 1))
-        t = t if z > 0 else 4 * nside - 2 - t
-    length, shifted = _healpix_ring(t, nside)
-    p = (rising + falling + 2 - nside - shifted) // 2 if abs(z) <= 2 / 3 else int(quadrants * length / 4)
-    return int(_last_grid("healpix", 1, nside).lengths[:t].sum()) + p % length
+    return int(ang2pix(nside, theta, angle("phi", phi)))
 
 
 def _longitudes(count: int, shifted: bool, samples: Floats | None = None) -> Floats:
