@@ -6,6 +6,7 @@
 A mesh is polar ranks x azimuth ranks. A step is an analysis and a synthesis of float32 maps, and the backward
 pass of both. Times are medians of warm steps, and each figure is the largest of any rank that ran. Memory is
 the peak of a step on a GPU, tables included, and the growth of the process's peak on a CPU.
+On real ranks, torch-harmonics needs a PyTorch whose gloo has `all_to_all`, as that of 2.13 has.
 """
 
 from __future__ import annotations

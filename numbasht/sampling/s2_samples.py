@@ -231,7 +231,9 @@ def ring_phase_shift_hp(L: int, t: int, nside: int, forward: bool = False, reali
 
 
 def hp_ang2pix(nside: int, theta: float, phi: float) -> int:
-    """Return the HEALPix pixel, in RING order, that holds one point. For arrays, use `numbasht.healpy.ang2pix`.
+    """Return the HEALPix pixel, in RING order, that holds one point.
+
+    For arrays, use `numbasht.healpy.ang2pix`.
 
     Examples
     --------
