@@ -8,6 +8,8 @@ ARGS ?=
 
 DEMO := .venv-demo
 DEV := .venv-dev
+# A module that needs an optional library is skipped without it.
+DOCTESTS := --doctest-modules --doctest-ignore-import-errors numbasht
 ASV := $(CURDIR)/$(DEV)/bin/asv
 
 # Prints cu12 or cu13 where there is an NVIDIA driver, and otherwise nothing.
@@ -21,13 +23,13 @@ demo: $(DEMO)/.installed
 	$(DEMO)/bin/numbasht check $(ARGS)
 
 test: $(DEV)/.installed-for-tests
-	$(DEV)/bin/python -m pytest -n 2 --doctest-modules numbasht tests $(ARGS)
+	$(DEV)/bin/python -m pytest -n 2 $(DOCTESTS) tests $(ARGS)
 
 # What takes seconds is left out: compiling, tracing, other processes, large sizes, and most of the emulator.
-QUICK := -q --doctest-modules numbasht tests/test_architecture.py tests/stored/test_pickles.py \
+ONLY_QUICK := -k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients'
+QUICK := -q $(DOCTESTS) tests/test_architecture.py tests/stored/test_pickles.py \
 	tests/arrays tests/geometry tests/grids tests/healpy tests/operators tests/runtime tests/sampling \
-	tests/utils tests/test_planner.py tests/frameworks/test_so3_gradients.py \
-	-k 'not (emulat or s2fft or jax or compile or test_accuracy or loose or flush) or test_program or test_jax_gradients'
+	tests/utils tests/test_planner.py tests/frameworks/test_so3_gradients.py $(ONLY_QUICK)
 
 test-quick: $(DEV)/.installed-for-tests
 	$(DEV)/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
@@ -47,9 +49,12 @@ test-windows: .venv-windows/.installed
 	WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml,winedbg.exe=' \
 		wine .venv-windows/python.exe -m pytest $(QUICK) $(ARGS) </dev/null
 
-# It needs qemu-user-static, which is slow, and does not reorder memory accesses as a real ARM does.
+# It needs qemu-user-static, which does not reorder memory accesses as a real ARM does. Emulation is over
+# ten times as slow, so this takes every docstring's example, and the quick tests of the kernels' stages.
 test-aarch64: .venv-aarch64/.installed
-	env -u OPENBLAS_CORETYPE .venv-aarch64/bin/emulated-python -m pytest $(QUICK) $(ARGS)
+	env -u OPENBLAS_CORETYPE .venv-aarch64/bin/emulated-python -m pytest -q $(DOCTESTS) \
+		tests/stored/test_pickles.py tests/grids/test_points.py tests/operators/test_healpix.py \
+		tests/operators/test_samplings.py $(ONLY_QUICK) $(ARGS)
 
 # The pages link to files all over the repository, so its root is the source folder. Every page is read
 # afresh, or a second build would miss the first one's warnings.

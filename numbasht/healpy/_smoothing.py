@@ -42,7 +42,6 @@ def _copy_unseen(smoothed: Array, original: Array, single: bool) -> Array:
 
 
 def _smooth(analysis: Setting, polarised: bool, window: Array | None, fields: Array) -> Array:
-    synthesis = analysis._replace(iterations=0)
     # If one sky's I is marked at once, a GPU can copy it to the host while Q and U are being smoothed.
     # Below degree 2 those two get no step of their own, so they must be marked afterwards.
     is_one_sky = math.prod(fields.shape[:-2]) == 1
@@ -50,6 +49,8 @@ def _smooth(analysis: Setting, polarised: bool, window: Array | None, fields: Ar
 
     def smooth_one_spin(maps: Array, spin: int, beam_rows: Array | None, into: Array | None) -> Array:
         alms = transform(analysis, FORWARD, maps, spin)
+        # PyTorch 2.11 cannot carry a replaced named tuple across a break in its graph, so it is made here.
+        synthesis = analysis._replace(iterations=0)
         smoothed = transform(synthesis, INVERSE, alms, spin, beam_rows, into)
         return _copy_unseen(smoothed, maps, analysis.single) if marks_each_spin else smoothed
 

@@ -43,6 +43,8 @@ def test_large_rules_are_right_at_the_pole_the_change_of_method_and_the_equator(
 @pytest.mark.parametrize("n", [1, 2, 20, 21, 22, *LARGE])
 def test_agrees_with_ducc0(n):
     ducc0 = pytest.importorskip("ducc0")
+    if n < 100 and np.finfo(np.longdouble).eps == EPS:
+        pytest.skip("ducc0's small rules lose digits where a long double is a double")
     cos, sin, weights = gauss_legendre(n)
     assert_allclose(np.arctan2(sin, cos), ducc0.misc.GL_thetas(n), rtol=2e-15)
     assert_allclose(2 * np.pi * weights, ducc0.misc.GL_weights(n, 1), rtol=1e-14)
