@@ -179,7 +179,7 @@ def run_pipelined(
     count = math.prod(batch)
     part_items = max(1, _PART_BYTES // item_bytes)
     outputs: list[NDArray[Any]] = []
-    # Two parts are under way at most, and they use these lists by turns.
+    # Two parts are under way at most, and they use these lists alternately.
     blocks_of_parts: tuple[list[Memory], list[Memory]] = [], []
 
     def queue(first: int) -> Callable[[], None]:

@@ -163,7 +163,7 @@ def test_a_real_card_is_judged_without_a_context(tmp_path):
         numbasht.show_config()
         print(devices.why_not(0), devices.float64_slowdown())
         status, _, active = driver.cuDevicePrimaryCtxGetState(driver.cuDeviceGet(0)[1])
-        print(int(status), active, "numba.cuda" in sys.modules)
+        print(int(status), active, "cuda.bindings.nvvm" in sys.modules)  # Only compiling loads NVVM.
     """
     device = devices.open_device(0)
     for compiles in True, False:
