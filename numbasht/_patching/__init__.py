@@ -68,10 +68,10 @@ def patch(*libraries: str) -> Patch:
 
     Examples
     --------
-    >>> import healpy, numpy as np, numbasht
-    >>> with numbasht.patch("healpy"):
-    ...     alm = healpy.map2alm(np.ones(192), lmax=4, use_pixel_weights=True)
-    >>> print(alm[0].real.round(4))
+    >>> import ducc0, numpy as np, numbasht
+    >>> with numbasht.patch("ducc0"):
+    ...     alm = ducc0.sht.analysis_2d(map=np.ones((1, 4, 7)), spin=0, lmax=3, geometry="GL")
+    >>> print(alm[0, 0].real.round(4))
     3.5449
     """
     names = [choice("libraries", library, tuple(LIBRARIES)) for library in libraries]

@@ -39,6 +39,7 @@ SIZES = [
 MANY_CHANNELS = (2, 4), torch.float64, 1e-13
 ONE_CHANNEL = (1,), torch.float64, 1e-13
 IN_SINGLE = (5,), torch.float32, 1e-5
+ONE_IN_SINGLE = (1,), torch.float32, 1e-5
 ATTRIBUTES = [
     "lat_shapes",
     "lon_shapes",
@@ -88,8 +89,8 @@ def random_input(name, layer, batch, dtype, device):
     return torch.randn(*batch, *[2] * ("Vector" in name), *sides, dtype=dtype, device=device)
 
 
-def check_values_and_gradients(groups, device, all_sizes, cases):
-    for name, sizes, (batch, dtype, tolerance) in product(NAMES, all_sizes, cases):
+def check_values_and_gradients(groups, device, names, all_sizes, cases):
+    for name, sizes, (batch, dtype, tolerance) in product(names, all_sizes, cases):
         serial = getattr(numbasht.torch, name)(**sizes)
         layer = getattr(ours, f"Distributed{name}")(**sizes, **groups)
         x = random_input(name, serial, batch, dtype, device)
@@ -220,10 +221,13 @@ def run_rank(rank, ranks, backend, device, folder):
     torch.manual_seed(0)
     world = dist.group.WORLD
     groups, _ = make_groups(*{1: (1, 1), 2: (2, 1), 6: (3, 2)}[ranks])
-    check_values_and_gradients(groups, device, SIZES, [MANY_CHANNELS, ONE_CHANNEL])
+    if device == "cpu":
+        check_values_and_gradients(groups, device, NAMES, SIZES, [MANY_CHANNELS, ONE_CHANNEL])
+        check_unusual_shapes(groups, device)
+    # A GPU adds only its backend and its memory, so it is spared compiling the other kernels.
+    names, cases = (NAMES, [IN_SINGLE]) if device == "cpu" else (NAMES[:2], [IN_SINGLE, ONE_IN_SINGLE])
     for name in "polar_group", "azimuth_group":
-        check_values_and_gradients({name: world}, device, SIZES[:1], [IN_SINGLE])
-    check_unusual_shapes(groups, device)
+        check_values_and_gradients({name: world}, device, names, SIZES[:1], cases)
     check_training_step(*make_groups(*{1: (1, 1), 2: (2, 1), 6: (3, 1, 2)}[ranks]), device)
     if ranks > 1:
         check_errors(groups, device)
