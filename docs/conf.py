@@ -44,7 +44,7 @@ CONTENTS = {
         "notebooks/gradient_descent",
         "notebooks/spherical_operator",
     ],
-    "Looking up": ["api", "commands", "performance", "accuracy"],
+    "Looking up": ["api", "commands", "performance", "accuracy", "../CHANGELOG"],
     "Working on it": ["../CONTRIBUTING", "internals", "mathematics", "glossary"],
 }
 
