@@ -10,12 +10,20 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numbasht._compiler.binding import Memory
-from numbasht._compiler.language import Complexes, inline, load, store
+from numbasht._compiler.language import (
+    Complexes,
+    Reals,
+    inline,
+    load,
+    local_reals,
+    store,
+)
 from numbasht._devices.base import Backend, Launch
-from numbasht.kernels.arrays import UNSEEN, Numbers, is_unseen, read_real, write_real
+from numbasht.kernels.arrays import UNSEEN, Numbers, is_unseen, numbers, read_real, write_real
 from numbasht.kernels.healpix.geometry import Pixelisation, pixelisation, ring_index
 
 _MOST_LEVELS = 3  # a thread adds at most 4**3 children; a larger reduction takes several launches
+_CPU_BLOCK = 256  # pixels that a CPU copies at a time
 _PIXEL_NANOSECONDS = 8.0  # roughly, to look up and move one pixel on one CPU thread
 
 
@@ -57,15 +65,49 @@ def _stored_at(maps: PixelMaps, map_index: int, nested_index: int) -> int:
 
 
 @inline
-def copy_from_parent(args: ParentCopy, pixel: int, _row: int, map_index: int) -> None:
-    """At the same resolution, a pixel is its own parent."""
-    parent = pixel >> (2 * (args.target.pixels.nside_log2 - args.source.pixels.nside_log2))
-    source = args.parts * _stored_at(args.source, map_index, parent)
-    target = args.parts * _stored_at(args.target, map_index, pixel)
+def _parent_shift(args: ParentCopy) -> int:
+    """Return the bits that a NESTED index has beyond its parent's. At one resolution there are none."""
+    return 2 * (args.target.pixels.nside_log2 - args.source.pixels.nside_log2)
+
+
+@inline
+def _copy(args: ParentCopy, source: int, target: int) -> None:
     for part in range(args.parts):
-        write_real(
-            args.target.numbers, target + part, args.scale * read_real(args.source.numbers, source + part)
-        )
+        value = read_real(args.source.numbers, args.parts * source + part)
+        write_real(args.target.numbers, args.parts * target + part, args.scale * value)
+
+
+@inline
+def copy_from_parent(args: ParentCopy, pixel: int, _row: int, map_index: int) -> None:
+    source = _stored_at(args.source, map_index, pixel >> _parent_shift(args))
+    _copy(args, source, _stored_at(args.target, map_index, pixel))
+
+
+@inline
+def _find_block(maps: PixelMaps, map_index: int, first: int, count: int, shift: int, indices: Reals) -> None:
+    """Write where a block's pixels or parents lie. With the order fixed, each loop can be vectorised."""
+    nside, nside_log2, nest = maps.pixels
+    if nest:
+        nested = PixelMaps(maps.numbers, Pixelisation(nside, nside_log2, 1))
+        for offset in range(count):
+            indices[offset] = _stored_at(nested, map_index, (first + offset) >> shift)
+    else:
+        in_rings = PixelMaps(maps.numbers, Pixelisation(nside, nside_log2, 0))
+        for offset in range(count):
+            indices[offset] = _stored_at(in_rings, map_index, (first + offset) >> shift)
+
+
+@inline
+def copy_block_from_parents(args: ParentCopy, block: int, _row: int, map_index: int) -> None:
+    """A CPU finds all of a block's indices before it moves any value, as only the first step vectorises."""
+    first = block * _CPU_BLOCK
+    count = min(_CPU_BLOCK, 12 * args.target.pixels.nside * args.target.pixels.nside - first)
+    sources = local_reals(_CPU_BLOCK)  # a double holds any map's indices exactly
+    targets = local_reals(_CPU_BLOCK)
+    _find_block(args.source, map_index, first, count, _parent_shift(args), sources)
+    _find_block(args.target, map_index, first, count, 0, targets)
+    for offset in range(count):
+        _copy(args, int(sources[offset]), int(targets[offset]))
 
 
 @inline
@@ -99,10 +141,17 @@ def copy_launch(
     backend: Backend, source: PixelMaps, target: PixelMaps, maps: int, parts: int = 1, scale: float = 1.0
 ) -> Launch:
     """Return the launch that copies maps to the same resolution or a finer one."""
-    box = 12 * target.pixels.nside**2, 1, maps
-    return backend.each(
-        copy_from_parent, ParentCopy(source, target, parts, scale), box, nanoseconds=_PIXEL_NANOSECONDS
+    pixels = 12 * target.pixels.nside**2
+    if backend.ordinal is not None:
+        return backend.each(copy_from_parent, ParentCopy(source, target, parts, scale), (pixels, 1, maps))
+    # The indices need a kernel in double precision, which must be told if the maps are in single.
+    source, target = (
+        side._replace(numbers=numbers(side.numbers.reals, backend.single or bool(side.numbers.single)))
+        for side in (source, target)
     )
+    args = ParentCopy(source, target, parts, scale)
+    blocks = -(-pixels // _CPU_BLOCK), 1, maps
+    return backend.each(copy_block_from_parents, args, blocks, slow=True, double=True)
 
 
 def partial_sum_bytes(nside_in: int, nside_out: int, maps: int) -> dict[int, int]:
