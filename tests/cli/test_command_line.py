@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import healpy
 import numpy as np
 import pytest
 
@@ -13,6 +12,7 @@ from numbasht.__main__ import main
 from numbasht._cli import check, skies
 from tests.cli.reports import row
 from tests.helpers.emulator import emulated
+from tests.helpers.peers import healpy
 
 
 @pytest.fixture

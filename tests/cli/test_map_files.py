@@ -6,7 +6,6 @@ import lzma
 import os
 import re
 
-import healpy
 import numpy as np
 import pytest
 from astropy.io import fits
@@ -14,6 +13,7 @@ from astropy.io import fits
 from numbasht.__main__ import main
 from numbasht._cli import check, map_files, skies
 from tests.cli.reports import row
+from tests.helpers.peers import healpy
 
 NSIDE = 8
 NESTED = healpy.nest2ring(NSIDE, np.arange(12 * NSIDE**2))

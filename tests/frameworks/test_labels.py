@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import healpy
 import numpy as np
 import pytest
 import xarray
@@ -10,6 +9,7 @@ import xarray
 import numbasht
 from numbasht import grids
 from tests.grids.test_coordinates_in_files import HALF_CELLS, gauss, packed, true_map
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, random_alm
 
 L = 6

@@ -5,12 +5,12 @@ import gc
 import pickle
 import weakref
 
-import healpy
 import numpy as np
 import pytest
 
 import numbasht
 from numbasht import grids
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, random_flm
 
 MAKERS = {

@@ -1,7 +1,6 @@
 """Tables of rings, against ducc0 and sums in extended precision."""
 
 import ducc0
-import healpy
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 import numbasht
 from numbasht import grids
 from tests.helpers import direct_sums
+from tests.helpers.peers import healpy
 from tests.helpers.references import degrees_and_orders, error, noise, random_alm, random_flm, to_2d
 
 L = 9

@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import healpy
 import numpy as np
 import pytest
 
@@ -11,6 +10,7 @@ from numbasht import grids, wigner
 from numbasht._geometry.problem import make_problem
 from numbasht._operators import damping
 from numbasht._operators.spherical import _measured_step, refinement_step
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise
 
 

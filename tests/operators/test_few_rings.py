@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import healpy
 import numpy as np
 import pytest
 
@@ -20,6 +19,7 @@ from numbasht.kernels.legendre.cuda import Blocks
 from numbasht.kernels.ring_change.working_rings import cheapest
 from tests.helpers import direct_sums, references
 from tests.helpers.emulator import CARDS, emulated
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_flm
 
 

@@ -1,6 +1,5 @@
 """HEALPix transforms against healpy and ducc0."""
 
-import healpy
 import numpy as np
 import pytest
 
@@ -8,6 +7,7 @@ import numbasht
 from numbasht._devices.cuda import devices
 from numbasht._runtime import apply
 from tests.helpers import references
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_alm, random_flm, to_packed
 
 

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-import healpy
 import numpy as np
 import pytest
 
@@ -13,6 +12,7 @@ from numbasht._frameworks.dispatch import dispatch
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, INVERSE, INVERSE_ADJOINT
 from numbasht._runtime import plans
 from numbasht._runtime.call import checked_call
+from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_alm
 
 CASES = {
