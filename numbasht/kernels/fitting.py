@@ -26,9 +26,9 @@ from numbasht.kernels.arrays import (
     write_real,
 )
 
-FAN_IN = 32  # the partial sums that one thread of `add_up` takes
+FAN_IN = 64  # the partial sums that one thread of `add_up` takes
 
-# The rows of the array of scalars, [row, map]. `multiply` writes two adjacent rows.
+# The rows of the array of scalars, [row, map]. The sums of one kernel go to adjacent rows.
 CURVATURE, DIRECTION_SQUARED, SOLUTION_SQUARED, RHO, PRECONDITIONED_SQUARED, PREVIOUS_RHO, ACTIVE = range(7)
 
 
@@ -122,14 +122,20 @@ class Weighing(NamedTuple):
     field_stride: int
 
 
+class ByDegree(NamedTuple):
+    """For each map and degree, a matrix for the fields of one vector, and a factor for those of another."""
+
+    values: Reals  # [map, field, field + 1, l]
+    stride: int  # between maps
+
+
 class ByDegreeProduct(NamedTuple):
     unknowns: Unknowns
     out: Complexes
     source: Complexes
-    table: Reals  # [map, field, field + 1, l]: the last column multiplies what `out` held
-    table_stride: int
+    table: ByDegree
     reads_out: int
-    squares_source: int  # or else `out`
+    writes_out: int
     sums: Reals  # [2, map, thread]
 
 
@@ -138,15 +144,18 @@ class Step(NamedTuple):
     solution: Complexes
     residual: Complexes
     direction: Complexes
-    product: Complexes
+    product: Complexes  # the data's term of A times the direction
+    table: ByDegree  # which completes that product
+    diagonal: Reals  # [map, field, l]
     scalars: Reals
-    sums: Reals  # [map, thread]
+    sums: Reals  # [3, map, thread]
 
 
 class Redirection(NamedTuple):
     unknowns: Unknowns
     direction: Complexes
-    preconditioned: Complexes
+    source: Complexes
+    diagonal: Reals  # [map, field, l]: times `source`, it gives the preconditioned residual
     scalars: Reals
 
 
@@ -369,62 +378,90 @@ def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
 
 
 @inline
-def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
-    """Multiply the fields by a matrix for each degree. Add up source · out, and the squares of one.
+def _by_degree(
+    unknowns: Unknowns,
+    table: ByDegree,
+    source: Complexes,
+    held: complex,
+    map_index: int,
+    field: int,
+    entry: int,
+) -> complex:
+    """Return one entry of the table's matrix times `source`, plus its factor times `held`.
 
-    A zero in the table hides what it multiplies, which may be anything.
+    A factor of zero hides `held`, which may be anything.
+    """
+    stack, size, column = unknowns.stack, unknowns.partition.items, unknowns.L + 1
+    value = load(source, slot(stack, map_index, field) * size + entry)
+    at = map_index * table.stride + field * (stack.fields + 1) * column + (unknowns.codes[entry] >> 1)
+    keep = table.values[at + stack.fields * column]
+    value = scaled(value, table.values[at + field * column]) + (scaled(held, keep) if keep != 0.0 else 0j)
+    if stack.first_apart and field < 2:  # Only T and E are ever correlated.
+        partner = load(source, slot(stack, map_index, 1 - field) * size + entry)
+        value += scaled(partner, table.values[at + (1 - field) * column])
+    return value
+
+
+@inline
+def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
+    """Apply the table, and add up source · result.
+
+    The second sum is of the result's squares, or of the source's if the result is not kept.
     """
     unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
-    row_length = unknowns.L + 1
     crossed, squared = 0.0, 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
-        row = map_index * args.table_stride + field * (stack.fields + 1) * row_length
         for term in range(partition.terms):
             entry = _item(partition, thread, term)
             if entry < partition.items:
-                code, source = unknowns.codes[entry], load(args.source, origin + entry)
+                source = load(args.source, origin + entry)
                 held = load(args.out, origin + entry) if args.reads_out else 0j
-                at = row + (code >> 1)
-                keep = args.table[at + stack.fields * row_length]
-                value = scaled(held, keep) if keep != 0.0 else 0j
-                value += scaled(source, args.table[at + field * row_length])
-                if stack.first_apart:  # Only T is ever correlated with another field.
-                    for other in range(stack.fields):
-                        factor = args.table[at + other * row_length]
-                        if other != field and factor != 0.0:
-                            partner = slot(stack, map_index, other) * partition.items + entry
-                            value += scaled(load(args.source, partner), factor)
-                store(args.out, origin + entry, value)
-                count = 2.0 if code & 1 else 1.0
+                count = 2.0 if unknowns.codes[entry] & 1 else 1.0
+                value = _by_degree(unknowns, args.table, args.source, held, map_index, field, entry)
+                if args.writes_out:
+                    store(args.out, origin + entry, value)
                 crossed += count * _dot(source, value)
-                squared += count * (_dot(source, source) if args.squares_source else _dot(value, value))
+                squared += count * (_dot(value, value) if args.writes_out else _dot(source, source))
     args.sums[map_index * partition.threads + thread] = crossed
     args.sums[(stack.maps + map_index) * partition.threads + thread] = squared
 
 
 @inline
 def step(args: Step, thread: int, _row: int, map_index: int) -> None:
-    """Move an active map's solution along its direction, and add up the solution's squares."""
+    """Move an active map's solution along its direction, and add up the solution's squares.
+
+    The other two sums are rho and the squares of the preconditioned residual, for a diagonal preconditioner.
+    """
     unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
-    rho, curvature = args.scalars[RHO * stack.maps + map_index], args.scalars[map_index]
+    rho = args.scalars[RHO * stack.maps + map_index]
+    curvature = args.scalars[CURVATURE * stack.maps + map_index]
     moves = args.scalars[ACTIVE * stack.maps + map_index] != 0.0 and curvature > 0.0
     length = rho / curvature if moves else 0.0
-    squared = 0.0
+    solution_squared, new_rho, preconditioned_squared = 0.0, 0.0, 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
+        row = (map_index * stack.fields + field) * (unknowns.L + 1)
         for term in range(partition.terms):
             entry = _item(partition, thread, term)
             if entry < partition.items:
-                at = origin + entry
-                code, solution = unknowns.codes[entry], load(args.solution, at)
+                at, code = origin + entry, unknowns.codes[entry]
+                solution, residual = load(args.solution, at), load(args.residual, at)
                 if moves:
                     solution += scaled(load(args.direction, at), length)
-                    residual = load(args.residual, at) - scaled(load(args.product, at), length)
+                    held = load(args.product, at)
+                    product = _by_degree(unknowns, args.table, args.direction, held, map_index, field, entry)
+                    residual -= scaled(product, length)
                     store(args.solution, at, solution)
                     store(args.residual, at, residual)
-                squared += (2.0 if code & 1 else 1.0) * _dot(solution, solution)
-    args.sums[map_index * partition.threads + thread] = squared
+                count = 2.0 if code & 1 else 1.0
+                preconditioned = scaled(residual, args.diagonal[row + (code >> 1)])
+                solution_squared += count * _dot(solution, solution)
+                new_rho += count * _dot(residual, preconditioned)
+                preconditioned_squared += count * _dot(preconditioned, preconditioned)
+    args.sums[map_index * partition.threads + thread] = solution_squared
+    args.sums[(stack.maps + map_index) * partition.threads + thread] = new_rho
+    args.sums[(2 * stack.maps + map_index) * partition.threads + thread] = preconditioned_squared
     if thread == 0:
         args.scalars[PREVIOUS_RHO * stack.maps + map_index] = rho if moves else 0.0
 
@@ -432,15 +469,17 @@ def step(args: Step, thread: int, _row: int, map_index: int) -> None:
 @inline
 def redirect(args: Redirection, thread: int, _row: int, map_index: int) -> None:
     """Make the next direction. That of a map which did not move is its preconditioned residual."""
-    partition, stack = args.unknowns.partition, args.unknowns.stack
+    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
     previous = args.scalars[PREVIOUS_RHO * stack.maps + map_index]
     keep = args.scalars[RHO * stack.maps + map_index] / previous if previous > 0.0 else 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
+        row = (map_index * stack.fields + field) * (unknowns.L + 1)
         for term in range(partition.terms):
             entry = _item(partition, thread, term)
             if entry < partition.items:
-                value, held = load(args.preconditioned, origin + entry), load(args.direction, origin + entry)
+                value, held = load(args.source, origin + entry), load(args.direction, origin + entry)
+                value = scaled(value, args.diagonal[row + (unknowns.codes[entry] >> 1)])
                 store(args.direction, origin + entry, value + scaled(held, keep) if keep != 0.0 else value)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from numbasht._devices.base import Launch
 from numbasht._geometry.rings import Floats, Integers
-from numbasht._operators.base import INVERSE
+from numbasht._operators.base import INVERSE, INVERSE_ADJOINT
 from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.fitting.iteration import ROUNDING
 from numbasht._operators.fitting.objective import Flags, diagonals
@@ -55,14 +55,17 @@ def _images(
     vectors = Vectors(given.tables, given.groups, maps, given.stream, "dense")
     vectors.beam = given.beam and part_of(given.beam, index * given.beam_stride * given.backend.real_bytes)
     units, chosen_places = vectors.coefficients("units"), vectors.upload("places", np.zeros(maps), np.int64)
-    if of_maps:
-        results, size = vectors.image(), vectors.pixels * vectors.pixel_parts
-        product = vectors.observe(INVERSE, units, results)
-    else:
+    results, size = vectors.image(), vectors.pixels * vectors.pixel_parts
+    product = vectors.observe(INVERSE, units, results)
+    if not of_maps:
         results, size = vectors.coefficients("columns"), 2 * vectors.entries
-        tables = objective.precision[[index]], equations.gains[[index]]
-        product = vectors.data_product(results, units, equations.weights_of(index), shared=True)
-        product.append(vectors.multiplier("matrix", results, units, *tables))
+        product += [
+            *vectors.weigh_image(equations.weights_of(index), shared=True),
+            *vectors.observe(INVERSE_ADJOINT, results, vectors.image()),
+            vectors.multiplier(
+                "matrix", results, units, objective.precision[[index]], equations.gains[[index]]
+            ),
+        ]
     launches = vectors.backend.fused([vectors.unit_vectors(units, chosen_places), *product])
     matrix = np.empty((len(places), len(kept)))
     for first in range(0, len(places), maps):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,45 +166,35 @@ class NormalEquations:
         return fitting.launch(vectors.backend, fitting.convert, args, box)
 
     def _bind(self) -> None:
+        """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
         vectors, objective, terms = self.vectors, self.objective, self._terms
+        image = vectors.image()
+        synthesis = vectors.observe(INVERSE, self.direction, image)
+        adjoint = vectors.observe(INVERSE_ADJOINT, self.product, image)
+        self._find_product = vectors.backend.fused([*synthesis, *vectors.weigh_image(self.weights), *adjoint])
         self.gains = objective.gain[:, None, None] * objective.moves
-        self._multiply = [
-            *vectors.data_product(self.product, self.direction, self.weights),
-            vectors.multiplier(
-                "normal matrix",
-                self.product,
-                self.direction,
-                objective.precision,
-                self.gains,
-                squares_source=True,
-            ),
-            *vectors.add_up(fitting.CURVATURE, 2),
-        ]
-        ends = self.solution, self.residual, self.direction, self.product
-        args = fitting.Step(vectors.unknowns, *ends, vectors.scalars, vectors.partial_sums)
-        self._step = [vectors.over_unknowns(fitting.step, args), *vectors.add_up(fitting.SOLUTION_SQUARED, 1)]
-        turning = fitting.Redirection(vectors.unknowns, self.direction, self.preconditioned, vectors.scalars)
-        self._redirect = [*vectors.add_up(fitting.RHO, 2), vectors.over_unknowns(fitting.redirect, turning)]
+        self._normal_table = vectors.by_degree("normal matrix", objective.precision, self.gains)
+        self._find_curvature = vectors.quadratic_form(self.direction, self._normal_table, self.product)
 
-        image, ratio = vectors.image(), self._unit / self._value_unit
+        ratio = self._unit / self._value_unit
         noise_scale = np.sqrt(objective.gain * self._forcing_scale) / self._unit
         scales = np.c_[1 / self._weight_unit, self._value_scale, ratio, objective.gain / ratio, noise_scale]
-        noise, has_noise = terms.noise or self._inputs.weights, terms.noise is not None
         misfit = fitting.Misfit(
-            self._inputs,
-            vectors.upload("misfit scales", scales, float),
-            noise,
-            1,
-            has_noise,
-            self._ours(image),
-            self._results,
+            inputs=self._inputs,
+            scales=vectors.upload("misfit scales", scales, float),
+            noise=terms.noise or self._inputs.weights,
+            has_model=True,
+            has_noise=terms.noise is not None,
+            image=self._ours(image),
+            results=self._results,
         )
         self._find_misfit = [
-            *vectors.observe(INVERSE, self.solution, image),
+            vectors.copier(self.direction, self.solution),
+            *synthesis,
             self._over_pixels(fitting.weigh_misfit, misfit),
         ]
-        self._find_first_misfit = [self._over_pixels(fitting.weigh_misfit, misfit._replace(has_model=0))]
-        self._find_residual = vectors.observe(INVERSE_ADJOINT, self.residual, image)
+        self._find_first_misfit = [self._over_pixels(fitting.weigh_misfit, misfit._replace(has_model=False))]
+        self._find_residual = [*adjoint, vectors.copier(self.residual, self.product)]
         if terms.forcing is not None:
             scale = self._forcing_scale / self._unit
             self._find_residual.append(
@@ -215,13 +206,13 @@ class NormalEquations:
             )
         )
 
-        finite_bound = np.where(objective.is_bounded[:, None, None, None], objective.bound, 0)
-        self._bound_scale = diagonals(finite_bound).max((1, 2)).clip(1e-300)
-        scaled_bound = finite_bound / self._bound_scale[:, None, None, None]
-        self._measure_bound = [
-            vectors.multiplier("bound", self.product, self.residual, scaled_bound),
-            *vectors.add_up(fitting.CURVATURE, 2),
-        ]
+    @cached_property
+    def _bound_form(self) -> tuple[list[Launch], Floats]:
+        """Return the launches that find r · C r, and the scale by which C was divided."""
+        bound = np.where(self.objective.is_bounded[:, None, None, None], self.objective.bound, 0)
+        scale = diagonals(bound).max((1, 2)).clip(1e-300)
+        table = self.vectors.by_degree("bound", bound / scale[:, None, None, None])
+        return self.vectors.quadratic_form(self.residual, table), scale
 
     def diagonal_preconditioner(self, keep: Floats | None = None) -> Launch:
         """Every preconditioner ends with a `multiplier`, whose partial sums are those of rho = r · M r."""
@@ -248,9 +239,30 @@ class NormalEquations:
         )
 
     def use(self, preconditioner: list[Launch]) -> None:
-        """`preconditioner` takes `residual` to `preconditioned`."""
-        self._finish_step = [*self._step, *preconditioner, *self._redirect]
-        self._iterate = self.vectors.backend.fused([*self._multiply, *self._finish_step])
+        """`preconditioner` takes `residual` to `preconditioned`. If it is empty, the diagonal is used.
+
+        The step and the new direction then apply that themselves, unless it mixes the fields.
+        """
+        vectors = self.vectors
+        if not preconditioner and self._terms.slope is not None:
+            preconditioner = [self.diagonal_preconditioner()]
+        factors = np.zeros((vectors.maps, vectors.fields, vectors.problem.L + 1))
+        factors[..., :-1] = 1 if preconditioner else diagonals(self.objective.inverse_diagonal)
+        diagonal = vectors.upload("plain diagonal", factors)
+        ends = self.solution, self.residual, self.direction, self.product
+        step = fitting.Step(
+            vectors.unknowns, *ends, self._normal_table, diagonal, vectors.scalars, vectors.partial_sums
+        )
+        source = self.preconditioned if preconditioner else self.residual
+        redirection = fitting.Redirection(vectors.unknowns, self.direction, source, diagonal, vectors.scalars)
+        self._step = [
+            vectors.over_unknowns(fitting.step, step),
+            *vectors.add_up(fitting.SOLUTION_SQUARED, 1 if preconditioner else 3),
+            *preconditioner,
+            *(vectors.add_up(fitting.RHO, 2) if preconditioner else []),
+            vectors.over_unknowns(fitting.redirect, redirection),
+        ]
+        self._iterate = vectors.backend.fused([*self._find_curvature, *self._step])
 
     def activate(self, active: Flags) -> None:
         self.vectors.write(self._active, active)
@@ -258,18 +270,27 @@ class NormalEquations:
     def _scalars(self) -> Floats:
         return self.vectors.download(self.vectors.scalars, (fitting.PREVIOUS_RHO, self.vectors.maps))
 
-    def iterate(self) -> Floats:
-        """Take one step for the active maps, and return the scalars."""
-        self.vectors.run(self._iterate)
+    def iterate(self, expects_more: bool) -> Floats:
+        """Take one step for the active maps, and return the scalars.
+
+        If the caller `expects_more`, a GPU begins the next step's transforms while the host judges this one.
+        """
+        vectors = self.vectors
+        vectors.run(self._iterate if self._has_product else [*self._find_product, *self._iterate])
+        scalars = self._scalars()
+        self._has_product = expects_more and vectors.backend.ordinal is not None
+        if self._has_product:
+            vectors.run(self._find_product)
         self.is_zero = False
-        return self._scalars()
+        return scalars
 
     def restart(self) -> Floats:
         """Work the residual out afresh, since the one that `iterate` carries drifts by rounding."""
         vectors = self.vectors
         self.activate(np.zeros(vectors.maps, bool))
         vectors.run(self._find_first_misfit if self.is_zero else self._find_misfit)
-        vectors.run([*self._find_residual, *self._finish_step])
+        vectors.run([*self._find_residual, *self._step])
+        self._has_product = False
         shape = vectors.maps, vectors.fields * self._inputs.partition.threads
         self._misfit = vectors.download(self._results, shape, float).sum(1)
         self.misfit_energy = self._misfit * self._energy_scale
@@ -280,8 +301,9 @@ class NormalEquations:
 
         If A⁻¹ <= C, then |A⁻¹ r|² <= |C| r · C r.
         """
-        self.vectors.run(self._measure_bound)
-        bound = self._bound_scale * np.sqrt(self._scalars()[fitting.CURVATURE] * len(self.vectors.groups))
+        launches, scale = self._bound_form
+        self.vectors.run(launches)
+        bound = scale * np.sqrt(self._scalars()[fitting.CURVATURE] * len(self.vectors.groups))
         return np.where(self.objective.is_bounded, bound, np.inf)
 
     def finish(self, target: Numbers) -> tuple[Floats, Floats]:

@@ -142,9 +142,10 @@ class ConjugateGradients:
         self._share = np.where(active, 1, self._share)
         self.errors = np.where(active, self._estimate(), self.errors)
         equations.activate(active := active & (self._rho > floor))
+        expects_more = False
         while active.any() and self.count < most and not self.gave_way:
             before = self._rho
-            self._read(scalars := equations.iterate())
+            self._read(scalars := equations.iterate(expects_more))
             self.count += 1
             length, ratio = before / scalars[CURVATURE], self._rho / before
             sound = active & (length > 0) & np.isfinite(length + ratio) & (ratio >= 0)
@@ -169,6 +170,9 @@ class ConjugateGradients:
                 passed |= self._is_confirmed(estimate, sound & (estimate <= self._tolerance))
             self.errors = np.where(active, np.where(sound, estimate, np.inf), self.errors)
             self._report(float(self.errors[worst]))
+            expects_more = (
+                bool(estimate[worst] * ratio[worst] ** 0.5 > self._tolerance) and self.count + 1 < most
+            )
             self.gave_way = is_review and gives_way(self.count, self._remaining(worst))
             if ((going_on := sound & ~passed & ~ended) != active).any():
                 equations.activate(active := going_on)

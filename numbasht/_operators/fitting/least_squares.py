@@ -138,9 +138,9 @@ class _Strategy:
         dense_cost = unknowns / 2 if is_small else np.inf  # in iterations
 
         levels = multilevel.Multilevel(equations) if multilevel.could_help(equations) else None
+        preconditioner: list[Launch] = []  # the diagonal
         equations.start()
         if levels is None or levels.contrast < multilevel.LEAST_CONTRAST:
-            preconditioner = [equations.diagonal_preconditioner()]
             self._iterate(preconditioner, self._unfinished, min(dense_cost, 400 if levels else np.inf))
         if levels and self._unfinished.any() and self.count < self._most:
             self._iterate(preconditioner := levels.launches(), self._unfinished, dense_cost / 2)

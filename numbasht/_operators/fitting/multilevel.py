@@ -29,7 +29,6 @@ from numbasht._operators.fitting.objective import Flags, Objective, diagonals
 from numbasht._operators.fitting.vectors import FieldGroup, entry_codes, part_of
 from numbasht.kernels import fitting
 from numbasht.kernels.arrays import numbers
-from numbasht.kernels.vectors import converter
 
 SMALLEST_L = 16
 LEAST_CONTRAST = 60  # Below this the diagonal is quicker, as its iterations cost half as much.
@@ -263,10 +262,7 @@ class Multilevel:
                 equations.residual, vectors.upload("places", np.full(maps, place), np.int64)
             )
             correction = part_of(args.corrections, mode * reals * backend.real_bytes)
-            keep = converter(
-                backend, numbers(args.vector, backend.single), numbers(correction, backend.single), reals
-            )
-            vectors.run([unit, *levels, keep, measure])
+            vectors.run([unit, *levels, vectors.copier(correction, args.vector), measure])
             block[:, :, mode] = vectors.download(args.amounts, (maps, modes))
         vectors.write(args.matrix, np.linalg.pinv(np.nan_to_num(block)))
         return [

@@ -15,11 +15,12 @@ from numbasht._devices.base import Launch
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Floats, Integers
-from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Direction, Ends
+from numbasht._operators.base import Direction, Ends
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
 from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Operand, numbers
+from numbasht.kernels.vectors import converter
 
 _MOST_HOST_SUMS = 1 << 15  # for each field, of the partial sums that the host adds up
 
@@ -75,7 +76,7 @@ class Vectors:
         partition = self.partition(self.entries, 256 if self.backend.ordinal is None else 8)
         self.unknowns = fitting.Unknowns(codes, problem.L, self.stack, partition)
         self.scalars = self.reals("scalars", (fitting.ACTIVE + 1) * maps)
-        self.partial_sums = self.reals("partial sums", 2 * maps * partition.threads)
+        self.partial_sums = self.reals("partial sums", 3 * maps * partition.threads)
         self.beam: Memory | None = None  # [map, field, l]
         self.beam_stride = 0
 
@@ -176,33 +177,42 @@ class Vectors:
             if fewer == 1:
                 sums = part_of(self.scalars, first_row * self.maps * self.backend.real_bytes)
             else:
-                sums = self.reals(f"sums {len(launches)}", 2 * self.maps * fewer)
+                sums = self.reals(f"sums {len(launches)}", 3 * self.maps * fewer)
             args = fitting.PartialSums(terms, sums, count, fewer)
             launches.append(fitting.launch(self.backend, fitting.add_up, args, (fewer, 1, layers)))
             terms, count = sums, fewer
         return launches
 
-    def multiplier(
-        self,
-        name: str,
-        out: Memory,
-        source: Memory,
-        matrices: Floats,
-        keep: Floats | None = None,
-        squares_source: bool = False,
-    ) -> Launch:
-        """Set `out` to `keep` times itself, plus `matrices` times `source`.
-
-        Their axes are [map, field, l] and [map, field, field, l]. Tables with one row serve all the maps.
-        """
+    def by_degree(self, name: str, matrices: Floats, keep: Floats | None = None) -> fitting.ByDegree:
+        """Upload `matrices` [map, field, field, l] and `keep` [map, field, l]. One row serves all maps."""
         table = np.zeros((len(matrices), self.fields, self.fields + 1, self.problem.L + 1))
         table[:, :, :-1, :-1] = matrices
         table[:, :, -1, :-1] = 0 if keep is None else keep
-        uploaded, stride = self.upload(name, table), table[0].size if len(table) > 1 else 0
+        return fitting.ByDegree(self.upload(name, table), table[0].size if len(table) > 1 else 0)
+
+    def multiplier(
+        self, name: str, out: Memory, source: Memory, matrices: Floats, keep: Floats | None = None
+    ) -> Launch:
+        """Set `out` to `keep` times itself, plus `matrices` times `source`."""
+        table = self.by_degree(name, matrices, keep)
         args = fitting.ByDegreeProduct(
-            self.unknowns, out, source, uploaded, stride, keep is not None, squares_source, self.partial_sums
+            self.unknowns, out, source, table, keep is not None, True, self.partial_sums
         )
         return self.over_unknowns(fitting.multiply, args)
+
+    def quadratic_form(
+        self, source: Memory, table: fitting.ByDegree, other: Memory | None = None
+    ) -> list[Launch]:
+        """Set the curvature to source · (matrix source + factor other), and the next row to |source|²."""
+        args = fitting.ByDegreeProduct(
+            self.unknowns, other, source, table, other is not None, False, self.partial_sums
+        )
+        return [self.over_unknowns(fitting.multiply, args), *self.add_up(fitting.CURVATURE, 2)]
+
+    def copier(self, out: Memory, source: Memory) -> Launch:
+        """Copy a batch of coefficients."""
+        single, size = self.backend.single, 2 * self.entries * self.fields * self.maps
+        return converter(self.backend, numbers(source, single), numbers(out, single), size)
 
     def unit_vectors(self, out: Memory, places: Memory) -> Launch:
         args = fitting.UnitVectors(out, places, 2 * self.entries, self.stack)
@@ -253,18 +263,16 @@ class Vectors:
         args = fitting.Weighing(values, factors, pixels * parts, parts - 1, fields, *strides)
         return fitting.launch(self.backend, fitting.weigh, args, (args.size, 1, self.maps * fields))
 
-    def data_product(
-        self, out: Memory, source: Memory, weights: list[Memory], shared: bool = False
-    ) -> list[Launch]:
-        """Set `out` to B Yᴴ w Y B `source`. There are `weights` for each group of fields, or none at all."""
-        image, weighing = self.image(), []
+    def weigh_image(self, weights: list[Memory], shared: bool = False) -> list[Launch]:
+        """There are `weights` for each group of fields, or none at all. One map's may be `shared` by all."""
+        launches = []
         for group, factors in zip(self.groups, weights, strict=False):
             strides = 0 if shared else group.fields * self.pixels, self.pixels
-            values = self.group_in(image, group, self.pixels * self.pixel_parts)
-            weighing.append(
+            values = self.group_in(self.image(), group, self.pixels * self.pixel_parts)
+            launches.append(
                 self.weigher(values, factors, self.pixels, group.fields, strides, self.pixel_parts)
             )
-        return [*self.observe(INVERSE, source, image), *weighing, *self.observe(INVERSE_ADJOINT, out, image)]
+        return launches
 
     def survey(self, inputs: fitting.MapInputs) -> Floats:
         """Return what `fitting.survey` finds, as [4, map]."""
