@@ -1,4 +1,4 @@
-"""The public `Plan`."""
+"""The public `Plan`, which keeps the tables and workspace of one transform, and fits maps with them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ from numbasht.grids import Grid
 
 
 @memoised(256, typed=True)
-def _derived(token: str, direction: Direction, iterations: int, grid: str | None) -> Call:
+def _checked_method_call(token: str, direction: Direction, iterations: int, grid: str | None) -> Call:
     call = from_token(token)
     arguments = call.operator.problem.arguments | ({"grid": grid} if grid else {})
     call = replace(call, operator=Harmonic.checked(direction, iterations, **arguments))
@@ -53,8 +53,8 @@ def _derived(token: str, direction: Direction, iterations: int, grid: str | None
 
 @constant_when_compiled
 def _method_call(token: str, direction: Direction, iterations: Any, grid: str | None = None) -> Call:
-    """The call of one of a plan's methods, given the token of another."""
-    return _derived(token, direction, integer("iter", iterations, 0), grid)
+    """Return the call of one of a plan's methods, given the token of its `inverse`."""
+    return _checked_method_call(token, direction, integer("iter", iterations, 0), grid)
 
 
 def _call_and_operands(
@@ -158,40 +158,38 @@ class Plan:
             "mmax": mmax,
             "precision": precision,
         }
-        self._grid = given = sampling if isinstance(sampling, Grid) else None
-        own = {} if given is None else {"grid": given._text, "nest": given._is_nested(nest)}
-        self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options | own)
-        self._single, batch, tune = (
-            single_results(dtype, problem),
-            integer("batch", batch, 1),
-            flag("tune", tune),
-        )
+        self._grid = grid = sampling if isinstance(sampling, Grid) else None
+        from_grid = {} if grid is None else {"grid": grid._text, "nest": grid._is_nested(nest)}
+        self._problem = problem = make_problem(L, spin, nside, sampling, reality, **options | from_grid)
+        single = single_results(dtype, problem)
+        batch = integer("batch", batch, 1)
+        tune = flag("tune", tune)
         device = None if device is None else integer("device", device, 0)
         if tune and config is not None:
             raise ValueError("tune=True chooses the configuration, so config must be None")
-        # For its pickle: what the arguments held when they were passed.
-        held: dict[str, Any] = {"nside": None, "shape": None, "sampling": given} | problem.arguments
-        held["method"] = method.lower()
-        self._arguments = tuple(
-            held[name] for name in ("L", "spin", "nside", "sampling", "method", "reality")
-        )
-        self._options = {name: held[name] for name in options if name in held}
-        self._options |= {"dtype": DTYPES[self._single], "device": device, "batch": batch, "tune": tune}
+
+        # The pickle takes checked values, since the caller's objects may change later.
+        checked: dict[str, Any] = {"nside": None, "shape": None, "sampling": grid} | problem.arguments
+        checked["method"] = method.lower()
+        positional = "L", "spin", "nside", "sampling", "method", "reality"
+        self._arguments = tuple(checked[name] for name in positional)
+        self._options = {name: checked[name] for name in options if name in checked}
+        self._options |= {"dtype": DTYPES[single], "device": device, "batch": batch, "tune": tune}
+
         ordinal = selection.choose_ordinal(placement, device)
         if config is None:
             config = (selection.tuned_config if tune else selection.default_config)(problem, ordinal, batch)
-        self._tables = SphereTables(
-            problem, backend := selection.make_backend(ordinal, config, problem.single)
-        )
-        call = Call(
-            Harmonic(problem, INVERSE), self.backend, self._single, ordinal, selection.name_of(config)
-        )
-        or_leaner(lambda own: reserve(own.operator, self._tables, 1, False, backend.host_stream), call)
-        backend.programs.clear()  # the caller's arrays are yet to take their share
+        backend = selection.make_backend(ordinal, config, problem.single)
+        self._tables = SphereTables(problem, backend)
+        call = Call(Harmonic(problem, INVERSE), self.backend, single, ordinal, selection.name_of(config))
+
+        # A plan that cannot fit fails now. The answer is not kept, as the caller's arrays are yet to come.
+        or_leaner(lambda trial: reserve(trial.operator, self._tables, 1, False, backend.host_stream), call)
+        backend.programs.clear()
         plans.offer(call, self._tables)
         self._token = call.token
 
-    # Not plain properties, since a subclass may have attributes of these names.
+    # These are not plain properties, since a subclass may have attributes of the same names.
 
     @cached_property
     def grid(self) -> Grid:
@@ -223,7 +221,7 @@ class Plan:
 
     @cached_property
     def orders(self) -> NDArray[np.int64]:
-        """The order m of each entry, likewise. In the 2d layout, entries with ``abs(m) > l`` are unused."""
+        """The order m of each entry of the layout. In the 2d layout, those with ``abs(m) > l`` are unused."""
         return degrees_and_orders(self._problem)[1]
 
     @property
@@ -258,7 +256,8 @@ class Plan:
         return hash(self._token)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only public arguments, so that any later release can load it. A config belongs to one release.
+        # A pickle holds only public arguments, so that any later release can load it. A config is left out,
+        # as it belongs to one release.
         return partial(Plan, **self._options), self._arguments
 
     def _apply(self, direction: Direction, array: Any, iterations: Any, out: Any, stream: Any) -> Any:
@@ -286,7 +285,9 @@ class Plan:
         return self._apply(INVERSE, flm, 0, out, stream)
 
     def forward(self, f: Any, *, iter: int = 0, out: Any = None, stream: Any = None) -> Any:
-        """Analyse maps by quadrature. UNSEEN and masked pixels count as zero.
+        """Analyse maps by quadrature. UNSEEN pixels count as zero, and so do masked ones on HEALPix.
+
+        On other grids masked pixels are an error.
 
         `iter` refinements ``flm += forward(f - inverse(flm))`` follow, unless the quadrature is exact.
         `out` and `stream` are as for `inverse`.

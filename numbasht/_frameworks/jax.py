@@ -1,4 +1,4 @@
-"""One linear primitive, whose kernels run on XLA's own buffers and stream."""
+"""Applies calls to JAX arrays, as one linear primitive whose kernels run on XLA's buffers and stream."""
 
 from __future__ import annotations
 
@@ -64,28 +64,29 @@ def _in_precision(call: Call, single: bool) -> Call:
 
 
 def conformed(space: Space, array: Array, single: bool | None) -> tuple[Array, bool]:
-    """The input in a dtype that the kernels read, and whether the result is in single precision."""
+    """Return the input in a dtype that the kernels read, and whether the result is in single precision."""
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{space.name} must hold numbers; got dtype {array.dtype}")
-    only_single = jax.dtypes.canonicalize_dtype(np.float64) == np.float32  # 64-bit mode is off
+    only_single = jax.dtypes.canonicalize_dtype(np.float64) == np.float32  # 64-bit mode is off.
     single_in = only_single or rules.is_single(array) or (bool(single) and array.dtype.itemsize < 4)
     array = array.real if has_complex_dtype(array) and not space.is_complex else array
     return array.astype(space.dtype(single_in)), only_single or (single_in if single is None else single)
 
 
 def _reachable(space: Space, array: Array) -> Array:
-    """With each sphere whole, and in a device's own memory."""
+    """Return the array with each sphere whole, and in a device's memory."""
     if "host" in str(getattr(jax.typeof(array), "memory_space", "")).lower():
         array = jax.device_put(array, jax.memory.Space.Device)
     return jax_sharding.whole_spheres(array, len(space.batch_of(array.shape)))
 
 
 def _bind(call: Call, array: Array, *operands: Array) -> Array:
-    source, converted = call.operator.source, []
+    source = call.operator.source
+    converted = []
     array, single = conformed(source, _reachable(source, array), call.single)
     for space, operand in zip(call.operator.operands, operands, strict=True):
         converted.append(operand := conformed(space, _reachable(space, operand), None)[0])
-        if jax.typeof(operand).sharding.mesh.empty:  # what follows would keep JAX from transposing in it
+        if jax.typeof(operand).sharding.mesh.empty:  # The rest would keep JAX from transposing in it.
             continue
         # The result takes its type from `array` alone. An older `ones_like` forgets what varies by device.
         trues = (operand == 0).any(tuple(range(-len(space.shape), 0))) | True
@@ -104,13 +105,14 @@ def _abstract_result(array: Any, *operands: Any, call: Call) -> Any:
 
 
 def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Array, Array]:
-    (array, *operands), result = primals, _bind(call, *primals)
-    moves_operands = any(type(each) is not ad.Zero for each in tangents[1:])
+    array, *operands = primals
+    result = _bind(call, *primals)
+    moves_operands = any(type(tangent) is not ad.Zero for tangent in tangents[1:])
     if moves_operands and (swapped := rules.swapped(call, rules.is_single(result))):
         moved = _bind(swapped, rules.for_each_map(call, array, tangents[1]), array)
         return result, moved if type(tangents[0]) is ad.Zero else moved + _bind(call, tangents[0], *operands)
     if moves_operands and rules.sloped(call):
-        given = [None if type(each) is ad.Zero else each for each in tangents]
+        given = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
         terms = [] if given[0] is None else [_bind(call, given[0], *operands)]
         first, *others = terms + rules.moved_with_points(call, _bind, primals, given[1:])
         return result, sum(others, first).astype(result.dtype)
@@ -149,30 +151,35 @@ def _check_platform(call: Call, platform: str) -> None:
 
 def _launch(call: Call, platform: str, splits: bool, array: Array, *operands: Array) -> Array:
     """If the compiler `splits` the batch, a callback gets any part of it, so each map needs its operands."""
-    operator, target = call.operator, jax.ShapeDtypeStruct(*rules.result_type(call, array))
-    if splits:
-        batch, pairs = operator.source.batch_of(array.shape), zip(operator.operands, operands, strict=True)
-        operands = tuple(jnp.broadcast_to(each, batch + space.shape) for space, each in pairs)
-    pairs = zip(operator.operands, operands, strict=True)
-    own = [Form(rules.is_single(each), False, each.shape == space.shape) for space, each in pairs]
-    forms = Form(rules.is_single(array)), *own, Form(rules.is_single(target))
+    operator = call.operator
+    target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
+    forms = [Form(rules.is_single(array))]
+    inputs = [array]
+    for space, operand in zip(operator.operands, operands, strict=True):
+        if splits:
+            operand = jnp.broadcast_to(operand, operator.source.batch_of(array.shape) + space.shape)
+        forms.append(Form(rules.is_single(operand), shared=operand.shape == space.shape))
+        inputs.append(operand)
+    forms.append(Form(rules.is_single(target)))
 
-    def on_cpu(_context: Any, out: Any, *inputs: Any) -> None:
-        run(call, [np.asarray(each) for each in inputs], np.asarray(out))
+    def on_cpu(_context: Any, out: Any, *given: Any) -> None:
+        run(call, [np.asarray(buffer) for buffer in given], np.asarray(out))
 
-    def on_gpu(context: Any, out: Any, *inputs: Any) -> None:
-        buffers = [each.__cuda_array_interface__ for each in (*inputs, out)]
-        addresses = [each["data"][0] for each in buffers]
+    def on_gpu(context: Any, out: Any, *given: Any) -> None:
+        buffers = [buffer.__cuda_array_interface__ for buffer in (*given, out)]
+        addresses = [buffer["data"][0] for buffer in buffers]
         count = math.prod(buffers[0]["shape"]) // operator.source.size
-        run_on_buffers(call, devices.ordinal_of(addresses[0]), Batch(addresses, forms, count, context.stream))
+        batch = Batch(addresses, tuple(forms), count, context.stream)
+        run_on_buffers(call, devices.ordinal_of(addresses[0]), batch)
 
     if array.size == 0:
         return jnp.zeros(target.shape, target.dtype)
-    return buffer_callback(on_cpu if platform == "cpu" else on_gpu, target)(array, *operands)
+    return buffer_callback(on_cpu if platform == "cpu" else on_gpu, target)(*inputs)
 
 
 def _lower(context: Any, *arrays: Any, call: Call) -> Any:
-    platform, source = context.module_context.platforms[0], context.avals_in[0]
+    platform = context.module_context.platforms[0]
+    source = context.avals_in[0]
     _check_platform(call, platform)
     batch_axes = len(call.operator.source.batch_of(source.shape))
     splits = bool(batch_axes and source.size) and jax_sharding.spans_devices(context)

@@ -16,12 +16,12 @@ from numbasht._arrays.namespace import Array
 
 
 def of_batch(sharding: Any, batch_axes: int) -> Any:
-    """The same for the leading axes, with all others whole."""
+    """Return a sharding that splits the batch's axes as this one does, and no others."""
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:batch_axes]))
 
 
 def whole_spheres(array: Array, batch_axes: int) -> Array:
-    """Gathered along the sphere's explicitly sharded axes, by an operation whose transpose scatters."""
+    """Gather any of the sphere's axes that are explicitly sharded, in a way whose transpose scatters."""
     sharding = jax.typeof(array).sharding
     if not any(tuple(sharding.spec)[batch_axes:]):
         return array
@@ -30,7 +30,7 @@ def whole_spheres(array: Array, batch_axes: int) -> Array:
 
 
 def placed_like(array: Array, trues: Array) -> Array:
-    """`array`, with a type that is sharded, and varies in a `shard_map`, wherever that of `trues` does.
+    """Return `array` with a type that is sharded, and varies in a `shard_map`, wherever `trues` does.
 
     The two must broadcast. The compiler drops the operation.
     """
@@ -38,7 +38,7 @@ def placed_like(array: Array, trues: Array) -> Array:
 
 
 def spans_devices(context: Any) -> bool:
-    """Of the program that is being lowered. Inside a `shard_map` it gives no count."""
+    """Say whether the program being lowered may run on several devices. A `shard_map` gives no count."""
     return bool(getattr(context.module_context.axis_context, "num_devices", None) != 1)
 
 
@@ -58,17 +58,21 @@ def split_by_batch(result: Any, batch_axes: int) -> None:
     call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get(
         {"num_batch_dims": mlir.ir.StringAttr.get(str(batch_axes))}
     )
-    shapes = [each.type.shape for each in (*call.operands, result)]
+    shapes = [value.type.shape for value in (*call.operands, result)]
     call.attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(_rule(shapes, batch_axes))
 
 
 def _rule(shapes: Sequence[Sequence[int]], batch_axes: int) -> str:
-    """In Shardy's notation, which names axes i to z and then z_1, z_2 and so on. The result is last."""
+    """Return the sharding rule for arrays of these shapes, of which the result is the last.
+
+    Shardy's notation names the axes i to z, and then z_1, z_2 and so on.
+    """
     sizes: dict[str, int] = {}
 
     def name(size: int) -> str:
-        sizes[new := chr(ord("i") + len(sizes)) if len(sizes) < 18 else f"z_{len(sizes) - 17}"] = size
-        return new
+        axis = chr(ord("i") + len(sizes)) if len(sizes) < 18 else f"z_{len(sizes) - 17}"
+        sizes[axis] = size
+        return axis
 
     batch = [name(size) for size in shapes[0][:batch_axes]]
     *inputs, output = (f"[{', '.join([*batch, *map(name, shape[batch_axes:])])}]" for shape in shapes)

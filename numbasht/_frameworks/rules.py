@@ -23,11 +23,11 @@ from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
 
 def is_single(array: Array) -> bool:
-    return str(array.dtype).endswith(("float32", "complex64", "f4", "c8"))  # the last two: big-endian
+    return str(array.dtype).endswith(("float32", "complex64", "f4", "c8"))  # The last two are big-endian.
 
 
 def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The result's shape and dtype, or a ValueError if `array` has the wrong shape."""
+    """Return the result's shape and dtype, or raise a ValueError if `array` has the wrong shape."""
     source, target = call.operator.source, call.operator.target
     single = is_single(array) if call.single is None else call.single
     return source.batch_of(tuple(array.shape)) + target.shape, target.dtype(single)
@@ -35,26 +35,27 @@ def result_type(call: Call, array: Array) -> tuple[tuple[int, ...], np.dtype[Any
 
 @memoised(256)
 def transposed(call: Call, single: bool) -> Call:
-    """Of a call whose source was in `single` precision or not."""
+    """Return the call's transpose. `single` is the precision of the source, and so of its gradient."""
     return replace(call, operator=call.operator.transposed, single=single)
 
 
 @memoised(256)
 def swapped(call: Call, single: bool) -> Call | None:
-    """The call that takes a change of the operand, with the source for its operand, if there is one."""
+    """Return the call with its source and operand exchanged, if it is linear in both."""
     operator = call.operator.swapped
     return None if operator is None else replace(call, operator=operator, single=single)
 
 
 def for_each_map(call: Call, array: Array, change: Array) -> Array:
-    """A `change` of the operand, with the batch axes of the source `array`."""
+    """Broadcast a `change` of the operand to the batch axes of the source `array`."""
     batch = call.operator.source.batch_of(tuple(array.shape))
     return namespace(change).broadcast_to(change, batch + call.operator.operands[0].shape)
 
 
 @memoised(256)
 def sloped(call: Call) -> tuple[Call, ...]:
-    return tuple(replace(call, operator=each) for each in call.operator.sloped)
+    """Return the calls that differentiate the values at points in θ and in φ, if there are any."""
+    return tuple(replace(call, operator=operator) for operator in call.operator.sloped)
 
 
 def _gives_values(call: Call) -> bool:
@@ -64,13 +65,16 @@ def _gives_values(call: Call) -> bool:
 def moved_with_points(
     call: Call, run: Callable[..., Array], arrays: Sequence[Array], changes: Sequence[Array | None]
 ) -> list[Array]:
-    """What each change of the positions adds to the result of `run(call, *arrays)`."""
+    """Return what each change of the positions adds to the result of `run(call, *arrays)`."""
     if isinstance(call.operator, Lensing):
         return [lensing.change_with_deflection(call, run, arrays, changes[0])]
-    (array, *positions), problem, terms = arrays, call.operator.problem, []
+    array, *positions = arrays
+    problem = call.operator.problem
+    terms = []
     for slope, change in zip(sloped(call), changes, strict=True):
         if change is not None:
-            change = change.real + change.imag if has_complex_dtype(change) else change  # a split position
+            if has_complex_dtype(change):  # The position is the sum of the two parts.
+                change = change.real + change.imag
             if problem.components:
                 change = change[(..., None, *[slice(None)] * len(problem.grid.shape))]
             terms.append(
@@ -84,17 +88,17 @@ def moved_with_points(
 def slopes_at_points(
     call: Call, run: Callable[..., Array], arrays: Sequence[Array], cotangent: Array, wanted: Sequence[bool]
 ) -> list[Array | None]:
-    """The transpose of that, for each map."""
-    if isinstance(call.operator, Lensing):  # a grid's own points, which follow dlm, have no gradient
+    """Return each map's gradient in the `wanted` positions. It is the transpose of `moved_with_points`."""
+    if isinstance(call.operator, Lensing):  # A grid's own points, which follow dlm, have no gradient.
         return [lensing.deflection_gradient(call, run, arrays, cotangent), *[None] * len(arrays[2:])]
-    (array, *positions), problem = arrays, call.operator.problem
+    array, *positions = arrays
+    problem = call.operator.problem
     flm, values = (array, cotangent) if _gives_values(call) else (cotangent, array)
     values = values.real if has_complex_dtype(values) and not problem.maps.is_complex else values
 
     def product(slope: Call) -> Array:
-        terms = (
-            run(slope if _gives_values(call) else transposed(slope, False), flm, *positions) * values.conj()
-        ).real
+        synthesis = slope if _gives_values(call) else transposed(slope, False)
+        terms = (run(synthesis, flm, *positions) * values.conj()).real
         return terms.sum(-1 - len(problem.grid.shape)) if problem.components else terms
 
     return [
@@ -103,25 +107,22 @@ def slopes_at_points(
 
 
 def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-    """A mapped call's arrays as those of one call, whose batch has the mapped axis first."""
+    """Return a mapped call's arrays as those of one call, whose batch has the mapped axis first."""
     xp, operator = namespace(arrays[0]), call.operator
     moved: list[Array] = []
     batch: tuple[int, ...] = ()
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
     for space, array, axis in zip((operator.source, *operator.operands), arrays, axes, strict=True):
-        array = (
-            array[None]
-            if axis is None
-            else array.movedim(axis, 0)
-            if is_tensor(array)
-            else xp.moveaxis(array, axis, 0)
-        )
-        own = space.batch_of(tuple(array.shape[1:]))  # the mapped axis is not the sphere's
-        batch = batch if moved else own
-        if moved and axis is None and not own:
-            moved.append(array[0])
+        if axis is None:
+            array = array[None]
         else:
-            aligned = array[(slice(None), *[None] * (len(batch) - len(own)))]
+            array = array.movedim(axis, 0) if is_tensor(array) else xp.moveaxis(array, axis, 0)
+        leading = space.batch_of(tuple(array.shape[1:]))
+        batch = batch if moved else leading  # The source comes first, and sets the batch.
+        if moved and axis is None and not leading:
+            moved.append(array[0])  # One operand serves all the maps.
+        else:
+            aligned = array[(slice(None), *[None] * (len(batch) - len(leading)))]
             moved.append(xp.broadcast_to(aligned, (size, *batch, *space.shape)))
     return moved
 
@@ -153,8 +154,8 @@ def _zero_where_small(change: Array, distance: Array, bound: float) -> Array:
 def where_seen(
     pixels: Array, change: Array, zero_where_small: Callable[..., Array] = _zero_where_small
 ) -> Array:
-    """`change`, with zero for each real number of `pixels` that is UNSEEN."""
-    if pixels.dtype.itemsize < 4:  # too coarse to hold it
+    """Return `change`, with zero for each real number of `pixels` that is UNSEEN."""
+    if pixels.dtype.itemsize < 4:  # Half precision cannot hold UNSEEN.
         return change
     if has_complex_dtype(pixels):
         real = where_seen(pixels.real, change.real, zero_where_small)

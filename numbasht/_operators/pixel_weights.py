@@ -1,4 +1,4 @@
-"""Weighs the pixels of HEALPix maps."""
+"""The operator that multiplies HEALPix maps by their pixel weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from numbasht.kernels.healpix import pixel_weights
 
 @dataclass(frozen=True)
 class PixelWeights(Light):
-    """Each pixel times 1 + w, with UNSEEN as zero. The operand, w by orbits, is never differentiated."""
+    """Multiplies each pixel by 1 + w, with UNSEEN as zero.
+
+    The operand holds w for each orbit of the grid's symmetries, and is never differentiated.
+    """
 
     name = "pixel_weights"
     nside: int
@@ -24,7 +27,8 @@ class PixelWeights(Light):
 
     @classmethod
     def checked(cls, nside: Any, nest: Any, precision: Any = "double") -> PixelWeights:
-        nside, nest = integer("nside", nside, 1, MAX_NSIDE), flag("nest", nest)
+        nside = integer("nside", nside, 1, MAX_NSIDE)
+        nest = flag("nest", nest)
         check_nest(nest, nside)
         return cls(nside, nest, single=in_single(precision))
 

@@ -30,12 +30,12 @@ from numbasht.kernels.healpix.pixel_weights import first_orbit
 
 
 def _effort(nside: int) -> tuple[int, int, float]:
-    """The highest degree and order of x, and the norm of the residual at which to stop.
+    """Return the highest degree and order of x, and the norm of the residual at which to stop.
 
     Equal weights err only near the poles, in low orders. Aliasing carries the correction to higher ones, but
     ever more weakly: orders up to 64 leave an error of 6e-7 / nside at lmax = 1.5 nside.
     """
-    if nside < 8:  # too few orbits for the last degree, which at nside 4 would take a weight of 40
+    if nside < 8:  # There are too few orbits for the last degree, which at nside 4 would take a weight of 40.
         return 3 * nside - 1, 3 * nside - 1, 1e-18
     if nside <= 64:
         return 3 * nside, 3 * nside, 1e-18
@@ -43,7 +43,10 @@ def _effort(nside: int) -> tuple[int, int, float]:
 
 
 def _northern_rings(nside: int, longest: int) -> RingGrid:
-    """With the weights of the whole sphere. Rings are cut down to `longest` pixels, which weigh more."""
+    """Return the northern rings, weighted to stand for the whole sphere.
+
+    Longer rings are cut down to `longest` pixels, which weigh more.
+    """
     whole = make_grid("healpix", 1, nside)
     lengths = np.minimum(whole.lengths, longest)
     weights = 4 * np.pi / whole.size * whole.lengths / lengths * np.where(whole.rings.cos > 0, 2, 1)
@@ -88,7 +91,7 @@ def _kept(nside: int, placement: str, single: bool) -> Floats:
 
 @constant_when_compiled
 def pixel_weights(nside: int, datapath: Any, method: str, single: bool = False) -> Floats:
-    """w for each orbit, in the order of `kernels/healpix/pixel_weights.py`. Later calls share the array."""
+    """Return w for each orbit of `kernels/healpix/pixel_weights.py`. Later calls share the array."""
     name = f"full_weights/healpix_full_weights_nside_{nside:04d}.fits"
     table = published(datapath, name, (1, first_orbit(nside, 2 * nside + 1)))
     return _kept(nside, placement_of(method), single) if table is None else narrowed_if(single, table[0])

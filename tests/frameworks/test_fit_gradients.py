@@ -151,3 +151,11 @@ def test_torch_maps_compiles_and_differentiates_twice(rng):
     ]
     torch.testing.assert_close(*gradients, rtol=1e-12, atol=0)
     assert isinstance(plan.solve(f, prior=priors[0]).residual, np.floating)
+
+
+@pytest.mark.parametrize("weights", [None, 2])
+def test_the_gradient_of_a_fit_of_least_norm(rng, weights):
+    torch = pytest.importorskip("torch")
+    plan = numbasht.Plan(6, nside=1, sampling="healpix", method="cpu", layout="packed")
+    f = torch.tensor(noise(rng, 12, real=True), requires_grad=True)
+    assert torch.autograd.gradcheck(lambda f: plan.solve(f, weights=weights).flm, f, rtol=1e-5, atol=1e-7)

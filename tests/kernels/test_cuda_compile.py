@@ -189,10 +189,12 @@ def machine_code(cubin):
 def test_warm_calls_in_single_precision_have_no_float64_instruction_and_no_spills(card, tmp_path):
     capability, bound = (CARDS | SLOW_CARDS)[card].capability, launches(card, "single", warm=True)
     # A fit reads and writes the caller's arrays in double, but iterates without.
-    bound = {key: args for key, args in bound.items() if not {*key[0].constants} & {*fitting._IN_DOUBLE}}
+    bound = {key: args for key, args in bound.items() if not {*key[0].constants} & {*fitting.IN_DOUBLE}}
     cubins, spills = compiled(bound, capability)
     # The same search must find them in a kernel for double precision.
-    (kernel, bounds), args = next(each for each in bound.items() if each[0][0].constants == (fitting.step,))
+    (kernel, bounds), args = next(
+        each for each in bound.items() if each[0][0].constants == (fitting.solver.step,)
+    )
     cubins["double"] = compile_kernel(
         dataclasses.replace(kernel, single=False), args, bounds, capability
     ).cubin

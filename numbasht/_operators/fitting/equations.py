@@ -21,8 +21,9 @@ from numbasht._operators.fitting.objective import (
     diagonals,
 )
 from numbasht._operators.fitting.vectors import Vectors, part_of
-from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Numbers, Operand, numbers
+from numbasht.kernels.fitting import bind, solver
+from numbasht.kernels.fitting import inputs as input_kernels
 from numbasht.kernels.vectors import converter
 
 
@@ -50,7 +51,7 @@ class NormalEquations:
         self.vectors, self._terms = vectors, terms
         partition = vectors.partition_for_host(vectors.pixels)
         weights = terms.weights or Operand(maps, 0)
-        self._inputs = fitting.MapInputs(
+        self._inputs = input_kernels.MapInputs(
             maps, weights, weight_count, vectors.pixel_parts, vectors.stack, partition
         )
         self._results = vectors.backend.workspace(
@@ -59,8 +60,9 @@ class NormalEquations:
         self.solution, self.residual, self.direction, self.product, self.preconditioned = map(
             vectors.coefficients, ("solution", "residual", "direction", "product", "preconditioned")
         )
-        self._active = part_of(vectors.scalars, fitting.ACTIVE * vectors.maps * vectors.backend.real_bytes)
+        self._active = part_of(vectors.scalars, solver.ACTIVE * vectors.maps * vectors.backend.real_bytes)
         self.is_forced = terms.forcing is not None
+        self.forcing_energy = np.zeros(vectors.maps)  # its rho, once a preconditioner has measured it
         self.objective = self._make_objective(self._load_weights(uses_values))
         self._choose_units()
         self._bind()
@@ -83,8 +85,8 @@ class NormalEquations:
         memory = vectors.reals("weights", vectors.pixels * layers if writes else 1)
         self.weights = [vectors.group_in(memory, group, vectors.pixels) for group in vectors.groups if writes]
         scales = vectors.upload("weight scales", np.c_[1 / self._weight_unit, self._value_scale], float)
-        args = fitting.WeightLoading(self._inputs, scales, self._ours(memory), writes, self._results)
-        vectors.run([self._over_pixels(fitting.load_weights, args)])
+        args = input_kernels.WeightLoading(self._inputs, scales, self._ours(memory), writes, self._results)
+        vectors.run([self._over_pixels(input_kernels.load_weights, args)])
         shape = vectors.maps, vectors.fields, 5, self._inputs.partition.threads
         found = vectors.download(self._results, shape, float)
         total, energy, count, logarithms = np.moveaxis(found[:, :, :4].sum(-1), -1, 0)
@@ -159,11 +161,11 @@ class NormalEquations:
         vectors, problem = self.vectors, self.vectors.problem
         width = 2 * problem.L - 1 if problem.real and not problem.packed else 0
         uploaded = vectors.upload(f"conversion scales {action}", scales, float)
-        args = fitting.CoefficientCopy(
+        args = input_kernels.CoefficientCopy(
             vectors.unknowns, self._ours(ours), callers, uploaded, vectors.is_real, width, action
         )
         box = vectors.entries, 1, vectors.maps * vectors.fields
-        return fitting.launch(vectors.backend, fitting.convert, args, box)
+        return bind(vectors.backend, input_kernels.convert, args, box)
 
     def _bind(self) -> None:
         """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
@@ -179,7 +181,7 @@ class NormalEquations:
         ratio = self._unit / self._value_unit
         noise_scale = np.sqrt(objective.gain * self._forcing_scale) / self._unit
         scales = np.c_[1 / self._weight_unit, self._value_scale, ratio, objective.gain / ratio, noise_scale]
-        misfit = fitting.Misfit(
+        misfit = input_kernels.Misfit(
             inputs=self._inputs,
             scales=vectors.upload("misfit scales", scales, float),
             noise=terms.noise or self._inputs.weights,
@@ -191,14 +193,16 @@ class NormalEquations:
         self._find_misfit = [
             vectors.copier(self.direction, self.solution),
             *synthesis,
-            self._over_pixels(fitting.weigh_misfit, misfit),
+            self._over_pixels(input_kernels.weigh_misfit, misfit),
         ]
-        self._find_first_misfit = [self._over_pixels(fitting.weigh_misfit, misfit._replace(has_model=False))]
+        self._find_first_misfit = [
+            self._over_pixels(input_kernels.weigh_misfit, misfit._replace(has_model=False))
+        ]
         self._find_residual = [*adjoint, vectors.copier(self.residual, self.product)]
         if terms.forcing is not None:
             scale = self._forcing_scale / self._unit
             self._find_residual.append(
-                self._converter(fitting.ADD_GRADIENT, self.residual, terms.forcing, scale)
+                self._converter(input_kernels.ADD_GRADIENT, self.residual, terms.forcing, scale)
             )
         self._find_residual.append(
             vectors.multiplier(
@@ -233,7 +237,7 @@ class NormalEquations:
         identity = np.eye(vectors.fields)[:, :, None] * objective.moves[:, None]
         vectors.run(
             [
-                self._converter(fitting.LOAD, self.product, start, is_useful / self._unit),
+                self._converter(input_kernels.LOAD, self.product, start, is_useful / self._unit),
                 vectors.multiplier("start", self.solution, self.product, identity),
             ]
         )
@@ -250,17 +254,17 @@ class NormalEquations:
         factors[..., :-1] = 1 if preconditioner else diagonals(self.objective.inverse_diagonal)
         diagonal = vectors.upload("plain diagonal", factors)
         ends = self.solution, self.residual, self.direction, self.product
-        step = fitting.Step(
+        step = solver.Step(
             vectors.unknowns, *ends, self._normal_table, diagonal, vectors.scalars, vectors.partial_sums
         )
         source = self.preconditioned if preconditioner else self.residual
-        redirection = fitting.Redirection(vectors.unknowns, self.direction, source, diagonal, vectors.scalars)
+        redirection = solver.Redirection(vectors.unknowns, self.direction, source, diagonal, vectors.scalars)
         self._step = [
-            vectors.over_unknowns(fitting.step, step),
-            *vectors.add_up(fitting.SOLUTION_SQUARED, 1 if preconditioner else 3),
+            vectors.over_unknowns(solver.step, step),
+            *vectors.add_up(solver.SOLUTION_SQUARED, 1 if preconditioner else 3),
             *preconditioner,
-            *(vectors.add_up(fitting.RHO, 2) if preconditioner else []),
-            vectors.over_unknowns(fitting.redirect, redirection),
+            *(vectors.add_up(solver.RHO, 2) if preconditioner else []),
+            vectors.over_unknowns(solver.redirect, redirection),
         ]
         self._iterate = vectors.backend.fused([*self._find_curvature, *self._step])
 
@@ -268,7 +272,7 @@ class NormalEquations:
         self.vectors.write(self._active, active)
 
     def _scalars(self) -> Floats:
-        return self.vectors.download(self.vectors.scalars, (fitting.PREVIOUS_RHO, self.vectors.maps))
+        return self.vectors.download(self.vectors.scalars, (solver.PREVIOUS_RHO, self.vectors.maps))
 
     def iterate(self, expects_more: bool) -> Floats:
         """Take one step for the active maps, and return the scalars.
@@ -303,7 +307,7 @@ class NormalEquations:
         """
         launches, scale = self._bound_form
         self.vectors.run(launches)
-        bound = scale * np.sqrt(self._scalars()[fitting.CURVATURE] * len(self.vectors.groups))
+        bound = scale * np.sqrt(self._scalars()[solver.CURVATURE] * len(self.vectors.groups))
         return np.where(self.objective.is_bounded, bound, np.inf)
 
     def finish(self, target: Numbers) -> tuple[Floats, Floats]:
@@ -311,7 +315,7 @@ class NormalEquations:
         vectors = self.vectors
         callers = Operand(target, 2 * vectors.fields * vectors.entries)
         unit = np.where(self.is_finite, self._unit, np.nan)
-        vectors.run([self._converter(fitting.STORE, self.solution, callers, unit)])
+        vectors.run([self._converter(input_kernels.STORE, self.solution, callers, unit)])
         misfit = np.where(self._energy == 0, 0, np.sqrt(self._misfit / self._energy))
         norm = np.sqrt(self._energy * self._weight_unit) * self._value_unit
         return np.where(self.is_finite, misfit, np.nan), norm

@@ -21,7 +21,7 @@ from numbasht._devices.base import Launch
 from numbasht._geometry.rings import Floats
 from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.fitting.objective import Flags
-from numbasht.kernels.fitting import (
+from numbasht.kernels.fitting.solver import (
     CURVATURE,
     DIRECTION_SQUARED,
     PRECONDITIONED_SQUARED,
@@ -72,6 +72,10 @@ class ConjugateGradients:
         self._share = np.ones(maps)  # rho over the direction's squared norm in M⁻¹
         self._read(equations.restart())
         self._first_rho = self._rho
+        if equations.is_forced:
+            equations.forcing_energy = np.fmax(
+                equations.forcing_energy, np.where(self._norm == 0, self._rho, 0)
+            )
         self.count = 0
         self.errors = np.full(maps, np.inf)
         self.converged = np.zeros(maps, bool)
@@ -106,9 +110,7 @@ class ConjugateGradients:
     def _noise(self) -> Floats:
         """Return the rho that rounding puts into a fresh residual."""
         equations = self._equations
-        energy = (
-            np.maximum(self._largest, 1) * equations.misfit_energy + equations.is_forced * self._first_rho
-        )
+        energy = np.maximum(self._largest, 1) * equations.misfit_energy + equations.forcing_energy
         return self._rounding.relative**2 * energy
 
     def _update_spectrum(self, diagonal: list[Floats], off_diagonal: list[Floats], chosen: Flags) -> None:
@@ -186,10 +188,12 @@ class ConjugateGradients:
         """
         equations, tolerance = self._equations, self._tolerance
         self.gave_way = False
-        if equations.is_zero:  # The data may be at right angles to every harmonic.
-            self.converged = chosen & (self._rho * self._outliers**2 <= self._noise())
-        else:
-            self.converged = chosen & (equations.error_bound() <= 9 * tolerance * self._norm)
+        # The data may be at right angles to every harmonic, or the start may be the answer.
+        self.converged = chosen & (self._norm == 0) & (self._rho * self._outliers**2 <= self._noise())
+        if (chosen & (self._norm > 0)).any():
+            self.converged |= (
+                chosen & (self._norm > 0) & (equations.error_bound() <= 9 * tolerance * self._norm)
+            )
         self.errors[self.converged] = 0
         last_change = np.full(len(chosen), np.inf)
         while (active := chosen & ~self.converged & ~self.stalled).any():

@@ -73,7 +73,9 @@ class _Strategy:
         limit = None if fit.limits_only_plain and equations.is_weighted.any() else fit.most_iterations
         self.is_limited = limit is not None
         self._most = limit or MOST_ITERATIONS
-        self._measures = np.where(equations.is_weighted | has_prior, COEFFICIENTS, MAPS)
+        # A forcing can push the coefficients along a null space, which the maps would not show.
+        may_drift = equations.is_forced & ~equations.objective.is_determined
+        self._measures = np.where(equations.is_weighted | has_prior | may_drift, COEFFICIENTS, MAPS)
         if fit.by_residual:
             self._measures = np.full(maps, RESIDUAL)
         self.count = 0

@@ -27,8 +27,8 @@ from numbasht._operators.base import FORWARD, INVERSE, INVERSE_ADJOINT, Repeated
 from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.fitting.objective import Flags, Objective, diagonals
 from numbasht._operators.fitting.vectors import FieldGroup, entry_codes, part_of
-from numbasht.kernels import fitting
 from numbasht.kernels.arrays import numbers
+from numbasht.kernels.fitting import bind, solver
 
 SMALLEST_L = 16
 LEAST_CONTRAST = 60  # Below this the diagonal is quicker, as its iterations cost half as much.
@@ -143,12 +143,12 @@ class Multilevel:
         codes = vectors.unknowns.codes
         if not problem.packed:
             codes = vectors.kept("packed codes", lambda: vectors.backend.upload(entry_codes(scalar)))
-        stack = fitting.Stack(vectors.maps, group.fields, 0)
-        self._weights_layout = fitting.Unknowns(codes, problem.L, stack, vectors.partition(size, 1))
+        stack = solver.Stack(vectors.maps, group.fields, 0)
+        self._weights_layout = solver.Unknowns(codes, problem.L, stack, vectors.partition(size, 1))
 
     def _restriction(
-        self, source: Memory, layout: fitting.Unknowns, fields: range, coarse: Problem, window: Floats
-    ) -> fitting.Transfer:
+        self, source: Memory, layout: solver.Unknowns, fields: range, coarse: Problem, window: Floats
+    ) -> solver.Transfer:
         """Describe the copy of some `fields` of `source`, times a window, to the coefficients of `coarse`."""
         vectors, L = self._vectors, layout.L
         key = "entries", coarse.L, coarse.packed
@@ -156,7 +156,7 @@ class Multilevel:
         table = np.zeros((vectors.maps, L + 1))
         table[:, : window.shape[-1]] = window
         self._count += 1
-        return fitting.Transfer(
+        return solver.Transfer(
             unknowns=layout,
             fine=source,
             coarse=vectors.coefficients("level"),
@@ -168,9 +168,9 @@ class Multilevel:
             to_fine=False,
         )
 
-    def _launch_transfer(self, args: fitting.Transfer) -> Launch:
-        return fitting.launch(
-            self._vectors.backend, fitting.transfer, args, (args.size, 1, self._vectors.maps * args.fields)
+    def _launch_transfer(self, args: solver.Transfer) -> Launch:
+        return bind(
+            self._vectors.backend, solver.transfer, args, (args.size, 1, self._vectors.maps * args.fields)
         )
 
     def _factors(self, family: Family, rings: int, width: float, prior_term: Floats) -> Memory:
@@ -187,14 +187,14 @@ class Multilevel:
         density = objective.density[:, group.first]
         least = np.maximum(density * (1e-5 if vectors.problem.single else 1e-8), 1e-30)
         scalars = vectors.upload("bump scalars", np.c_[objective.gain / group.fields, prior_term, least])
-        args = fitting.BumpFactors(factors, smoothed, scalars, pixels, group.fields)
+        args = solver.BumpFactors(factors, smoothed, scalars, pixels, group.fields)
         vectors.run(
             [
                 self._launch_transfer(transfer),
                 *vectors.transform(
                     smoothing, INVERSE, transfer.coarse, smoothed, vectors.maps * group.fields
                 ),
-                fitting.launch(vectors.backend, fitting.bump_factors, args, (pixels, 1, vectors.maps)),
+                bind(vectors.backend, solver.bump_factors, args, (pixels, 1, vectors.maps)),
             ]
         )
         greatest = vectors.largest(numbers(factors, vectors.problem.single), vectors.maps, pixels)
@@ -245,7 +245,7 @@ class Multilevel:
             return []
         backend, maps, size = vectors.backend, vectors.maps, 2 * vectors.entries
         reals = maps * vectors.fields * size
-        args = fitting.Deflation(
+        args = solver.Deflation(
             vector=equations.preconditioned,
             corrections=vectors.coefficients("corrections", modes),
             places=vectors.upload("excluded places", places, np.int64),
@@ -255,7 +255,7 @@ class Multilevel:
             size=size,
             stack=vectors.stack,
         )
-        measure = fitting.launch(backend, fitting.measure_modes, args, (modes, 1, maps))
+        measure = bind(backend, solver.measure_modes, args, (modes, 1, maps))
         block = np.empty((maps, modes, modes))
         for mode, place in enumerate(places):
             unit = vectors.unit_vectors(
@@ -267,7 +267,7 @@ class Multilevel:
         vectors.write(args.matrix, np.linalg.pinv(np.nan_to_num(block)))
         return [
             measure,
-            fitting.launch(backend, fitting.remove_modes, args, (size, 1, maps * vectors.fields)),
+            bind(backend, solver.remove_modes, args, (size, 1, maps * vectors.fields)),
         ]
 
     def launches(self) -> list[Launch]:

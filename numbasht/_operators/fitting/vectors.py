@@ -18,8 +18,9 @@ from numbasht._geometry.rings import Floats, Integers
 from numbasht._operators.base import Direction, Ends
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
-from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Operand, numbers
+from numbasht.kernels.fitting import bind, solver
+from numbasht.kernels.fitting import inputs as input_kernels
 from numbasht.kernels.vectors import converter
 
 _MOST_HOST_SUMS = 1 << 15  # for each field, of the partial sums that the host adds up
@@ -43,7 +44,7 @@ def field_groups(problem: Problem, polarised: bool) -> list[FieldGroup]:
 
 
 def entry_codes(problem: Problem) -> NDArray[np.int32]:
-    """Return the codes of `fitting.Unknowns`. Of real fields, the solver keeps only the orders m >= 0."""
+    """Return the codes of `solver.Unknowns`. Of real fields, the solver keeps only the orders m >= 0."""
     degrees, orders = (each.ravel() for each in degrees_and_orders(problem))
     if problem.packed:
         return (2 * degrees + (orders > 0)).astype(np.int32)
@@ -67,15 +68,15 @@ class Vectors:
         self.problem = problem = groups[0].problem
         self.dtype = np.dtype(f"f{self.backend.real_bytes}")
         self.fields = sum(group.fields for group in groups)
-        self.stack = fitting.Stack(maps, self.fields, len(groups) - 1)
+        self.stack = solver.Stack(maps, self.fields, len(groups) - 1)
         self.entries = problem.coefficients.size // groups[0].fields
         self.pixels = problem.grid.size
         self.pixel_parts = 1 + problem.maps.is_complex
         self.is_real = problem.real or problem.packed
         codes = self.kept("codes", lambda: self.backend.upload(entry_codes(problem)))
         partition = self.partition(self.entries, 256 if self.backend.ordinal is None else 8)
-        self.unknowns = fitting.Unknowns(codes, problem.L, self.stack, partition)
-        self.scalars = self.reals("scalars", (fitting.ACTIVE + 1) * maps)
+        self.unknowns = solver.Unknowns(codes, problem.L, self.stack, partition)
+        self.scalars = self.reals("scalars", (solver.ACTIVE + 1) * maps)
         self.partial_sums = self.reals("partial sums", 3 * maps * partition.threads)
         self.beam: Memory | None = None  # [map, field, l]
         self.beam_stride = 0
@@ -114,7 +115,7 @@ class Vectors:
     def slots(self) -> Integers:
         """Return where each field lies among the solver's, as [map, field]."""
         return np.array(
-            [[fitting.slot(self.stack, i, f) for f in range(self.fields)] for i in range(self.maps)]
+            [[solver.slot(self.stack, i, f) for f in range(self.fields)] for i in range(self.maps)]
         )
 
     def download_rows(self, memory: Memory, reals_per_field: int) -> Floats:
@@ -147,23 +148,23 @@ class Vectors:
         for launch in launches:
             launch(self.stream)
 
-    def partition(self, items: int, terms: int) -> fitting.Partition:
+    def partition(self, items: int, terms: int) -> solver.Partition:
         """A CPU's thread reads adjacent items, and a GPU's threads read side by side."""
         terms = min(terms, items) or 1
         threads = -(-items // terms) or 1
         strides = (terms, 1) if self.backend.ordinal is None else (1, threads)
-        return fitting.Partition(items, threads, terms, *strides)
+        return solver.Partition(items, threads, terms, *strides)
 
-    def partition_for_host(self, items: int) -> fitting.Partition:
+    def partition_for_host(self, items: int) -> solver.Partition:
         return self.partition(
             items, max(256 if self.backend.ordinal is None else 32, -(-items // _MOST_HOST_SUMS))
         )
 
     def by_threads(
-        self, body: Callable[..., None], args: Any, partition: fitting.Partition, layers: int
+        self, body: Callable[..., None], args: Any, partition: solver.Partition, layers: int
     ) -> Launch:
         box = partition.threads, 1, layers
-        return fitting.launch(self.backend, body, args, box, slow=self.backend.ordinal is None)
+        return bind(self.backend, body, args, box, slow=self.backend.ordinal is None)
 
     def over_unknowns(self, body: Callable[..., None], args: Any) -> Launch:
         return self.by_threads(body, args, self.unknowns.partition, self.maps)
@@ -173,41 +174,41 @@ class Vectors:
         terms, count, layers = self.partial_sums, self.unknowns.partition.threads, rows * self.maps
         launches: list[Launch] = []
         while count > 1 or not launches:
-            fewer = -(-count // fitting.FAN_IN)
+            fewer = -(-count // solver.FAN_IN)
             if fewer == 1:
                 sums = part_of(self.scalars, first_row * self.maps * self.backend.real_bytes)
             else:
                 sums = self.reals(f"sums {len(launches)}", 3 * self.maps * fewer)
-            args = fitting.PartialSums(terms, sums, count, fewer)
-            launches.append(fitting.launch(self.backend, fitting.add_up, args, (fewer, 1, layers)))
+            args = solver.PartialSums(terms, sums, count, fewer)
+            launches.append(bind(self.backend, solver.add_up, args, (fewer, 1, layers)))
             terms, count = sums, fewer
         return launches
 
-    def by_degree(self, name: str, matrices: Floats, keep: Floats | None = None) -> fitting.ByDegree:
+    def by_degree(self, name: str, matrices: Floats, keep: Floats | None = None) -> solver.ByDegree:
         """Upload `matrices` [map, field, field, l] and `keep` [map, field, l]. One row serves all maps."""
         table = np.zeros((len(matrices), self.fields, self.fields + 1, self.problem.L + 1))
         table[:, :, :-1, :-1] = matrices
         table[:, :, -1, :-1] = 0 if keep is None else keep
-        return fitting.ByDegree(self.upload(name, table), table[0].size if len(table) > 1 else 0)
+        return solver.ByDegree(self.upload(name, table), table[0].size if len(table) > 1 else 0)
 
     def multiplier(
         self, name: str, out: Memory, source: Memory, matrices: Floats, keep: Floats | None = None
     ) -> Launch:
         """Set `out` to `keep` times itself, plus `matrices` times `source`."""
         table = self.by_degree(name, matrices, keep)
-        args = fitting.ByDegreeProduct(
+        args = solver.ByDegreeProduct(
             self.unknowns, out, source, table, keep is not None, True, self.partial_sums
         )
-        return self.over_unknowns(fitting.multiply, args)
+        return self.over_unknowns(solver.multiply, args)
 
     def quadratic_form(
-        self, source: Memory, table: fitting.ByDegree, other: Memory | None = None
+        self, source: Memory, table: solver.ByDegree, other: Memory | None = None
     ) -> list[Launch]:
         """Set the curvature to source · (matrix source + factor other), and the next row to |source|²."""
-        args = fitting.ByDegreeProduct(
+        args = solver.ByDegreeProduct(
             self.unknowns, other, source, table, other is not None, False, self.partial_sums
         )
-        return [self.over_unknowns(fitting.multiply, args), *self.add_up(fitting.CURVATURE, 2)]
+        return [self.over_unknowns(solver.multiply, args), *self.add_up(solver.CURVATURE, 2)]
 
     def copier(self, out: Memory, source: Memory) -> Launch:
         """Copy a batch of coefficients."""
@@ -215,10 +216,8 @@ class Vectors:
         return converter(self.backend, numbers(source, single), numbers(out, single), size)
 
     def unit_vectors(self, out: Memory, places: Memory) -> Launch:
-        args = fitting.UnitVectors(out, places, 2 * self.entries, self.stack)
-        return fitting.launch(
-            self.backend, fitting.unit_vectors, args, (args.size, 1, self.maps * self.fields)
-        )
+        args = solver.UnitVectors(out, places, 2 * self.entries, self.stack)
+        return bind(self.backend, solver.unit_vectors, args, (args.size, 1, self.maps * self.fields))
 
     def clear(self, out: Memory) -> Launch:
         return self.unit_vectors(out, self.upload("no places", np.full(self.maps, -1), np.int64))
@@ -260,8 +259,8 @@ class Vectors:
     def weigher(
         self, values: Memory, factors: Memory, pixels: int, fields: int, strides: tuple[int, int], parts: int
     ) -> Launch:
-        args = fitting.Weighing(values, factors, pixels * parts, parts - 1, fields, *strides)
-        return fitting.launch(self.backend, fitting.weigh, args, (args.size, 1, self.maps * fields))
+        args = solver.Weighing(values, factors, pixels * parts, parts - 1, fields, *strides)
+        return bind(self.backend, solver.weigh, args, (args.size, 1, self.maps * fields))
 
     def weigh_image(self, weights: list[Memory], shared: bool = False) -> list[Launch]:
         """There are `weights` for each group of fields, or none at all. One map's may be `shared` by all."""
@@ -274,12 +273,12 @@ class Vectors:
             )
         return launches
 
-    def survey(self, inputs: fitting.MapInputs) -> Floats:
-        """Return what `fitting.survey` finds, as [4, map]."""
+    def survey(self, inputs: input_kernels.MapInputs) -> Floats:
+        """Return what `input_kernels.survey` finds, as [4, map]."""
         maps, fields, threads = inputs.stack.maps, inputs.stack.fields, inputs.partition.threads
         results = self.backend.workspace("fit results", 8 * 5 * maps * fields * threads)
-        args = fitting.Survey(inputs, results)
-        self.run([self.by_threads(fitting.survey, args, inputs.partition, maps * fields)])
+        args = input_kernels.Survey(inputs, results)
+        self.run([self.by_threads(input_kernels.survey, args, inputs.partition, maps * fields)])
         found = self.download(results, (maps, fields, 4, threads), float)
         refused = found[:, :, 0].min((1, 2))
         highest = found.max((1, 3)).T
@@ -287,5 +286,5 @@ class Vectors:
 
     def largest(self, values: Any, maps: int, count: int) -> Floats:
         """Return the largest magnitude among each map's `count` real `Numbers`."""
-        stack, partition = fitting.Stack(maps, 1, 0), self.partition_for_host(count)
-        return self.survey(fitting.MapInputs(values, Operand(values, 0), 0, 1, stack, partition))[2]
+        stack, partition = solver.Stack(maps, 1, 0), self.partition_for_host(count)
+        return self.survey(input_kernels.MapInputs(values, Operand(values, 0), 0, 1, stack, partition))[2]
