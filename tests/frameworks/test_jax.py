@@ -310,8 +310,8 @@ def test_errors_come_while_tracing():
         jax.vmap(plan.inverse)(jnp.zeros((4, 7)))
     with pytest.raises(TypeError, match="L must be an integer"):
         jax.jit(numbasht.forward)(f, 4)
-    with pytest.raises(TypeError, match=r"f must be a concrete array.*tracer"):
-        jax.jit(plan.solve)(f)
+    with pytest.raises(ValueError, match="weights must broadcast"):
+        jax.jit(lambda f: plan.solve(f, weights=f[1:]))(f)
     with pytest.raises(ValueError, match="L must be at most"):
         jax.jit(numbasht.Plan(8, sampling="gl", shape=(4, 15)).forward)(jnp.zeros((4, 15)))
     with (

@@ -69,8 +69,8 @@ def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, t
         return
     found = found.astype(report.view.dtype)
     with (gpu := devices.open_device(report.ordinal)):
-        gpu.copy_in(report.view.address, found.ctypes.data, found.nbytes, stream)
-        gpu.wait(stream)
+        gpu.copy_in(report.view.address, found.ctypes.data, found.nbytes, context.stream)
+        gpu.wait(context.stream)
 
 
 def _fit_later(call: FitCall, single: bool, f: Array, terms: FitTerms) -> tuple[Array, Array]:

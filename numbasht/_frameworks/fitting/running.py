@@ -143,7 +143,10 @@ def check_convergence(call: FitCall, flm: Any, report: Floats) -> None:
 @contextmanager
 def _progress_bar(call: FitCall) -> Iterator[Callable[[float], None]]:
     """Give a function to call after each iteration. By default a bar appears only if the fit is slow."""
-    began, count, bar = time.monotonic(), 0, None
+    began = time.monotonic()
+    count = 0
+    bar: Any = None
+    waits = call.progress is None
 
     def new_bar() -> Any:
         from tqdm.auto import tqdm
@@ -162,7 +165,6 @@ def _progress_bar(call: FitCall) -> Iterator[Callable[[float], None]]:
             bar.update()
 
     with ExitStack() as stack:
-        waits = call.progress is None
         if call.progress:
             try:
                 bar = new_bar()

@@ -177,5 +177,5 @@ class DenseInverse:
         ends = equations.preconditioned, equations.residual
         return [
             self,
-            equations.vectors.multiplier("dense", *ends, 0 * objective.precision, 1.0 * objective.moves),
+            equations.vectors.multiplier("dense", *ends, 0 * objective.precision, objective.moves),
         ]

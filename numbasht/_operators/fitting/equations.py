@@ -61,6 +61,8 @@ class NormalEquations:
             vectors.coefficients, ("solution", "residual", "direction", "product", "preconditioned")
         )
         self._active = part_of(vectors.scalars, solver.ACTIVE * vectors.maps * vectors.backend.real_bytes)
+        self.is_zero = True  # whether the solution is, so that it needs no synthesis
+        self._has_product = False
         self.is_forced = terms.forcing is not None
         self.forcing_energy = np.zeros(vectors.maps)  # its rho, once a preconditioner has measured it
         self.objective = self._make_objective(self._load_weights(uses_values))
@@ -205,9 +207,7 @@ class NormalEquations:
                 self._converter(input_kernels.ADD_GRADIENT, self.residual, terms.forcing, scale)
             )
         self._find_residual.append(
-            vectors.multiplier(
-                "prior", self.residual, self.solution, -objective.precision, 1.0 * objective.moves
-            )
+            vectors.multiplier("prior", self.residual, self.solution, -objective.precision, objective.moves)
         )
 
     @cached_property

@@ -77,12 +77,14 @@ class ConjugateGradients:
                 equations.forcing_energy, np.where(self._norm == 0, self._rho, 0)
             )
         self.count = 0
+        self._gave_way = False
+        self._interrupted = np.zeros(maps, bool)  # the maps whose last round was cut short
         self.errors = np.full(maps, np.inf)
         self.converged = np.zeros(maps, bool)
         self.stalled = np.zeros(maps, bool)
 
     def _read(self, scalars: Floats) -> None:
-        self._rho = scalars[RHO]
+        self._rho = abs(scalars[RHO])  # Rounding can make a tiny one negative.
         self._norm = np.sqrt(scalars[SOLUTION_SQUARED])
         stretch = np.sqrt(scalars[PRECONDITIONED_SQUARED] / self._rho)
         self._stretch = np.fmax(self._stretch, np.where(self._rho > 0, stretch, 0))
@@ -145,12 +147,12 @@ class ConjugateGradients:
         self.errors = np.where(active, self._estimate(), self.errors)
         equations.activate(active := active & (self._rho > floor))
         expects_more = False
-        while active.any() and self.count < most and not self.gave_way:
+        while active.any() and self.count < most and not self._gave_way:
             before = self._rho
             self._read(scalars := equations.iterate(expects_more))
             self.count += 1
             length, ratio = before / scalars[CURVATURE], self._rho / before
-            sound = active & (length > 0) & np.isfinite(length + ratio) & (ratio >= 0)
+            sound = active & (length > 0) & np.isfinite(length + ratio)
             diagonal.append(1 / length + carried)
             off_diagonal.append(np.sqrt(ratio) / length)
             carried = ratio / length
@@ -175,7 +177,7 @@ class ConjugateGradients:
             expects_more = (
                 bool(estimate[worst] * ratio[worst] ** 0.5 > self._tolerance) and self.count + 1 < most
             )
-            self.gave_way = is_review and gives_way(self.count, self._remaining(worst))
+            self._gave_way = is_review and gives_way(self.count, self._remaining(worst))
             if ((going_on := sound & ~passed & ~ended) != active).any():
                 equations.activate(active := going_on)
         self._interrupted = active
@@ -187,7 +189,6 @@ class ConjugateGradients:
         `gives_way(count, remaining)` says whether to leave the rest to a stronger preconditioner.
         """
         equations, tolerance = self._equations, self._tolerance
-        self.gave_way = False
         # The data may be at right angles to every harmonic, or the start may be the answer.
         self.converged = chosen & (self._norm == 0) & (self._rho * self._outliers**2 <= self._noise())
         if (chosen & (self._norm > 0)).any():
@@ -215,5 +216,5 @@ class ConjugateGradients:
             self.converged |= stalled & (left <= max(self._rounding.acceptable, tolerance))
             self.stalled |= stalled & ~self.converged
             last_change = change
-            if self.count >= most or self.gave_way:
+            if self.count >= most or self._gave_way:
                 break

@@ -206,7 +206,8 @@ class LeastSquares(Operator):
         return [_Solving(self, tables, ends)]
 
 
-class _Solving(NamedTuple):
+@dataclass
+class _Solving:
     """The one launch of a fit. What it binds depends on the data, so it binds as it goes."""
 
     operator: LeastSquares
@@ -223,7 +224,7 @@ class _Solving(NamedTuple):
         equations = NormalEquations(vectors, self.ends.source, terms, weight_count, fit.uses_values)
         strategy = _Strategy(equations, fit, spaces.prior is not None, self.operator.report)
         strategy.run()
-        columns = (
+        columns: tuple[np.ndarray, ...] = (
             *equations.finish(self.ends.target),
             np.full(vectors.maps, strategy.count),
             strategy.converged,

@@ -36,8 +36,8 @@ class WeightStatistics(NamedTuple):
     """Arrays [map, field] about the weights, once each map's largest is 1 and its holes are 0."""
 
     total: Floats
-    count: Floats  # of the positive weights
-    logarithms: Floats  # their sum, over the positive weights
+    positive: Floats  # how many are
+    logarithms: Floats  # the sum over those
     least: Floats
 
     @property
@@ -46,7 +46,7 @@ class WeightStatistics(NamedTuple):
 
         It is large if a few pixels outweigh the rest, which hides the rest from the residual.
         """
-        count = np.maximum(self.count.sum(1), 1)
+        count = np.maximum(self.positive.sum(1), 1)
         return np.maximum(self.total.sum(1) / count / np.exp(self.logarithms.sum(1) / count), 1)
 
 
@@ -120,7 +120,7 @@ class Objective:
         shares = spin_of_field[:, None] == spin_of_field
         density = weights.total @ (shares / shares.sum(0)) / (4 * np.pi)
         least, count = (
-            np.where(shares, each[:, None], np.inf).min(-1) for each in (weights.least, weights.count)
+            np.where(shares, each[:, None], np.inf).min(-1) for each in (weights.least, weights.positive)
         )
         data = density[..., None] * beam**2
         certain_data = least[..., None] * beam**2 * problem.grid.size / (4 * np.pi)
@@ -149,7 +149,7 @@ class Objective:
         # This bounds A⁻¹ from above, wherever it is finite.
         self.bound = _posterior(precision, gain * certain_data, slope)
         self.unbounded = ~np.isfinite(diagonals(self.bound))
-        self.is_bounded = ~self.unbounded.any((1, 2))
+        self.is_bounded: Flags = ~self.unbounded.any((1, 2))
         free_degrees = np.where(self.unbounded, degrees + 1, 0).max(-1)
         self.is_determined = (count >= _pixels_to_fix(problem, free_degrees)).all(1)
 

@@ -142,7 +142,9 @@ class Vectors:
             entries = degrees * (2 * problem.L - 1) + problem.L - 1 + orders
         has_part = np.stack([np.ones(orders.size, bool), (orders > 0) | (not self.is_real)], -1)
         field, index, part = np.nonzero(chosen[:, degrees, None] & has_part)
-        return 2 * (field * self.entries + entries[index]) + part, 1.0 + (self.is_real & (orders[index] > 0))
+        return 2 * (field * self.entries + entries[index]) + part, np.where(
+            self.is_real & (orders[index] > 0), 2.0, 1.0
+        )
 
     def run(self, launches: list[Launch]) -> None:
         for launch in launches:
@@ -184,7 +186,7 @@ class Vectors:
             terms, count = sums, fewer
         return launches
 
-    def by_degree(self, name: str, matrices: Floats, keep: Floats | None = None) -> solver.ByDegree:
+    def by_degree(self, name: str, matrices: Floats, keep: NDArray[Any] | None = None) -> solver.ByDegree:
         """Upload `matrices` [map, field, field, l] and `keep` [map, field, l]. One row serves all maps."""
         table = np.zeros((len(matrices), self.fields, self.fields + 1, self.problem.L + 1))
         table[:, :, :-1, :-1] = matrices
@@ -192,7 +194,7 @@ class Vectors:
         return solver.ByDegree(self.upload(name, table), table[0].size if len(table) > 1 else 0)
 
     def multiplier(
-        self, name: str, out: Memory, source: Memory, matrices: Floats, keep: Floats | None = None
+        self, name: str, out: Memory, source: Memory, matrices: Floats, keep: NDArray[Any] | None = None
     ) -> Launch:
         """Set `out` to `keep` times itself, plus `matrices` times `source`."""
         table = self.by_degree(name, matrices, keep)
@@ -248,7 +250,7 @@ class Vectors:
         launches: list[Launch] = []
         for group in self.groups:
             first_byte = group.first * self.problem.L * self.backend.real_bytes
-            beam = self.beam and Operand(numbers(part_of(self.beam, first_byte)), self.beam_stride)
+            beam = Operand(numbers(part_of(self.beam, first_byte)), self.beam_stride) if self.beam else None
             ends = (
                 self.group_in(coefficients, group, 2 * self.entries),
                 self.group_in(image, group, self.pixels * self.pixel_parts),
