@@ -16,6 +16,8 @@ from tests.helpers import references, surveys
 from tests.helpers.references import error, noise, random_alm
 from tests.helpers.surveys import exact_fit, survey
 
+FEW_PIXELS = 475, 481, 1115  # seeds whose weak prior alone fixes most modes, far below those of the data
+
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -119,7 +121,7 @@ def test_no_converged_result_is_outside_its_bound(method, monkeypatch, factorise
     if not factorises:
         monkeypatch.setattr(dense, "MOST_UNKNOWNS", 0)
         monkeypatch.setattr(least_squares, "MOST_ITERATIONS", 400)
-    seeds, converged = range(1000 * factorises, 1000 * factorises + 40), 0
+    seeds, converged = [*range(40 * factorises, 40 * factorises + 40), *FEW_PIXELS], 0
     for seed in seeds:
         options, arguments = surveys.random_fit(seed)
         with suppress(numbasht.ConvergenceError):

@@ -143,10 +143,11 @@ class DenseInverse:
         # The scales make the mean diagonal 1. Free degrees share one, which keeps the least norm.
         scales = np.sqrt(diagonals(objective.inverse_diagonal)[index, field, degree])
         self._before, self._after = scales * np.sqrt(counts), scales / np.sqrt(counts)
+        self.is_inverse = False  # whether the factorisation resolves every mode
         self._solve = self._factorise(index, scales**2 * diagonals(objective.precision)[index, field, degree])
 
     def _factorise(self, index: int, prior_term: Floats) -> Solver:
-        from scipy.linalg import cho_solve
+        from scipy.linalg import cho_solve, lapack
 
         equations, objective = self._equations, self._equations.objective
         single = equations.vectors.problem.single
@@ -155,14 +156,19 @@ class DenseInverse:
         matrix *= self._before
         matrix *= self._after[:, None]
         gap = _GAP[single] * objective.outliers[index]
-        if not objective.is_determined[index] and (solver := _pseudo_inverse(matrix, noise, gap)):
+        # A prior that is lost in rounding would pass for a null space.
+        may_be_singular = not objective.is_determined[index] and objective.worst_contrast[index] * gap < 1
+        if may_be_singular and (solver := _pseudo_inverse(matrix, noise, gap)):
             return solver
-        damping = np.sqrt(prior_term + noise**2 * matrix.diagonal().max())
-        factor, is_accurate = _cholesky(matrix, noise)
+        largest = matrix.diagonal().max()
+        damping = np.sqrt(prior_term + noise**2 * largest)
+        factor, self.is_inverse = _cholesky(matrix, noise)
         del matrix
-        if not is_accurate and len(equations.vectors.groups) == 1:
+        if not self.is_inverse and len(equations.vectors.groups) == 1:
             better = _factor_by_qr(equations, index, self._places, self._after, damping)
-            factor = factor if better is None else np.asfortranarray(better)
+            if better is not None:
+                factor = np.asfortranarray(better)
+                self.is_inverse = lapack.dpocon(factor, 1.0)[0] > (100 * noise) ** 2 * largest
         return lambda rows: cho_solve((factor, False), rows, check_finite=False)
 
     def __call__(self, stream: int) -> None:

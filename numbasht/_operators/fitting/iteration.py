@@ -42,13 +42,17 @@ class Rounding(NamedTuple):
 ROUNDING = {False: Rounding(1e-15, 1e-15, 3e-7), True: Rounding(5e-7, 1e-5, 2e-4)}  # by `single`
 
 _DEEP = 1e-8  # an estimate this small would have been spoilt by any mode that matters
+_GAP_ALLOWED_FOR = 1e4  # by that depth, below the eigenvalues that have been met
 _LEAST_REDUCTION = 1e-4  # of the residual, before such an estimate is believed after a warm start
 _TIGHTNESS = 0.5  # The estimate takes all the error to lie in the slowest mode, which overrates it.
 _REVIEW_INTERVAL = 10
 
 
 class ConjugateGradients:
-    """Iterates with one preconditioner. Each map stops when it has converged, or has stalled."""
+    """Iterates with one preconditioner. Each map stops when it has converged, or has stalled.
+
+    If the preconditioner `is_inverse` of A in every mode, then no mode can hide.
+    """
 
     def __init__(
         self,
@@ -57,12 +61,18 @@ class ConjugateGradients:
         tolerance: float,
         measures: np.ndarray,
         report: Callable[[float], None],
+        is_inverse: bool,
     ) -> None:
         self._equations, self._measures, self._report = equations, measures, report
         objective, problem, maps = equations.objective, equations.vectors.problem, equations.vectors.maps
         self._rounding = ROUNDING[problem.single]
+        if problem.single and problem.grid.sampling == "points":
+            # Interpolation errs by more than rounding, and alike in every round, so no round sees that.
+            self._rounding = self._rounding._replace(acceptable=self._rounding.acceptable / 5)
         self._tolerance = max(tolerance, self._rounding.least_tolerance)
-        self._outliers = np.where(measures == COEFFICIENTS, objective.outliers, 1)
+        may_hide = (measures == COEFFICIENTS) & (not is_inverse)
+        self._widest_gap = np.where(may_hide, objective.gap, 1)
+        self._gap = np.where(may_hide, np.maximum(objective.outliers, objective.gap / _GAP_ALLOWED_FOR), 1)
         # The certain bound overrates the error about in proportion to L.
         self._allowed_bound = 9 * self._tolerance * max(1, problem.L / 64)
         equations.use(preconditioner)
@@ -72,6 +82,7 @@ class ConjugateGradients:
         self._share = np.ones(maps)  # rho over the direction's squared norm in M⁻¹
         self._read(equations.restart())
         self._first_rho = self._rho
+        self._most_rho = 100 * np.maximum(self._rho, self._norm**2)
         if equations.is_forced:
             equations.forcing_energy = np.fmax(
                 equations.forcing_energy, np.where(self._norm == 0, self._rho, 0)
@@ -102,8 +113,8 @@ class ConjugateGradients:
 
     def _is_confirmed(self, estimate: Floats, candidates: Flags) -> Flags:
         """Say which of these estimates cannot have missed a mode."""
-        is_deep = estimate * self._outliers <= _DEEP
-        is_deep &= self._rho * self._outliers**2 <= _LEAST_REDUCTION**2 * self._first_rho
+        is_deep = estimate * self._gap <= _DEEP
+        is_deep &= self._rho * self._gap**2 <= _LEAST_REDUCTION**2 * self._first_rho
         confirmed = is_deep | (self._measures != COEFFICIENTS) | (self._rho == 0)
         if (candidates & ~confirmed & self._equations.objective.is_bounded).any():
             confirmed |= self._equations.error_bound() <= self._allowed_bound * self._norm
@@ -190,7 +201,7 @@ class ConjugateGradients:
         """
         equations, tolerance = self._equations, self._tolerance
         # The data may be at right angles to every harmonic, or the start may be the answer.
-        self.converged = chosen & (self._norm == 0) & (self._rho * self._outliers**2 <= self._noise())
+        self.converged = chosen & (self._norm == 0) & (self._rho * self._gap**2 <= self._noise())
         if (chosen & (self._norm > 0)).any():
             self.converged |= (
                 chosen & (self._norm > 0) & (equations.error_bound() <= 9 * tolerance * self._norm)
@@ -203,17 +214,21 @@ class ConjugateGradients:
             carried_rho = self._rho
             self._read(equations.restart())
             change = np.where(moved > 0, moved / self._norm, 0)
+            # An iteration that runs away along a null space has a small error only beside its own huge norm.
+            ran_away = self._rho > self._most_rho
+            passed &= ~ran_away
             self.converged |= passed & ((self._rho <= 2 * carried_rho) | (change <= 3 * tolerance))
             self._share = np.where(active, 1, self._share)
             fresh = self._estimate()
             self.converged |= self._is_confirmed(fresh, passed & ~self.converged & (fresh <= tolerance))
 
             improves = (change > 0) & ((change < last_change / 3) | (self._rho < opening_rho / 100))
+            improves &= ~ran_away | equations.objective.is_determined
             stalled = active & ~self.converged & ~self._interrupted & ~improves
-            left = np.maximum(change, self.errors * np.where(passed, 1, self._outliers))
+            left = np.maximum(change, self.errors * np.where(passed, 1, self._widest_gap))
             left = np.where(self._measures == COEFFICIENTS, left, self.errors)
-            self.errors = np.where(stalled, left, self.errors)
-            self.converged |= stalled & (left <= max(self._rounding.acceptable, tolerance))
+            self.errors = np.where(stalled, np.where(ran_away, np.inf, left), self.errors)
+            self.converged |= stalled & ~ran_away & (left <= max(self._rounding.acceptable, tolerance))
             self.stalled |= stalled & ~self.converged
             last_change = change
             if self.count >= most or self._gave_way:

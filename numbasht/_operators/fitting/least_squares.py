@@ -87,24 +87,24 @@ class _Strategy:
     def _unfinished(self) -> Flags:
         return self._equations.is_finite & ~self.converged
 
-    def _iterate(
-        self,
-        preconditioner: list[Launch],
-        chosen: Flags,
-        worth_leaving: float = np.inf,
-        most: int | None = None,
-        measures: np.ndarray | None = None,
-    ) -> None:
+    def _iterate(self, preconditioner: list[Launch], chosen: Flags, worth_leaving: float = np.inf) -> None:
         """Stop early if more iterations seem to be left than a stronger preconditioner is worth."""
-        measures = self._measures if measures is None else measures
         iteration = ConjugateGradients(
-            self._equations, preconditioner, self._fit.tolerance, measures, self._report
+            self._equations,
+            preconditioner,
+            self._fit.tolerance,
+            self._measures,
+            self._report,
+            is_inverse=False,
         )
         iteration.run(
             chosen,
-            min(self._most - self.count, most or self._most),
+            self._most - self.count,
             lambda count, remaining: count >= _PATIENCE and remaining > worth_leaving,
         )
+        self._record(iteration, chosen)
+
+    def _record(self, iteration: ConjugateGradients, chosen: Flags) -> None:
         self.count += iteration.count
         self.converged |= iteration.converged
         self.errors[chosen] = iteration.errors[chosen]
@@ -119,9 +119,12 @@ class _Strategy:
             equations.solution, np.where((chosen & ~is_determined)[:, None], 0, before)
         )
         inverse = dense.DenseInverse(equations, chosen)
-        self._iterate(
-            inverse.launches(), chosen, most=_DENSE_ITERATIONS, measures=np.full(vectors.maps, COEFFICIENTS)
+        measures = np.full(vectors.maps, COEFFICIENTS)
+        iteration = ConjugateGradients(
+            equations, inverse.launches(), self._fit.tolerance, measures, self._report, inverse.is_inverse
         )
+        iteration.run(chosen, min(self._most - self.count, _DENSE_ITERATIONS), lambda count, remaining: False)
+        self._record(iteration, chosen)
         failed = chosen & ~self.converged
         self.stalled[failed] = self.count < self._most
         if (failed := failed & ~equations.objective.is_bounded).any():

@@ -149,12 +149,15 @@ class Objective:
         # This bounds A⁻¹ from above, wherever it is finite.
         self.bound = _posterior(precision, gain * certain_data, slope)
         self.unbounded = ~np.isfinite(diagonals(self.bound))
-        self.is_bounded: Flags = ~self.unbounded.any((1, 2))
+        self.is_bounded = np.array(~self.unbounded.any((1, 2)))
         free_degrees = np.where(self.unbounded, degrees + 1, 0).max(-1)
         self.is_determined = (count >= _pixels_to_fix(problem, free_degrees)).all(1)
 
-    @property
-    def worst_contrast(self) -> Floats:
-        """Return the most by which the diagonal can overrate a mode that lies in a hole, for each map."""
+        # This is the most by which the diagonal can overrate a mode that lies in a hole.
         ratios = diagonals(self.bound) / diagonals(self.inverse_diagonal)
-        return np.where(self.moves & ~self.unbounded, ratios, 1).max((1, 2))
+        self.worst_contrast = np.where(self.moves & ~self.unbounded, ratios, 1).max((1, 2))
+
+        # Slow modes hide behind a gap in the spectrum. Outliers among the weights open one, and so does a
+        # weak prior if the data miss some modes altogether.
+        sees_all = (count >= _pixels_to_fix(problem, np.array(problem.L))).all(1)
+        self.gap = np.maximum(self.outliers, np.where(sees_all, 1, self.worst_contrast))

@@ -24,6 +24,7 @@ from numbasht.kernels.fitting import inputs as input_kernels
 from numbasht.kernels.vectors import converter
 
 _MOST_HOST_SUMS = 1 << 15  # for each field, of the partial sums that the host adds up
+_GPU_TERMS = 8  # the coefficients that one thread takes
 
 # The further tables of fits live as long as the plan's own.
 _further_tables: weakref.WeakKeyDictionary[SphereTables, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -44,7 +45,7 @@ def field_groups(problem: Problem, polarised: bool) -> list[FieldGroup]:
 
 
 def entry_codes(problem: Problem) -> NDArray[np.int32]:
-    """Return the codes of `solver.Unknowns`. Of real fields, the solver keeps only the orders m >= 0."""
+    """Return the codes of `Unknowns`. Of real fields, the solver keeps only the orders m >= 0."""
     degrees, orders = (each.ravel() for each in degrees_and_orders(problem))
     if problem.packed:
         return (2 * degrees + (orders > 0)).astype(np.int32)
@@ -74,7 +75,7 @@ class Vectors:
         self.pixel_parts = 1 + problem.maps.is_complex
         self.is_real = problem.real or problem.packed
         codes = self.kept("codes", lambda: self.backend.upload(entry_codes(problem)))
-        partition = self.partition(self.entries, 256 if self.backend.ordinal is None else 8)
+        partition = self.partition(self.entries, 256 if self.backend.ordinal is None else _GPU_TERMS)
         self.unknowns = solver.Unknowns(codes, problem.L, self.stack, partition)
         self.scalars = self.reals("scalars", (solver.ACTIVE + 1) * maps)
         self.partial_sums = self.reals("partial sums", 3 * maps * partition.threads)
@@ -276,7 +277,7 @@ class Vectors:
         return launches
 
     def survey(self, inputs: input_kernels.MapInputs) -> Floats:
-        """Return what `input_kernels.survey` finds, as [4, map]."""
+        """Return what the kernel `survey` finds, as [4, map]."""
         maps, fields, threads = inputs.stack.maps, inputs.stack.fields, inputs.partition.threads
         results = self.backend.workspace("fit results", 8 * 5 * maps * fields * threads)
         args = input_kernels.Survey(inputs, results)
