@@ -318,26 +318,6 @@ def _summed(
     return launches
 
 
-def excess_launches(tables: SphereTables, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
-    """Return launches for forward(inverse(source)) - source, or none unless a few rings make that cheap.
-
-    The degrees that the problem leaves out come back as zero.
-    """
-    if not tables.problem.grid.nside or not (trip := tables.round_trips(False)[0]).rings.table.aliases_only:
-        return []
-    sizes = Harmonic(tables.problem, FORWARD, 1)._buffer_bytes(tables, maps)
-    buffers = {name: tables.backend.workspace(name, sizes[name]) for name in sizes if "estimate" not in name}
-    amplitudes = buffers.get("amplitudes", buffers["modes"])
-    coefficients = tables.coefficients
-    reading = coefficients.layout(source, INVERSE, None, True, None)
-    writing = coefficients.layout(target, FORWARD, None, True, None)
-    return [
-        *coefficients.pack(reading, amplitudes, maps, False, 1),
-        *trip.launches(amplitudes, amplitudes, buffers, maps),
-        *coefficients.pack(writing, amplitudes, maps, True, trip.rings.slabs(maps)),
-    ]
-
-
 def refinement_step(problem: Problem) -> float:
     """Return the step length of `iter`. It is the same for every layout, precision and device."""
     if problem.grid.nside:
