@@ -57,6 +57,7 @@ def test_info_prints_the_configuration(capsys):
 
 
 def test_the_built_in_sky_converges_and_agrees_with_healpy(method, monkeypatch, capsys):
+    pytest.importorskip("healpy")
     monkeypatch.setenv("NUMBASHT_METHOD", method)
     assert main(["check"]) == 0
     report = capsys.readouterr().out
@@ -87,6 +88,7 @@ def test_the_built_in_sky_needs_no_healpy(small_sky, without_healpy, capsys):
 
 @pytest.mark.parametrize("factor", [1 + 1e-8, np.nan])
 def test_a_wrong_transform_fails_against_healpy(small_sky, monkeypatch, capsys, factor):
+    pytest.importorskip("healpy")
     forward = numbasht.Plan.forward
     monkeypatch.setattr(numbasht.Plan, "forward", lambda *args, **kwargs: factor * forward(*args, **kwargs))
     assert main(["check"]) == 1
