@@ -135,9 +135,6 @@ class Own:
         """Take note that a call has just queued its writes to this array."""
 
 
-Borrowed = Own
-
-
 class _NumPy(Library):
     """Only `library_of_type` gives this one. Elsewhere, a host array has no library."""
 

@@ -211,10 +211,10 @@ def is_on_one_gpu(array: Array) -> bool:
     )
 
 
-def lend(array: Array, shape: tuple[int, ...]) -> memory.Borrowed:
+def lend(array: Array, shape: tuple[int, ...]) -> memory.Own:
     """Wait for an array on a GPU, and return its memory, which must be in C order, with this shape."""
     address = array.block_until_ready().unsafe_buffer_pointer()
-    return memory.Borrowed(memory.View(address, shape, array.dtype, None), devices.ordinal_of(address))
+    return memory.Own(memory.View(address, shape, array.dtype, None), devices.ordinal_of(address))
 
 
 def apply_now(

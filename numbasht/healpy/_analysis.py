@@ -209,9 +209,9 @@ def map2alm_lsq(
     Parameters
     ----------
     maxiter : int or None
-        A fit that has not converged by then is returned as it is, with a warning. With None it goes on until
-        it converges, or raises `numbasht.ConvergenceError`. So does a fit with weights or holes, if `maxiter`
-        is not given.
+        If a number is given, a fit that has not converged by then is returned as it is, with a warning.
+        Otherwise it goes on, even past healpy's 20, until it converges or raises `numbasht.ConvergenceError`.
+        Near ``lmax = 3 * nside - 1`` that takes thousands of iterations from nside 64 up.
     weights : array, optional
         Of each pixel's squared misfit, such as a mask. They broadcast to the shape of `maps`. A pixel whose
         weight is zero is left out.

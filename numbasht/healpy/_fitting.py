@@ -42,7 +42,7 @@ from numbasht.healpy._transforms import Setting, make_setting, transform, transf
 
 
 class _DefaultLimit(int):
-    """healpy's default for `maxiter`, which holds unless a fit has weights or holes, as healpy's never do."""
+    """healpy's default for `maxiter`. It shows in the signature, but only a caller's number limits a fit."""
 
 
 DEFAULT_MAXITER = _DefaultLimit(20)
@@ -64,7 +64,8 @@ def _read_maps(maps: Any, weights: Any, nest: Any) -> tuple[Array, Any]:
 
 
 def _limits(tol: Any, maxiter: Any) -> tuple[float, int | None]:
-    return checked_limits(real("tol", tol), None if maxiter is None else bound("maxiter", maxiter, 1))
+    is_given = maxiter is not None and maxiter is not DEFAULT_MAXITER
+    return checked_limits(real("tol", tol), bound("maxiter", maxiter, 1) if is_given else None)
 
 
 def _fit_call(
@@ -117,7 +118,6 @@ def least_squares(
         if spin > triangle.lmax:  # A prior of zero leaves all of Q and U as the residual.
             spin, terms = 0, terms._replace(prior=np.zeros(1))
         call = _fit_call("map2alm_lsq", setting, limits, spin)
-        call = call._replace(fit=call.fit._replace(limits_only_plain=maxiter is DEFAULT_MAXITER))
         alm, report = fit_arrays(call, fields[..., chosen, :], terms)
         alms.append(alm)
         reports.append(report[..., None, :] if spin else report)

@@ -1,6 +1,7 @@
 """Fits under JAX and PyTorch. Derivatives are checked against differences of NumPy fits."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,11 @@ import pytest
 import numbasht
 import numbasht.healpy as hp
 from numbasht import grids
+from numbasht._frameworks.fitting.running import FitCall
+from numbasht._operators.fitting.equations import FitTerms
+from numbasht._operators.fitting.least_squares import Fit, MapOutcome
+from numbasht._runtime.call import from_token
+from tests.helpers.emulated_streams import EmulatedArray, queued
 from tests.helpers.references import error, noise
 
 HEALPIX = {"L": 4, "nside": 2, "sampling": "healpix"}
@@ -159,3 +165,26 @@ def test_the_gradient_of_a_fit_of_least_norm(rng, weights):
     plan = numbasht.Plan(6, nside=1, sampling="healpix", method="cpu", layout="packed")
     f = torch.tensor(noise(rng, 12, real=True), requires_grad=True)
     assert torch.autograd.gradcheck(lambda f: plan.solve(f, weights=weights).flm, f, rtol=1e-5, atol=1e-7)
+
+
+def test_the_callback_on_the_emulated_gpus_buffers(jax, rng, monkeypatch):
+    from numbasht._frameworks.fitting.jax import _callback
+
+    monkeypatch.setattr("numbasht._devices.cuda.devices.ordinal_of", lambda address: device.ordinal)
+
+    f, weights = noise(rng, (1, 12), real=True), rng.uniform(0.5, 2, (2, 12))  # as `vmap` over weights gives
+    expected = numbasht.Plan(1, 0, 1, "healpix", "cpu", layout="packed").solve(f[[0, 0]], weights=weights)
+    with queued() as device:
+        plan = numbasht.Plan(1, 0, 1, "healpix", "cuda", layout="packed")
+        kinds = (
+            ((1, 12), float),
+            ((2, 12), float),
+            ((2, 1), complex),
+            ((2, len(MapOutcome._fields)), np.float32),
+        )
+        maps, given, flm, report = (EmulatedArray.empty(device, *kind, stream=0x30000) for kind in kinds)
+        maps.values[:], given.values[:] = f, weights
+        call = FitCall(Fit(plan._problem, 1e-10, None), from_token(plan._token))
+        _callback(call, True, SimpleNamespace(stream=0x30000), (flm, report), maps, FitTerms(weights=given))
+    assert error(flm.values, expected.flm) < 1e-12
+    np.testing.assert_allclose(report.values[:, 0], expected.residual, rtol=1e-6)

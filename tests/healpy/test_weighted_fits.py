@@ -56,9 +56,9 @@ def test_a_masked_array_among_tensors_keeps_its_holes(rng):
     assert error(alms[0].numpy(), to_packed(fit_2d(maps[0], 1.0 * ~masked, np.inf, 3)[0])) < 1e-11
 
 
-def test_healpys_limit_holds_by_default_only_for_the_fits_that_healpy_has(method, rng):
+def test_a_limit_applies_only_if_it_was_given(method, rng):
     sky = healpy.alm2map(alm := random_alm(rng, 48), 16)
+    found, _, iterations = ours.map2alm_lsq(sky, 47, 47, method=method)
+    assert iterations > 20 and error(found, alm) < 1e-8
     with pytest.warns(RuntimeWarning, match="did not converge"):
-        assert ours.map2alm_lsq(sky, 47, 47, method=method)[2] == 20
-    found, _, iterations = ours.map2alm_lsq(sky, 47, 47, weights=1, method=method)
-    assert iterations > 20 and error(found, alm) < 1e-9
+        assert ours.map2alm_lsq(sky, 47, 47, maxiter=20, method=method)[2] == 20

@@ -53,7 +53,7 @@ def _buffer(buffer: Any, on_gpu: bool) -> Any:
         return np.asarray(buffer)
     interface = buffer.__cuda_array_interface__
     view = memory.View(interface["data"][0], tuple(interface["shape"]), np.dtype(interface["typestr"]), None)
-    return memory.Borrowed(view, devices.ordinal_of(view.address))
+    return memory.Own(view, devices.ordinal_of(view.address))
 
 
 def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, terms: FitTerms) -> None:
@@ -67,9 +67,10 @@ def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, t
         with np.errstate(over="ignore"):
             report[...] = found
         return
-    found = found.astype(report.view.dtype)
+    view = report.locate()
+    found = np.ascontiguousarray(found, view.dtype)
     with (gpu := devices.open_device(report.ordinal)):
-        gpu.copy_in(report.view.address, found.ctypes.data, found.nbytes, context.stream)
+        gpu.copy_in(view.address, found.ctypes.data, found.nbytes, context.stream)
         gpu.wait(context.stream)
 
 

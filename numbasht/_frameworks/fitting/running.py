@@ -115,12 +115,12 @@ def _complaint(call: FitCall, report: Floats) -> str:
     worst = max(failed, key=lambda outcome: outcome.error)
     error = f"about {worst.error:.0e}" if worst.error < 0.1 else "large"
     cures = ['use precision="double"'] * fit.problem.single
-    if worst.is_limited and not worst.stalled:
+    if fit.most_iterations is not None and not worst.stalled:
         cause, cures = "It ran out of iterations", ["raise maxiter", "leave it None"]
     elif not worst.is_bounded:
         cause = "The data barely fix some combinations of harmonics, such as those inside a wide hole"
         cures += ["lower the band limit", "give a finite prior", "narrow the range of the weights"]
-        cures += ["give maxiter to accept an approximation"] * (not worst.is_limited)
+        cures += ["give maxiter to accept an approximation"] * (fit.most_iterations is None)
     else:
         cause = "The weights, or their products with the prior, span too wide a range"
         cures += ["cap the largest weights", "fit more degrees, up to where the noise exceeds the signal"]
@@ -135,7 +135,7 @@ def check_convergence(call: FitCall, flm: Any, report: Floats) -> None:
     """Raise if a map has not converged, or only warn if the caller limited the iterations."""
     solution = solution_of(flm, report)
     if not solution.converged.all():
-        if not outcomes_of(report).is_limited[~solution.converged].all():
+        if call.fit.most_iterations is None:
             raise ConvergenceError(_complaint(call, report), solution)
         warn(_complaint(call, report))
 
@@ -196,7 +196,7 @@ def spread(array: Any, shape: tuple[int, ...]) -> Any:
     steps = [0] * len(shape) + [0 if size == 1 else step for size, step in zip(given, strides, strict=True)]
     is_whole = view.strides is None and math.prod(given) == math.prod(shape)
     view = view._replace(shape=shape, strides=None if is_whole else tuple(steps[-len(shape) :]))
-    return memory.Borrowed(view, library.ordinal(array))
+    return memory.Own(view, library.ordinal(array))
 
 
 def _as_operand(fit: Fit, name: str, array: Any, batch: tuple[int, ...]) -> tuple[Space, Any]:

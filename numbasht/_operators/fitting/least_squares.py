@@ -33,7 +33,6 @@ class Fit(NamedTuple):
     most_iterations: int | None
     polarised: bool = False
     uses_values: bool = True  # or else the maps count as zero, and only mark the holes
-    limits_only_plain: bool = False  # whether `most_iterations` is only for fits with no weights or holes
     by_residual: bool = False  # whether the tolerance is for the residual of the normal equations
 
     @property
@@ -58,7 +57,6 @@ class MapOutcome(NamedTuple):
     converged: bool
     error: float  # an estimate
     stalled: bool
-    is_limited: bool  # whether the caller's limit on the iterations applied
     is_bounded: bool  # whether a prior or the weights fix every coefficient
 
 
@@ -70,9 +68,7 @@ class _Strategy:
     ) -> None:
         self._equations, self._fit, self._report = equations, fit, report
         maps = equations.vectors.maps
-        limit = None if fit.limits_only_plain and equations.is_weighted.any() else fit.most_iterations
-        self.is_limited = limit is not None
-        self._most = limit or MOST_ITERATIONS
+        self._most = fit.most_iterations or MOST_ITERATIONS
         # A forcing can push the coefficients along a null space, which the maps would not show.
         may_drift = equations.is_forced & ~equations.objective.is_determined
         self._measures = np.where(equations.is_weighted | has_prior | may_drift, COEFFICIENTS, MAPS)
@@ -159,7 +155,7 @@ class _Strategy:
             counts.append(self.count)
         self.count = max(counts)
         # The maps of a plain fit can converge where its coefficients cannot. A given limit is used up.
-        goes_on = self._unfinished & ((self._measures == MAPS) | self.is_limited)
+        goes_on = self._unfinished & ((self._measures == MAPS) | (self._fit.most_iterations is not None))
         if (goes_on := goes_on & ~equations.objective.is_bounded).any() and self.count < self._most:
             self._iterate(preconditioner, goes_on)
 
@@ -233,7 +229,6 @@ class _Solving:
             strategy.converged,
             strategy.errors,
             strategy.stalled,
-            np.full(vectors.maps, strategy.is_limited),
             equations.objective.is_bounded,
         )
         self.operator.outcomes.extend(map(MapOutcome, *(column.tolist() for column in columns)))
