@@ -26,9 +26,11 @@ from numbasht._runtime.coordinates import by_pixel, longitudes
 
 DataArray = Any
 
+# A name may start with other words, as g0_lat_1 does, or with the letter of a staggered grid, as TLAT does.
+_PREFIX = r"((?!co[_-]).*[_\d-])?[crstuvx]?"
 _NAMES = {
-    "latitude": re.compile(r"(nav_|grid_|[crx])?lat(s|itudes?)?([_\d].*)?", re.IGNORECASE),
-    "longitude": re.compile(r"(nav_|grid_|[crx])?lon(g|s|gitudes?)?([_\d].*)?", re.IGNORECASE),
+    "latitude": re.compile(_PREFIX + r"lat(s|itudes?)?([_\d].*)?", re.IGNORECASE),
+    "longitude": re.compile(_PREFIX + r"lon(g|s|gitudes?)?([_\d].*)?", re.IGNORECASE),
 }
 _UNITS = {  # The CF conventions allow these spellings.
     "latitude": re.compile(r"degrees?[_ ]?n(orth)?", re.IGNORECASE),
@@ -47,6 +49,7 @@ def _is_coordinate_of(kind: str, name: Hashable, coordinate: Any) -> bool:
         return False
     return bool(
         _NAMES[kind].fullmatch(str(name))
+        or _NAMES[kind].fullmatch(str(coordinate.attrs.get("long_name")).strip())
         or _UNITS[kind].fullmatch(str(coordinate.attrs.get("units")))
         or coordinate.attrs.get("standard_name") in (kind, f"grid_{kind}")
     )
@@ -55,13 +58,19 @@ def _is_coordinate_of(kind: str, name: Hashable, coordinate: Any) -> bool:
 def _coordinates(array: DataArray) -> dict[str, DataArray]:
     """Return the array's "latitude" and "longitude", as far as it has them.
 
-    A rotated grid has two of each, and those along its own axes are taken.
+    A rotated grid has two of each, and those along its own axes are taken. Failing that, the later
+    axis and the plainer name win.
     """
     variables = array.coords.variables
+
+    def rank(name: Hashable) -> tuple[Any, ...]:
+        last_axis = max(array.get_axis_num(variables[name].dims))
+        return name not in array.dims, variables[name].ndim, -last_axis, len(str(name)), str(name)
+
     found = {}
     for kind in _NAMES:
         if names := [name for name in variables if _is_coordinate_of(kind, name, variables[name])]:
-            found[kind] = array[min(names, key=lambda name: (name not in array.dims, variables[name].ndim))]
+            found[kind] = array[min(names, key=rank)]
     return found
 
 
@@ -118,6 +127,39 @@ def _other_points(name: str, kind: str, labels: Floats, expected: Floats) -> Val
     )
 
 
+def _has_columns(problem: Problem) -> bool:
+    grid = problem.grid
+    return len(grid.shape) == 2 and not isinstance(grid, Scattered) and not np.ptp(grid.phi0)
+
+
+def _axis_order(kind: str, labels: Floats, wanted: Floats) -> Integers | None:
+    """Return where each of the grid's latitudes or longitudes is among the labels, if all are there."""
+    tolerance = rounding_tolerance(labels) if kind == "latitude" else longitude_tolerance(labels)
+    return _matching(labels[:, None], wanted[:, None], tolerance[:, None])
+
+
+def _with_indexes_named(array: Any, problem: Problem) -> Any:
+    """Give a standard name to any unrecognised index that holds the grid's latitudes or longitudes."""
+    if not (_is_labelled(array) and _has_columns(problem)):
+        return array
+    for kind in _NAMES:
+        if kind in (coordinates := _coordinates(array)):
+            continue
+        located = {dimension for coordinate in coordinates.values() for dimension in coordinate.dims}
+        for dimension in array.dims[-2:]:
+            if dimension in located or dimension not in array.indexes:
+                continue
+            index, wanted = array[dimension], _grid_degrees(problem, ())[kind].reshape(-1)
+            if index.dtype.kind not in "iuf" or index.size != wanted.size or index.size < 2:
+                continue
+            is_count = index.dtype.kind in "iu" and index.data[0] in (0, 1) and (np.diff(index) == 1).all()
+            if not is_count and _axis_order(kind, _degrees(index), wanted) is not None:
+                array = array.assign_coords({dimension: index.variable.copy()})
+                array[dimension].attrs["standard_name"] = kind
+                break
+    return array
+
+
 def _dimension(array: DataArray, kind: str, coordinates: dict[str, DataArray]) -> Hashable | None:
     """Return the dimension along which this kind of coordinate runs, or failing that, the one of its name."""
     if kind in coordinates:
@@ -157,8 +199,7 @@ def _by_rows_and_columns(
             continue
         order = None
         if same_size or (len(labels) > len(wanted) and not exact_size):
-            tolerance = rounding_tolerance(labels) if kind == "latitude" else longitude_tolerance(labels)
-            order = _matching(labels[:, None], wanted[:, None], tolerance[:, None])
+            order = _axis_order(kind, labels, wanted)
         if order is None:
             raise _other_points(name, kind, labels, wanted)
         if not np.array_equal(order, np.arange(len(labels))):
@@ -212,14 +253,17 @@ def _pixel_numbers(array: DataArray) -> DataArray | None:
     return next((index for index in found if index.ndim == 1 and index.dtype.kind in "iu"), None)
 
 
-def _by_healpix_index(name: str, array: DataArray, problem: Problem) -> DataArray:
-    """Return the array sorted by its pixels' numbers, once any order that it declares has been checked."""
+def _check_healpix_order(name: str, array: DataArray, problem: Problem) -> None:
     for attributes in array.attrs, *(variable.attrs for variable in array.coords.variables.values()):
         for order in (str(attributes.get(key)).lower() for key in _HEALPIX_ORDERS):
             if order in ("nest", "nested", "ring") and (order != "ring") != problem.nest:
                 raise ValueError(
                     f"{name} is labelled as in {order} order, so it needs nest={not problem.nest}"
                 )
+
+
+def _by_healpix_index(array: DataArray, problem: Problem) -> DataArray:
+    """Return the array sorted by its pixels' numbers, if it has them."""
     if (index := _pixel_numbers(array)) is None or index.shape != problem.grid.shape:
         return array
     numbers = np.asarray(index)
@@ -243,14 +287,19 @@ def in_grid_order(
     if not _is_labelled(array):
         return array
     grid = problem.grid
-    coordinates = _coordinates(array)
-    if grid.nside and len(coordinates) < 2:
-        return _by_healpix_index(name, array, problem)
+    named = _with_indexes_named(array, problem)
+    coordinates = _coordinates(named)
+    if grid.nside:
+        _check_healpix_order(name, array, problem)
+        if len(coordinates) < 2:
+            return _by_healpix_index(array, problem)
     dimensions = [dimension for coordinate in coordinates.values() for dimension in coordinate.dims]
     lie_along_axes = len(set(dimensions)) == len(dimensions) == len(coordinates)
-    has_columns = len(grid.shape) == 2 and not isinstance(grid, Scattered) and not np.ptp(grid.phi0)
-    if lie_along_axes and has_columns:
-        return _by_rows_and_columns(name, array, coordinates, _grid_degrees(problem, positions), exact_size)
+    if lie_along_axes and _has_columns(problem):
+        ordered = _by_rows_and_columns(
+            name, named, coordinates, _grid_degrees(problem, positions), exact_size
+        )
+        return array if ordered is named else ordered
     if not coordinates:
         return array
     return _point_by_point(name, array, coordinates, _grid_degrees(problem, positions), grid.shape)
@@ -308,22 +357,74 @@ def _broadcast(weights: Any, shape: tuple[int, ...]) -> Any:
         ) from None
 
 
+def _values(weights: Any) -> Any:
+    values = weights.data if _is_labelled(weights) else weights
+    return values if is_cupy(values) else host_array("weights", values)
+
+
+def _are_same_weights(first: Any, second: Any) -> bool:
+    return bool(namespace(first).allclose(first, second, rtol=1e-12, atol=0, equal_nan=True))
+
+
+def _check_plain_weights(problem: Problem, f: Any, weights: Any) -> None:
+    """Refuse plain weights of maps that had to move, unless moving with them would change nothing."""
+    if _is_labelled(f):
+        values = _values(weights)
+        if values.ndim > f.ndim:
+            return  # The check of its shape will refuse it.
+        labelled = sys.modules["xarray"].DataArray(values, dims=f.dims[-values.ndim :])
+        moved = _values(in_grid_order("weights", _with_axes_of(f, labelled), problem, exact_size=False))
+        sizes = zip(values.shape[::-1], moved.shape[::-1], strict=False)
+        fits = values.ndim <= moved.ndim and all(1 in pair or pair[0] == pair[1] for pair in sizes)
+        if fits and _are_same_weights(values, moved):
+            return
+    raise ValueError(
+        "weights must be a DataArray, as the labelled maps in f are not in the grid's order, and a plain "
+        "array could be in either. Label weights that lie as f does with f.copy(data=weights), or put f in "
+        "the grid's order"
+    )
+
+
+def _check_plain_maps(problem: Problem, f: Any, weights: Any) -> None:
+    """Refuse labelled weights that change as they move, if the maps have no such labels to follow."""
+    if isinstance(weights, list | tuple) and weights and not np.isscalar(weights[0]):
+        for item in weights:
+            _check_plain_maps(problem, f, item)
+    if isinstance(f, list | tuple) and f and _is_labelled(weights):
+        return _check_plain_maps(problem, f[0], weights)
+    if not _is_labelled(weights):
+        return
+    if _is_labelled(f):
+        kinds = _coordinates(_with_indexes_named(f, problem)).keys()
+        if _pixel_numbers(f) is not None or (kinds and kinds >= _coordinates(weights).keys()):
+            return
+        if not _coordinates(weights) and _pixel_numbers(weights) is None:
+            return
+    places = weights.copy(deep=False, data=np.arange(weights.size).reshape(weights.shape))
+    order = in_grid_order("weights", places, problem, exact_size=False).data.reshape(-1)
+    if (order[1:] >= order[:-1]).all():
+        return
+    values = _values(weights).reshape(-1)
+    if not _are_same_weights(values[order], values[np.sort(order)]):
+        raise ValueError(
+            "f must be a DataArray with coordinates, as the labelled weights are not in the grid's order, "
+            "and plain maps could be in either. Label maps that lie as the weights do with "
+            "weights.copy(data=f), or put the weights in the grid's order"
+        )
+
+
 def maps_and_weights_in_grid_order(problem: Problem, f: Any, weights: Any) -> tuple[Any, Any]:
     """Return the arguments of a fit in the grid's order, with weights that broadcast to the maps.
 
-    Labelled weights go with labelled maps by their axes' names and labels, as in xarray. Plain weights go
-    with the maps as those were given, so they move when the maps do.
+    Labelled weights go with labelled maps by their axes' names and labels, as in xarray. If only one of the
+    two has labels and it has to move, the other's order is a guess, which is refused where it matters.
     """
+    f, weights = _with_indexes_named(f, problem), _with_indexes_named(weights, problem)
     maps = in_grid_order("f", f, problem)
     if maps is not f and not _is_labelled(weights) and np.ndim(weights):
-        if not _is_labelled(f):
-            raise ValueError(
-                "weights must be a DataArray, as the labelled maps in f are not in the grid's order"
-            )
-        values = weights if is_cupy(weights) else host_array("weights", weights)
-        if values.ndim > f.ndim:
-            return maps, values  # The check of its shape will refuse it.
-        weights = sys.modules["xarray"].DataArray(values, dims=f.dims[-values.ndim :])
+        _check_plain_weights(problem, f, weights)
+        return maps, weights
+    _check_plain_maps(problem, f, weights)
     if _is_labelled(weights) and _is_labelled(f):
         weights = _with_axes_of(f, weights)
     return maps, in_grid_order("weights", weights, problem, exact_size=False)

@@ -20,6 +20,9 @@ NAMES = [
     ("Latitude", "Longitude", {}, {}),
     ("grid_yt", "grid_xt", {"units": "degrees_N"}, {"units": "degrees_E"}),
     ("y", "x", {"standard_name": "latitude"}, {"standard_name": "longitude"}),
+    ("g0_lat_1", "g0_lon_2", {}, {}),
+    ("TLAT", "TLONG", {}, {}),
+    ("j", "i", {"long_name": "Latitude"}, {"long_name": "Longitude"}),
 ]
 
 
@@ -62,6 +65,9 @@ def test_other_ways_to_hold_the_same_points(method, rng):
     lat, lon = xarray.broadcast(f.lat, f.lon)
     for held in (
         f.swap_dims(lat="j", lon="i").T,
+        f.rename(lat="y", lon="x"),
+        f.rename(lat="y", lon="x").T,
+        f.rename(lat="y"),
         f.assign_coords(lat=np.radians(f.lat).assign_attrs(units="radians")),
         xarray.DataArray(
             f.data, {"XLAT": (("j", "i"), lat.data), "XLONG": (("j", "i"), lon.data)}, ("j", "i")
@@ -83,8 +89,9 @@ def test_labels_on_device_arrays(rng):
     f, weights = labelled(cupy.asarray(values))[::-1].T, labelled(cupy.asarray(depth))
     for held in f, f.stack(point=("lon", "lat")):
         assert error(plan.forward(held).get(), plan.forward(values)) < 1e-14
-    for held in weights, weights[::-1].T.data:
-        assert error(plan.solve(f, weights=held).flm.get(), plan.solve(values, weights=depth).flm) < 1e-9
+    assert error(plan.solve(f, weights=weights).flm.get(), plan.solve(values, weights=depth).flm) < 1e-9
+    with pytest.raises(ValueError, match="weights must be a DataArray"):
+        plan.solve(f, weights=weights[::-1].T.data)
 
 
 def test_a_wind_keeps_its_labels_in_a_list_or_along_an_axis(rng):
@@ -178,19 +185,59 @@ def test_weights_with_fewer_labels_or_more(rng):
     expected, f = plan.solve(values, weights=depth[2:]).flm, labelled(values, LAT[2:])
     for maps, weights in (
         (f, labelled(depth, LAT.astype("f4"))),
-        (values, labelled(depth).T),
-        (f[::-1].T, depth[2:][::-1].T),
+        (values, labelled(depth)),
+        (f[::-1].T, f[::-1].T.copy(data=depth[2:][::-1].T)),
+        (f[::-1].rename(lat="y", lon="x"), labelled(depth[2:], LAT[2:]).rename(lat="y", lon="x")),
+        (f.rename(lat="y", lon="x"), labelled(depth[2:], LAT[2:])[::-1].rename(lat="y", lon="x")),
         (f[::-1], xarray.DataArray(depth[2:][::-1].T, dims=("lon", "lat"))),
     ):
         assert error(plan.solve(maps, weights=weights).flm, expected) < 1e-9
-    by_row = plan.solve(values, weights=labelled(depth)[::-1, 0]).flm
+    by_row = plan.solve(values, weights=labelled(depth)[:, 0]).flm
     assert error(by_row, plan.solve(values, weights=depth[2:, :1]).flm) < 1e-9
+
+
+def test_the_order_of_a_plain_array_is_never_guessed(rng):
+    plan, (values, depth) = packed(3, GRID), rng.uniform(size=(2, 12, 14))
+    f, weights = labelled(values), labelled(depth)
+    for maps, plain in (f[::-1], depth), (f[::-1], depth[:, :1]), (f.T, depth.T), (f[:, ::-1], depth[0]):
+        with pytest.raises(ValueError, match=r"weights must be a DataArray.*f\.copy\(data=weights\)"):
+            plan.solve(maps, weights=plain)
+    for maps in values, xarray.DataArray(values, dims=f.dims):
+        with pytest.raises(ValueError, match=r"f must be a DataArray.*weights\.copy\(data=f\)"):
+            plan.solve(maps, weights=weights[::-1])
+    for plain in depth[0], GRID.weights, np.ones((12, 14)):  # These are the same from either pole.
+        expected = plan.solve(values, weights=plain).flm
+        assert error(plan.solve(f[::-1], weights=plain).flm, expected) < 1e-9
+        assert error(plan.solve(values, weights=labelled(plain + 0 * depth)[::-1]).flm, expected) < 1e-9
+
+
+def test_a_stated_order_counts_beside_latitudes_and_longitudes(rng):
+    lon, lat = healpy.pix2ang(2, np.arange(48), nest=True, lonlat=True)
+    coords = {"lat": ("cell", lat), "lon": ("cell", lon)}
+    f = xarray.DataArray(rng.normal(size=48), coords, "cell", attrs={"healpix_order": "nest"})
+    with pytest.raises(ValueError, match="needs nest=True"):
+        numbasht.healpy.smoothing(f, 0.3)
+    assert (
+        error(numbasht.healpy.smoothing(f, 0.3, nest=True), healpy.smoothing(f.data, 0.3, nest=True)) < 1e-12
+    )
+
+
+def test_reorder_sorts_by_labels_even_within_one_order(rng):
+    f = xarray.DataArray(rng.normal(size=48), {"cell": np.arange(48)})
+    np.testing.assert_array_equal(numbasht.healpy.reorder(f[::-1], inp="NEST", out="NEST"), f.data)
+
+
+@pytest.mark.parametrize(("name", "_", "attributes", "__"), NAMES)
+def test_every_name_for_a_latitude_is_checked(name, _, attributes, __):
+    f = xarray.DataArray(np.ones((12, 14)), {name: (name, LAT + 2, attributes)}, (name, "column"))
+    with pytest.raises(ValueError, match="its latitudes"):
+        packed(L, GRID).forward(f)
 
 
 def test_weights_follow_the_pixel_numbers_of_healpix(rng):
     plan, (values, depth), order = packed(3, grids.healpix(2)), rng.uniform(size=(2, 48)), rng.permutation(48)
     f, weights = (xarray.DataArray(array, {"cell": np.arange(48)}) for array in (values, depth))
-    for held in weights, weights[::-1], depth[order]:
+    for held in weights, weights[::-1], xarray.DataArray(depth[order], dims="cell"):
         assert error(plan.solve(f[order], weights=held).flm, plan.solve(values, weights=depth).flm) < 1e-9
 
 
