@@ -205,7 +205,7 @@ nside {nside}. They belong to the grid, and healpy has the same ones.
 | lmax up to 2 nside | `iter=3` for most work. Each refinement gains almost a digit, and on a large map [costs far less than a transform](mathematics.md#from-a-few-rings). `use_weights=True` makes that more than a digit, but each then costs almost two transforms |
 | lmax up to 2.5 nside | More refinements for the same error. Ring weights no longer help |
 | lmax near 3 nside - 1, healpy's default | Lower `lmax` if you can. If not, use least squares, and allow hundreds of iterations or more |
-| lmax above 3 nside - 1 | Least squares. Refinement stalls, and above 3.5 nside its [step is shortened](mathematics.md#the-length-of-the-step). Past about 3.46 nside there are more unknowns than pixels, and a small residual proves nothing |
+| lmax above 3 nside - 1 | Least squares. Refinement stalls, and where it would diverge its [step is shortened](mathematics.md#the-length-of-the-step). Past about 3.46 nside there are more unknowns than pixels, and a small residual proves nothing |
 | Noisy or masked maps | Power above `lmax` aliases into the result whatever `iter` is, so a few refinements are enough |
 
 ## Round trips on the exact grids

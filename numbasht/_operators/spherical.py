@@ -234,7 +234,7 @@ class Harmonic(Operator):
             coefficients.sweep(amplitudes, total, maps, trips[0].rings.slabs(maps), adjoint=True)
         )
         excess_only = trips[0].rings.table.aliases_only
-        step = refinement_step(self.problem)
+        step = refinement_step(self.problem, self.iterations)
         size = tables.groups.table.channel_size
 
         def improve(current: Memory) -> list[Launch]:
@@ -318,9 +318,9 @@ def _summed(
     return launches
 
 
-def refinement_step(problem: Problem) -> float:
+def refinement_step(problem: Problem, iterations: int) -> float:
     """Return the step length of `iter`. It is the same for every layout, precision and device."""
-    if problem.grid.nside:
+    if problem.grid.nside and not damping.is_borderline(problem, iterations):
         return damping.healpix_step(problem)
     packed = replace(problem, packed=True, single=False, spin_count=1)
     spins = {abs(spin) for spin in problem.spins}
@@ -348,4 +348,4 @@ def _measured_step(problem: Problem) -> float:
             launch(backend.host_stream)
         return (flm * scales).ravel().view(float)
 
-    return damping.measured_step(multiply, problem.coefficients.parts)
+    return damping.measured_step(multiply, problem.coefficients.parts, borderline=bool(problem.grid.nside))

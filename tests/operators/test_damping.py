@@ -43,13 +43,11 @@ def random_options(rng, L):
     }
 
 
-def assert_residuals_fall(rng, plan, weights):
+def assert_residuals_fall(rng, plan, weights, counts=(0, 1, 2, 3, 40, 41)):
     """Forty steps bring out the eigenvector that grows the fastest, if any does."""
     like = plan.inverse(np.zeros(plan._problem.coefficients.shape, complex))
     f = noise(rng, like.shape, np.isrealobj(like))
-    squares = [
-        np.sum(weights * abs(f - plan.inverse(plan.forward(f, iter=k))) ** 2) for k in (0, 1, 2, 3, 40, 41)
-    ]
+    squares = [np.sum(weights * abs(f - plan.inverse(plan.forward(f, iter=k))) ** 2) for k in counts]
     rounding = 1e-20 * np.sum(weights * abs(f) ** 2)
     for before, after in pairwise(squares):
         assert after <= before * (1 + 1e-10) + rounding
@@ -70,6 +68,38 @@ def test_the_residual_never_grows_on_healpix(method, seed):
     L = int(rng.integers(1, 3 * nside + 1) if seed % 5 == 0 else 3.5 * nside + 2 + rng.exponential(2 * nside))
     plan = numbasht.Plan(nside=nside, sampling="healpix", method=method, **random_options(rng, L))
     assert_residuals_fall(rng, plan, 1.0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_many_steps_never_diverge_from_three_to_three_and_a_half_nside(method, seed):
+    rng = np.random.default_rng(seed)
+    nside = int(rng.integers(1, 13))
+    L = 1 + int(rng.integers(3 * nside, int(3.5 * nside) + 1))
+    plan = numbasht.Plan(nside=nside, sampling="healpix", method=method, **random_options(rng, L))
+    assert_residuals_fall(rng, plan, 1.0, (0, 4, 5, 100, 101))
+
+
+@pytest.mark.parametrize(
+    ("nside", "lmax"), [(2, 6), (2, 7), (4, 11), (4, 12), (4, 13), (4, 14), (8, 24), (8, 28)]
+)
+def test_healpys_step_is_shortened_only_where_it_diverges(method, rng, nside, lmax):
+    f = rng.normal(size=12 * nside**2)
+    assert error(numbasht.healpy.map2alm(f, lmax, method=method), healpy.map2alm(f, lmax)) < 1e-13
+    ours, theirs = (
+        numbasht.healpy.map2alm(f, lmax, iter=100, method=method),
+        healpy.map2alm(f, lmax, iter=100),
+    )
+    assert error(healpy.alm2map(ours, nside), f) < 1
+    fits = (
+        healpy.alm2map(healpy.map2alm(np.eye(1, f.size, i)[0], lmax, iter=0), nside) for i in range(f.size)
+    )
+    diverges = np.linalg.eigvalsh(list(fits))[-1] > 2
+    assert (error(ours, theirs) > 1e-11) == diverges
+
+
+@pytest.mark.parametrize(("nside", "lmax", "iterations"), [(128, 448, 100), (8, 23, 100), (8, 28, 3)])
+def test_most_healpix_steps_need_no_measurement(nside, lmax, iterations):
+    assert not damping.is_borderline(make_problem(lmax + 1, 0, nside, "healpix"), iterations)
 
 
 @pytest.mark.parametrize("options", [{}, {"use_weights": True}, {"gal_cut": 20}], ids=str)
@@ -102,7 +132,7 @@ def test_damped_refinement_is_linear_and_its_adjoint_is_exact(method, seed):
     sparse = grids.rings([0.4, 1.3, 2.0], [3, 7, 5], phi0=0.2, weights=[1.0, 0.6, 0.9])
     grid = {"sampling": sparse} if seed % 2 else {"sampling": "healpix", "nside": 2}
     plan = numbasht.Plan(12, seed - 2, method=method, **grid)
-    assert refinement_step(plan._problem) < 0.5
+    assert refinement_step(plan._problem, 3) < 0.5
     (f, g), flm = noise(rng, (2, *plan.grid.shape)), noise(rng, (12, 23))
     assert (
         error(plan.forward(f + 3j * g, iter=3), plan.forward(f, iter=3) + 3j * plan.forward(g, iter=3))
@@ -144,4 +174,4 @@ def test_lanczos_stops_early_on_a_good_quadrature():
 def test_the_bound_on_healpix_holds_with_ring_weights(nside):
     for L in 4 * nside + 1, 5 * nside, 12 * nside:
         problem = make_problem(L, 0, nside, "healpix", layout="packed", ring_weights=True)
-        assert 0.5 < refinement_step(problem) / _measured_step(problem) < 1.1
+        assert 0.5 < refinement_step(problem, 3) / _measured_step(problem) < 1.1
