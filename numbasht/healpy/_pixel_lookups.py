@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, as_double, device_of, namespace
 from numbasht._checks import has_complex_dtype
@@ -76,6 +77,27 @@ def host_argument(name: str, value: Any, lonlat: bool) -> NDArray[Any]:
     if array.dtype.kind not in kinds and array.size:
         raise TypeError(f"{name} must hold {meaning}; got dtype {array.dtype}")
     return array
+
+
+def without_masks(arguments: dict[str, Any], lonlat: bool, beside: Array | None) -> tuple[list[Any], Any]:
+    """Return the arguments with a valid value in each masked entry, and their joint mask or None."""
+    values, joint_mask = [], None
+    for name, value in arguments.items():
+        mask = masked_entries(name, value) if first_foreign([value]) is None else None
+        if mask is not None and np.any(mask):
+            if beside is not None:
+                raise ValueError(f"{name} has masked entries, which only a NumPy result can carry; drop them")
+            value = np.where(mask, 1, host_argument(name, value, lonlat))
+            joint_mask = mask if joint_mask is None else joint_mask | mask
+        values.append(value)
+    return values, joint_mask
+
+
+def with_mask(result: Array, mask: Any) -> Array:
+    """Add the mask from `without_masks` to a result whose last axes are those of the arguments."""
+    if mask is None:
+        return result
+    return np.ma.MaskedArray(result, np.broadcast_to(mask, result.shape).copy())
 
 
 def in_radians(longitude: Array, latitude: Array) -> tuple[Array, Array]:
@@ -355,7 +377,7 @@ def get_interp_weights(
     -------
     pixels, weights : array
         Each has a first axis of 4: two pixels on the ring above, and then two on the ring below. An invalid
-        direction is a ValueError on the host, and otherwise gives -1 and NaN.
+        direction is a ValueError on the host, and otherwise gives -1 and NaN. A masked one gives masks.
 
     Examples
     --------
@@ -364,8 +386,11 @@ def get_interp_weights(
     >>> print(pixels, weights.round(3))
     [ 4  5 13 14] [0.134 0.458 0.296 0.111]
     """
+    arguments = {"ipix": theta} if phi is None else {"theta": theta, "phi": phi}
+    values, mask = without_masks(arguments, truth("lonlat", lonlat), first_foreign(list(arguments.values())))
     if phi is None:
-        theta, phi = look_up("pix2ang", nside, [theta], nest, False)[1]
+        values = look_up("pix2ang", nside, values, nest, False)[1]
         lonlat = False
-    angles = [_refusing_gradients("theta", theta), _refusing_gradients("phi", phi)]
-    return look_up("interp_weights", nside, angles, nest, lonlat)
+    angles = [_refusing_gradients("theta", values[0]), _refusing_gradients("phi", values[1])]
+    pixels, weights = look_up("interp_weights", nside, angles, nest, lonlat)
+    return with_mask(pixels, mask), with_mask(weights, mask)

@@ -34,6 +34,8 @@ from numbasht.healpy._pixel_lookups import (
     in_radians,
     is_readable,
     look_up,
+    with_mask,
+    without_masks,
 )
 from numbasht.kernels.arrays import UNSEEN
 
@@ -147,6 +149,7 @@ def reorder(map_in: Any, inp: Any = None, out: Any = None, r2n: Any = None, n2r:
         inp, out = "RING", "NEST"
     nest_in = _is_nested_order("inp", inp)
     nest_out = _is_nested_order("out", out)
+    map_in = in_pixel_order("map_in", map_in, nest_in)
     maps, dtype = _read_maps("map_in", map_in, nest_in)
     nside = checked_resolution("the nside of map_in", _nside_of("map_in", maps), nest_in != nest_out)
     if nest_in == nest_out:
@@ -279,9 +282,9 @@ def _check_finite(name: str, angles: Array) -> None:
 def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: bool = False) -> Any:
     """Interpolate maps bilinearly between the four pixels round each direction.
 
-    The result is differentiable in the maps and in the angles. It is masked wherever a masked pixel would
-    contribute. As in healpy, UNSEEN is a number like any other here, so mask it with ``hp.ma`` first.
-    `numbasht.evaluate` is exact for a sky with a band limit.
+    The result is differentiable in the maps and in the angles. It is masked wherever an angle is masked or a
+    masked pixel would contribute. As in healpy, UNSEEN is a number like any other here, so mask it with
+    ``hp.ma`` first. `numbasht.evaluate` is exact for a sky with a band limit.
 
     Parameters
     ----------
@@ -306,6 +309,7 @@ def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: boo
     lonlat = truth("lonlat", lonlat)
     m = in_pixel_order("m", m, nest)
     beside = first_foreign([m, theta, phi])
+    (theta, phi), mask = without_masks({"theta": theta, "phi": phi}, lonlat, beside)
     if beside is None:
         maps = _host_maps(m)
         angles = [host_argument("theta", theta, lonlat), host_argument("phi", phi, lonlat)]
@@ -320,7 +324,7 @@ def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: boo
     with device_of(theta):
         values = _interpolated(maps, nside, nest, theta.reshape(-1), phi.reshape(-1))
     batch = () if tuple(maps.shape[:-1]) == (1,) else maps.shape[:-1]
-    return values.reshape((*batch, *theta.shape))[()]
+    return with_mask(values.reshape((*batch, *theta.shape)), mask)[()]
 
 
 def rotated_by_pixels(m: Any, matrix: Any) -> Any:

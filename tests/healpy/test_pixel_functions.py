@@ -306,3 +306,23 @@ def test_scalar_calls_need_neither_a_compiler_nor_healpy():
         "hp.get_interp_val(np.ones(48), 1, 1), hp.get_interp_weights(4, 5)\n"
         "assert not cpu._compiled and 'healpy' not in sys.modules"
     )
+
+
+@pytest.mark.parametrize("size", [5, 40])
+def test_interpolation_carries_the_mask_of_its_angles(rng, size):
+    maps, lon, lat = rng.normal(size=(2, 48)), rng.uniform(0, 360, size), rng.uniform(-90, 90, size)
+    index = np.arange(size)
+    masked = np.ma.masked_invalid(np.where(index == 1, np.nan, lon)), np.ma.array(lat, mask=index == 3)
+    is_hidden = np.isin(index, [1, 3])
+    ours = hp.get_interp_val(maps, *masked, lonlat=True), *hp.get_interp_weights(2, *masked, lonlat=True)
+    theirs = (
+        healpy.get_interp_val(maps, lon, lat, lonlat=True),
+        *healpy.get_interp_weights(2, lon, lat, lonlat=True),
+    )
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_array_equal(found.mask, np.broadcast_to(is_hidden, expected.shape))
+        assert_allclose(found.data[:, ~is_hidden], expected[:, ~is_hidden], rtol=0, atol=1e-13)
+    pixels, _ = hp.get_interp_weights(2, np.ma.masked_less([-1, 7], 0))
+    assert pixels[0].tolist() == [None, 7]
+    assert hp.get_interp_val(maps[0], np.ma.masked, 1.0) is np.ma.masked
+    assert hp.get_interp_val(np.ma.masked_all(48), *masked, lonlat=True).mask.all()
