@@ -318,7 +318,7 @@ def _summed(
     return launches
 
 
-def refinement_step(problem: Problem, iterations: int) -> float:
+def refinement_step(problem: Problem, iterations: int = 1) -> float:
     """Return the step length of `iter`. It is the same for every layout, precision and device."""
     if problem.grid.nside and not damping.is_borderline(problem, iterations):
         return damping.healpix_step(problem)
