@@ -17,6 +17,7 @@ _FLOAT32_ERROR = 4e-5  # Single precision moves a longitude by less than this ma
 # A step is a gap if it is this many times the steps round it. One missing row is no gap, and two are.
 _GAP_RATIO = 2.9
 _NEARBY_STEPS = 5
+_SMALL_CAP = np.radians(5 + TOLERANCE)  # Rows that come this close to both poles are global data, not a band.
 _EXACT = 1e-11  # An error this small in the integral of a Legendre polynomial counts as rounding.
 
 
@@ -84,6 +85,12 @@ def covers_globe(theta: Floats) -> bool:
     across_poles = 2 * np.array([theta[0], np.pi - theta[-1]])
     beside_poles = np.maximum((bottoms - tops)[[0, -1]], usual_step)
     return not has_gap and bool((across_poles <= _GAP_RATIO * beside_poles).all())
+
+
+def leaves_small_caps(theta: Floats) -> bool:
+    """Return whether the rows would cover the globe, but for a few degrees round a pole or both."""
+    has_gap = _cell_edges(theta)[2]
+    return not has_gap and max(theta[0], np.pi - theta[-1]) <= _SMALL_CAP and not covers_globe(theta)
 
 
 def cell_areas(theta: Floats) -> Floats:

@@ -13,6 +13,7 @@ from numbasht._geometry.latitudes import (
     cell_areas,
     covers_globe,
     exact_weights,
+    leaves_small_caps,
     longitude_tolerance,
     rounding_tolerance,
 )
@@ -80,7 +81,7 @@ def _row_weights(from_north: Floats) -> tuple[Floats, int | None]:
     Mirror images get the same weight to the last bit, so that they can share their work.
     """
     theta, mirrored = np.radians(90 - from_north), np.radians(90 + from_north[::-1])
-    if not covers_globe(theta):
+    if not (covers_globe(theta) or leaves_small_caps(theta)):
         return np.where(from_north >= 0, cell_areas(theta), cell_areas(mirrored)[::-1]), None
     weights, band_limit = exact_weights(theta)
     if np.allclose(theta, mirrored, rtol=0, atol=1e-15):
@@ -94,8 +95,8 @@ def latlon(lat: Any, lon: Any) -> Grid:
     Latitudes that follow a known rule, to the digits given, are taken to be that rule: Gauss's, or equal
     steps with both poles, neither or one. `forward` is then exact for about as many degrees as there are
     rows, or half as many if they stop a whole step short of a pole. Other rows that cover the globe get
-    weights that are exact for as many degrees as they allow, which is at best about half their number. Rows
-    that leave a gap, such as a band's, get their cells' areas.
+    weights that are exact for as many degrees as they allow, which is at best about half their number. So do
+    rows that come within 5° of both poles. Rows that leave a gap, such as a band's, get their cells' areas.
 
     Parameters
     ----------

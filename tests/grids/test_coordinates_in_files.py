@@ -123,7 +123,8 @@ def test_latitudes_that_rounding_cannot_explain_stay_where_they_are(lat):
         [(-89, -61, 2), (-4.5, 4.5, 1), (61, 89, 2)],
         [(-50, -46, 2), (0, 0, 2), (20, 24, 2), (70, 70, 2)],
         [(-89.5, 10.5, 1), (13.5, 89.5, 1)],
-        [(-88, 88, 1)],
+        [(-84, 84, 1)],
+        [(-60, 89, 1)],
     ],
     ids=str,
 )
@@ -135,6 +136,23 @@ def test_gaps_keep_no_area(bands, direction):
     np.testing.assert_allclose(144 * grid.weights.sum(), 2 * np.pi * np.diff(np.sin(edges)).sum(), rtol=1e-13)
     plan, f = packed(80, grid), np.ones(grid.shape)
     assert error(plan.forward(f), plan.inverse_adjoint(grid.weights * f)) < 1e-14
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "step", "L"), [(-88, 88, 1, 40), (89.5, -89.5, -0.25, 72), (-85, 90, 1, 16)]
+)
+def test_small_caps_get_exact_weights_and_are_a_band_beyond_them(rng, first, last, step, L):
+    lat = np.arange(first, last + step / 2, step)
+    grid, alm = grids.latlon(lat, LON), random_alm(rng, L)
+    assert grid.weights.min() > 0
+    plan = packed(8, grid)
+    np.testing.assert_allclose(plan.inverse(plan.forward(np.full(grid.shape, 288.0))), 288, rtol=1e-11)
+    assert error(packed(L, grid).forward(true_map(alm, L, 0, lat, 144)), alm) < 1e-11
+
+    tops, bottoms = (np.radians(np.clip(lat + half, -90, 90)) for half in (abs(step) / 2, -abs(step) / 2))
+    areas = (np.sin(tops) - np.sin(bottoms))[:, None] * 2 * np.pi / 144
+    plan, f = packed(grid._geometry.band_limit + 1, grid), rng.normal(size=grid.shape)
+    assert error(plan.forward(f), plan.inverse_adjoint(areas * f)) < 1e-12
 
 
 def reduced_table(lengths):
