@@ -25,7 +25,7 @@ import numbasht
 from numbasht import _threads
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht._operators.spherical import Harmonic
-from numbasht._runtime.timing import launch_times
+from numbasht._runtime.tuning import launch_times
 
 STAGES = {
     "pack": "packing and sweeps",

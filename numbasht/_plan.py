@@ -38,7 +38,7 @@ from numbasht._runtime.call import (
     from_token,
     single_results,
 )
-from numbasht._runtime.program import reserve
+from numbasht._runtime.program import choose_chunk
 from numbasht.grids import Grid
 
 
@@ -184,7 +184,9 @@ class Plan:
         call = Call(Harmonic(problem, INVERSE), self.backend, single, ordinal, selection.name_of(config))
 
         # A plan that cannot fit fails now. The answer is not kept, as the caller's arrays are yet to come.
-        or_leaner(lambda trial: reserve(trial.operator, self._tables, 1, False, backend.host_stream), call)
+        or_leaner(
+            lambda trial: choose_chunk(trial.operator, self._tables, 1, False, backend.host_stream), call
+        )
         backend.programs.clear()
         plans.offer(call, self._tables)
         self._token = call.token

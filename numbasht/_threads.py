@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from numbasht._checks import integer
-from numbasht._host_memory import cpu_quota
+from numbasht._host_limits import cpu_quota
 
 Item = TypeVar("Item")
 

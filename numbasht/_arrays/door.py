@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from numbasht._arrays.memory import (
     BFLOAT16,
-    Own,
+    InternalArray,
     check_memory,
     is_cupy,
     is_instance,
@@ -31,7 +31,7 @@ _DLPACK_MANAGED = 13
 
 def admitted(name: str, value: Any, stream: Any = None) -> Any:
     """Return the argument `name` as one of the kinds of array above. A lazy DataArray is read into memory."""
-    if type(value) is np.ndarray or is_cupy(value) or isinstance(value, Own):
+    if type(value) is np.ndarray or is_cupy(value) or isinstance(value, InternalArray):
         return value
     if is_tensor(value):
         return plain_tensor(name, value)

@@ -99,22 +99,27 @@ class Library:
 class _Internal(Library):
     """numbasht's internal arrays describe themselves, so their library only passes the questions on."""
 
-    def ordinal(self, array: Own) -> int:
+    def ordinal(self, array: InternalArray) -> int:
         return array.ordinal
 
-    def view(self, array: Own) -> View:
+    def view(self, array: InternalArray) -> View:
         return array.locate()
 
-    def stream(self, array: Own) -> int:
+    def stream(self, array: InternalArray) -> int:
         return array.stream
 
     def empty(
-        self, like: Own, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int = 0, owner: object = None
-    ) -> Own:
+        self,
+        like: InternalArray,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        stream: int = 0,
+        owner: object = None,
+    ) -> InternalArray:
         return like.new_empty(shape, dtype)
 
 
-class Own:
+class InternalArray:
     """This is GPU memory that numbasht passes to itself as an array, and that no user ever sees."""
 
     library = _Internal()
@@ -128,7 +133,7 @@ class Own:
     def locate(self) -> View:
         return self._view
 
-    def new_empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Own:
+    def new_empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> InternalArray:
         raise NotImplementedError("a call on borrowed memory must be given `out`")
 
     def note_written(self) -> None:
@@ -340,7 +345,7 @@ def device_library(array: Any) -> Library | None:
         if array.device.type != "cpu":
             raise ValueError(f"tensors must be on the CPU or a CUDA device; got one on {array.device}")
         return None
-    if isinstance(array, Own):
+    if isinstance(array, InternalArray):
         return array.library
     return _OTHER if hasattr(array, "__cuda_array_interface__") else None
 
@@ -366,7 +371,7 @@ def host_view(array: Any) -> View:
 
 def note_written(array: Any) -> None:
     """Record that a call wrote `array`, so that PyTorch refuses a gradient that needs its old values."""
-    if isinstance(array, Own):
+    if isinstance(array, InternalArray):
         array.note_written()
     elif is_tensor(array) and not array.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(array)

@@ -19,7 +19,7 @@ import numpy as np
 from numbasht._cli import columns
 from numbasht._cli.skies import Sky
 from numbasht._geometry.rings import Floats
-from numbasht._host_memory import free_host_bytes
+from numbasht._host_limits import free_host_bytes
 from numbasht._plan import Plan
 
 # At its peak a check holds the maps, their coefficients, and healpy's copies of both.

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from numbasht import _threads
-from numbasht._host_memory import free_host_bytes
+from numbasht._host_limits import free_host_bytes
 
 _MOST_WORKERS = 11  # with more, the largest kernel alone sets the time
 _WORKER_BYTES = 512 << 20

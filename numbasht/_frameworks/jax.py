@@ -25,7 +25,7 @@ from numbasht._operators.base import Tables
 from numbasht._runtime import selection
 from numbasht._runtime.apply import run, run_on_buffers
 from numbasht._runtime.call import Call
-from numbasht._runtime.program import Batch, Form
+from numbasht._runtime.program import Access, Batch
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -153,14 +153,14 @@ def _launch(call: Call, platform: str, splits: bool, array: Array, *operands: Ar
     """If the compiler `splits` the batch, a callback gets any part of it, so each map needs its operands."""
     operator = call.operator
     target = jax.ShapeDtypeStruct(*rules.result_type(call, array))
-    forms = [Form(rules.is_single(array))]
+    accesses = [Access(rules.is_single(array))]
     inputs = [array]
     for space, operand in zip(operator.operands, operands, strict=True):
         if splits:
             operand = jnp.broadcast_to(operand, operator.source.batch_of(array.shape) + space.shape)
-        forms.append(Form(rules.is_single(operand), shared=operand.shape == space.shape))
+        accesses.append(Access(rules.is_single(operand), shared=operand.shape == space.shape))
         inputs.append(operand)
-    forms.append(Form(rules.is_single(target)))
+    accesses.append(Access(rules.is_single(target)))
 
     def on_cpu(_context: Any, out: Any, *given: Any) -> None:
         run(call, [np.asarray(buffer) for buffer in given], np.asarray(out))
@@ -169,7 +169,7 @@ def _launch(call: Call, platform: str, splits: bool, array: Array, *operands: Ar
         buffers = [buffer.__cuda_array_interface__ for buffer in (*given, out)]
         addresses = [buffer["data"][0] for buffer in buffers]
         count = math.prod(buffers[0]["shape"]) // operator.source.size
-        batch = Batch(addresses, tuple(forms), count, context.stream)
+        batch = Batch(addresses, tuple(accesses), count, context.stream)
         run_on_buffers(call, devices.ordinal_of(addresses[0]), batch)
 
     if array.size == 0:
@@ -211,10 +211,10 @@ def is_on_one_gpu(array: Array) -> bool:
     )
 
 
-def lend(array: Array, shape: tuple[int, ...]) -> memory.Own:
+def lend(array: Array, shape: tuple[int, ...]) -> memory.InternalArray:
     """Wait for an array on a GPU, and return its memory, which must be in C order, with this shape."""
     address = array.block_until_ready().unsafe_buffer_pointer()
-    return memory.Own(memory.View(address, shape, array.dtype, None), devices.ordinal_of(address))
+    return memory.InternalArray(memory.View(address, shape, array.dtype, None), devices.ordinal_of(address))
 
 
 def apply_now(

@@ -23,7 +23,7 @@ from numbasht._operators.base import Operator, Tables
 from numbasht._runtime import plans, results, selection, shortcuts
 from numbasht._runtime.call import Call
 from numbasht._runtime.inputs import check_gpu, operand, prepared
-from numbasht._runtime.program import Batch, replay, reserve
+from numbasht._runtime.program import Batch, choose_chunk, replay
 from numbasht._runtime.results import Fields
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _run_on_buffers(call: Call, ordinal: int, batch: Batch, tables: Tables | Non
         return
     if ordinal != tables.backend.ordinal:
         check_gpu(call.operator.source, tables.backend, ordinal)
-    chunk = reserve(call.operator, tables, batch.maps, False, batch.stream)
+    chunk = choose_chunk(call.operator, tables, batch.maps, False, batch.stream)
     replay(call.operator, tables, batch, chunk)
 
 
@@ -131,7 +131,7 @@ def apply(
         if on_gpu:
             results.check_host_memory(host_bytes)
     staged = callable(source.place)
-    chunk = reserve(operator, tables, count, staged, handle, 0 if on_gpu else host_bytes) if count else 0
+    chunk = choose_chunk(operator, tables, count, staged, handle, 0 if on_gpu else host_bytes) if count else 0
     if library is not None:
         result = library.empty(array, shape, dtype, handle, stream) if out is None else out
     else:

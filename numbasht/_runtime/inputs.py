@@ -12,7 +12,7 @@ from numbasht._arrays.memory import Library, View, device_library, torch_dtype
 from numbasht._checks import warn
 from numbasht._devices.base import Backend
 from numbasht._geometry.problem import Space
-from numbasht._runtime.program import FORMS, Form, Place
+from numbasht._runtime.program import ACCESSES, Access, Place
 from numbasht._runtime.strided import copies_in_single, gatherer
 
 _SMALL_BYTES = 1 << 18
@@ -22,7 +22,7 @@ class Input(NamedTuple):
     """One of a call's arrays, ready for its launches."""
 
     place: Place  # This is its address, or a function that brings each chunk.
-    form: Form
+    access: Access
     batch: tuple[int, ...]
     single: bool  # Whether its precision makes the result single by default.
     owner: Any  # This keeps the memory alive.
@@ -78,7 +78,7 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
     batch = space.batch_of(tuple(values.shape))
     on_gpu = backend.ordinal is not None
     single = dtype.char in "fF" or copies_in_single(backend, dtype)
-    form = FORMS[single, on_gpu, not batch]
+    access = ACCESSES[single, on_gpu, not batch]
     if (
         type(values) is np.ndarray
         and dtype == space.dtype(single)
@@ -91,10 +91,10 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
         def copy(destination: Any, first: int, maps: int, stream: int) -> None:
             backend.copy_in(destination, address + first * map_bytes, maps * map_bytes, stream)
 
-        return Input(copy if on_gpu else address, form, batch, single, values)
+        return Input(copy if on_gpu else address, access, batch, single, values)
     if dtype.kind == "c" and not space.is_complex and 0 not in batch:
         values = _without_imaginary_part(space, filled(values))
-    return Input(_converter(backend, space, values, batch, single), form, batch, single, values)
+    return Input(_converter(backend, space, values, batch, single), access, batch, single, values)
 
 
 def prepared(backend: Backend, space: Space, array: Any, library: Library | None) -> Input:
@@ -111,13 +111,13 @@ def prepared(backend: Backend, space: Space, array: Any, library: Library | None
     if dtype != space.dtype(single) or strides or negated or conjugated or address % dtype.itemsize:
         if space.must_be_real:
             real_part(space.name, view)  # This refuses a complex dtype, as it cannot read the values.
-        form = FORMS[copies_in_single(backend, dtype), True, not batch]
-        return Input(gatherer(backend, space, view), form, batch, single, array)
-    return Input(address, FORMS[single, False, not batch], batch, single, array)
+        access = ACCESSES[copies_in_single(backend, dtype), True, not batch]
+        return Input(gatherer(backend, space, view), access, batch, single, array)
+    return Input(address, ACCESSES[single, False, not batch], batch, single, array)
 
 
 def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) -> tuple[Any, ...]:
-    """Return an operand's place and form, and then whatever keeps its memory alive.
+    """Return an operand's place and access, and then whatever keeps its memory alive.
 
     An operand may lie on the host even if the source does not. A small one is passed as its bytes.
     """
@@ -125,7 +125,7 @@ def operand(backend: Backend, space: Space, array: Any, batch: tuple[int, ...]) 
     dtype = space.dtype(single)
     is_small = type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES
     if is_small and array.shape == space.shape and array.dtype in (space.dtype(False), dtype):
-        return array.astype(dtype, copy=False).tobytes(), FORMS[single, True, True]
+        return array.astype(dtype, copy=False).tobytes(), ACCESSES[single, True, True]
     ready = prepared(backend, space, array, device_library(array))
     if ready.batch not in ((), batch):
         raise ValueError(f"{space.name} must have no batch axes, or those of the input, {batch}")

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays.memory import Own, View
+from numbasht._arrays.memory import InternalArray, View
 from numbasht._compiler.binding import Memory
 from numbasht._devices import recycling
 from numbasht._devices.cuda import devices, transfers
@@ -114,7 +114,7 @@ class _Storage:
             offset += nbytes
 
 
-class GpuFields(Own):
+class GpuFields(InternalArray):
     """This is an array [item, field, entry] on the GPU. It can be sliced only by fields."""
 
     ndim = 3

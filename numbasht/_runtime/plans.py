@@ -13,7 +13,7 @@ from typing import Any
 from numbasht._devices import recycling
 from numbasht._devices.base import Backend
 from numbasht._devices.cuda import queued_work, transfers
-from numbasht._host_memory import trim_heap
+from numbasht._host_limits import trim_heap
 from numbasht._memo import clear_memos, memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import selection

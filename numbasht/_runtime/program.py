@@ -2,9 +2,9 @@
 
 Binding lays out every kernel's arguments, which takes far longer than launching. So the bound launches are
 kept in the backend as a `Program`, in which the addresses of the call's arrays are left open as `Parameter`s.
-A program serves one operator, one number of maps, and one `Form` of each array.
+A program serves one operator, one number of maps, and one kind of `Access` to each array.
 
-A batch that is too large for the workspace goes through a program in chunks. `reserve` chooses their size,
+A batch that is too large for the workspace goes through a program in chunks. `choose_chunk` sizes them,
 and `replay` runs them.
 """
 
@@ -28,7 +28,7 @@ _MOST_UNROLLED = 4
 _MOST_MAPS = 1 << 14  # A chunk with no more maps than this keeps a launch's number of blocks within 32 bits.
 
 
-class Form(NamedTuple):
+class Access(NamedTuple):
     """This says how one of a call's arrays reaches the kernels, which take only contiguous C order."""
 
     single: bool  # The kernels see it in single precision.
@@ -36,7 +36,7 @@ class Form(NamedTuple):
     shared: bool = False  # One array serves every map of the batch.
 
 
-FORMS = {flags: Form(*flags) for flags in product((False, True), repeat=3)}  # A lookup beats making one.
+ACCESSES = {flags: Access(*flags) for flags in product((False, True), repeat=3)}  # A lookup beats making one.
 
 # Where an array is takes one of three types:
 # - an int is the address at which the kernels use it;
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
     """These are a call's arrays, in the order: the source, any operands, and the target."""
 
     places: Sequence[Place]
-    forms: tuple[Form, ...]
+    accesses: tuple[Access, ...]
     maps: int
     stream: int
 
@@ -92,7 +92,7 @@ def _remember(backend: Backend, key: tuple[Hashable, ...], value: object) -> Non
         backend.programs[key] = value
 
 
-def reserve(
+def choose_chunk(
     operator: Operator, tables: Tables, count: int, staged: bool, stream: int, other_bytes: int = 0
 ) -> int:
     """Return how many of `count` maps to take at once, or raise MemoryError if even one does not fit.
@@ -135,18 +135,18 @@ def _unrolled(launches: list[Launch]) -> list[Launch]:
     return unrolled
 
 
-def program_key(operator: Operator, maps: int, forms: tuple[Form, ...]) -> tuple[Hashable, ...]:
-    return operator.key, maps, forms
+def program_key(operator: Operator, maps: int, accesses: tuple[Access, ...]) -> tuple[Hashable, ...]:
+    return operator.key, maps, accesses
 
 
-def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]) -> Program:
+def _bind(operator: Operator, tables: Tables, maps: int, accesses: tuple[Access, ...]) -> Program:
     """Make and remember a program. This builds any missing tables, and grows the workspace."""
     backend = tables.backend
     spaces = operator.source, *operator.operands, operator.target
     buffer_names = [*(f"input {number}" for number in range(len(spaces) - 1)), "target"]
     slots: list[_Slot] = []
     arrays = []
-    for space, name, (single, staged, shared) in zip(spaces, buffer_names, forms, strict=True):
+    for space, name, (single, staged, shared) in zip(spaces, buffer_names, accesses, strict=True):
         # On a backend for double precision, a buffer is made large enough for either.
         buffer_bytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
         memory = backend.workspace(name, buffer_bytes) if staged else Parameter()
@@ -157,25 +157,25 @@ def _bind(operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
     target_memory, target_map_bytes, _ = slots[-1]
     touch = [] if operator.in_place else backend.first_touch(target_memory, target_map_bytes * maps)
     program = Program(backend.fused(touch + _unrolled(launches)), slots[:-1], slots[-1])
-    _remember(backend, program_key(operator, maps, forms), program)
+    _remember(backend, program_key(operator, maps, accesses), program)
     backend.keep_for_graph(program)
     return program
 
 
 def _bind_to_fit(
-    operator: Operator, tables: Tables, maps: int, forms: tuple[Form, ...]
+    operator: Operator, tables: Tables, maps: int, accesses: tuple[Access, ...]
 ) -> tuple[int, Program]:
-    """Return a number of maps and its program, with fewer maps if others have taken the reserved memory."""
+    """Return a number of maps and its program, with fewer maps if others have taken what was free."""
     backend = tables.backend
     with suppress(MemoryError):
-        return maps, _bind(operator, tables, maps, forms)
+        return maps, _bind(operator, tables, maps, accesses)
     while True:
         backend.release_workspace()
         with suppress(MemoryError):
-            return maps, _bind(operator, tables, maps, forms)
+            return maps, _bind(operator, tables, maps, accesses)
         if maps == 1:
             backend.release_workspace()
-            needed = _needed_bytes(operator, tables, 1, forms[0].staged)
+            needed = _needed_bytes(operator, tables, 1, accesses[0].staged)
             raise _out_of_memory(backend, needed, backend.free_bytes())
         maps = -(-maps // 2)
 
@@ -209,7 +209,7 @@ def _provide(backend: Backend, place: Place, slot: _Slot, first: int, maps: int,
 def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None:
     """Queue a batch, `chunk` maps at a time, binding programs as they are needed."""
     backend = tables.backend
-    places, forms, count, stream = batch
+    places, accesses, count, stream = batch
     target = places[-1]
     with backend.exclusive(stream):
         if backend.running.locked():
@@ -218,8 +218,8 @@ def replay(operator: Operator, tables: Tables, batch: Batch, chunk: int) -> None
             first = 0
             while first < count:
                 maps = chunk if first + chunk <= count else count - first
-                if (program := backend.programs.get(program_key(operator, maps, forms))) is None:
-                    maps, program = _bind_to_fit(operator, tables, maps, forms)
+                if (program := backend.programs.get(program_key(operator, maps, accesses))) is None:
+                    maps, program = _bind_to_fit(operator, tables, maps, accesses)
                     chunk = maps
                 launches, input_slots, (target_memory, target_map_bytes, _) = program
                 for place, slot in zip(places, input_slots, strict=False):

@@ -13,9 +13,9 @@ from numbasht._compiler.binding import Memory
 from numbasht._devices import recycling
 from numbasht._devices.base import Backend
 from numbasht._geometry.problem import Space
-from numbasht._host_memory import free_host_bytes
+from numbasht._host_limits import free_host_bytes
 from numbasht._runtime.inputs import check_address
-from numbasht._runtime.program import FORMS, Form, Place
+from numbasht._runtime.program import ACCESSES, Access, Place
 from numbasht._runtime.strided import map_stride, may_overlap, scatterer
 
 # Asking the system takes longer than a small transform, so results up to this many bytes are assumed to fit.
@@ -71,19 +71,19 @@ def check_host_memory(nbytes: int) -> None:
 
 def contiguous_target(
     backend: Backend, space: Space, address: int, single: bool, on_host: bool
-) -> tuple[Place, Form]:
+) -> tuple[Place, Access]:
     """Return the place and form of a result in C order. A GPU stages one that is on the host."""
     if not on_host or backend.ordinal is None:
-        return address, FORMS[single, False, False]
+        return address, ACCESSES[single, False, False]
     map_bytes = space.parts * (4 if single else 8)
 
     def download(buffer: Memory, first: int, maps: int, stream: int) -> None:
         backend.copy_out(address + first * map_bytes, buffer, maps * map_bytes, stream)
 
-    return download, FORMS[single, True, False]
+    return download, ACCESSES[single, True, False]
 
 
-def strided_target(backend: Backend, space: Space, view: View, on_host: bool) -> tuple[Place, Form]:
+def strided_target(backend: Backend, space: Space, view: View, on_host: bool) -> tuple[Place, Access]:
     """Return the place and form of a result whose maps are each contiguous, and evenly spaced."""
     single = view.dtype.char in "fF"
     if view.strides is None:
@@ -97,4 +97,4 @@ def strided_target(backend: Backend, space: Space, view: View, on_host: bool) ->
             backend.copy_out(address, one_map, map_bytes, stream)
 
     needs_download = on_host and backend.ordinal is not None
-    return download if needs_download else scatterer(backend, space, view), FORMS[single, True, False]
+    return download if needs_download else scatterer(backend, space, view), ACCESSES[single, True, False]

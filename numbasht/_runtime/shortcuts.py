@@ -17,7 +17,7 @@ from numbasht._memo import memoised
 from numbasht._operators.base import Tables
 from numbasht._runtime import plans, selection
 from numbasht._runtime.call import Call
-from numbasht._runtime.program import FORMS, program_key, rerun
+from numbasht._runtime.program import ACCESSES, program_key, rerun
 
 
 class _Shortcut(NamedTuple):
@@ -55,7 +55,9 @@ def _shortcut(call: Call, _operator_key: str, kind: memory.Kind, has_tables: boo
     if call.ordinal not in (None, ordinal):
         return None
     return _Shortcut(
-        program_key(operator, count, (FORMS[single, False, not batch], FORMS[result_single, False, False])),
+        program_key(
+            operator, count, (ACCESSES[single, False, not batch], ACCESSES[result_single, False, False])
+        ),
         "" if has_tables else plans.key_of(call, ordinal, count)[0],
         (batch + target.shape, result_dtype, ordinal),
         count * source.size * dtype.itemsize,

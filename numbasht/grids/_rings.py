@@ -11,7 +11,7 @@ from numbasht._geometry.gauss import gauss_legendre
 from numbasht._geometry.grids import Tabulated
 from numbasht._geometry.problem import make_problem
 from numbasht._geometry.rings import Floats
-from numbasht._host_memory import free_host_bytes
+from numbasht._host_limits import free_host_bytes
 from numbasht.grids._coordinates import check_colatitudes, real_array
 from numbasht.grids._grid import Grid
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht import _host_memory, _threads
+from numbasht import _host_limits, _threads
 from numbasht._devices.cpu import teams
 from tests.helpers.references import error, noise, random_flm
 from tests.helpers.scripts import run_script
@@ -93,8 +93,8 @@ def test_a_containers_cpu_quota_bounds_the_default(tmp_path, monkeypatch, member
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(_host_memory, "_ROOT", tmp_path)
-    monkeypatch.setattr(_threads, "cpu_quota", _host_memory.cpu_quota.__wrapped__)
+    monkeypatch.setattr(_host_limits, "_ROOT", tmp_path)
+    monkeypatch.setattr(_threads, "cpu_quota", _host_limits.cpu_quota.__wrapped__)
     monkeypatch.setattr(_threads, "_chosen", None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)), raising=False)
     for name in "NUMBASHT_NUM_THREADS", "OMP_NUM_THREADS":

@@ -30,7 +30,7 @@ from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
-from numbasht._runtime import selection, strided, timing
+from numbasht._runtime import selection, strided, tuning
 from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Operand, numbers
 from numbasht.kernels.points.common import RUN
@@ -75,7 +75,7 @@ def bind_all(device, precision):
     fitting.bind_all(backend)
     spare = backend.allocate(1 << 20)
     strided.gatherer(backend, problem.maps, View(spare.address, (5,), np.dtype("i2"), None))(spare, 0, 1, 0)
-    timing._fill_with_noise(backend, spare, 0)
+    tuning._fill_with_noise(backend, spare, 0)
     for operator in (
         Product.checked(given="left", wanted="matrix", **PRODUCT, **own),
         Product.checked(given="matrix", wanted="left", **PRODUCT, **own),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht import _host_memory as memory
+from numbasht import _host_limits as memory
 from numbasht._compiler.binding import Parameter
 from numbasht._devices.cpu import backend as cpu
 from numbasht._devices.cuda import devices

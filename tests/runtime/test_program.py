@@ -11,7 +11,7 @@ from numbasht._plan import _method_call
 from numbasht._runtime import plans, program
 from numbasht._runtime.apply import run_on_buffers
 from numbasht._runtime.call import cached_call
-from numbasht._runtime.program import Batch, Form
+from numbasht._runtime.program import Access, Batch
 from tests.helpers import references, wigner_matrices
 from tests.helpers.array_libraries import Emulated
 from tests.helpers.emulated_streams import queued
@@ -29,8 +29,8 @@ def library():
 
 
 def launcher_of(call, count=1, operands=()):
-    forms = Form(False), *operands, Form(False)
-    return lambda ordinal, addresses: run_on_buffers(call, ordinal, Batch(addresses, forms, count, 0))
+    accesses = Access(False), *operands, Access(False)
+    return lambda ordinal, addresses: run_on_buffers(call, ordinal, Batch(addresses, accesses, count, 0))
 
 
 def launch(library, launcher, values, shape, *operands):
@@ -104,7 +104,7 @@ def test_equal_plans_serve_a_traced_call_for_as_long_as_any_lives(library, rng):
 @pytest.mark.parametrize("shared", [False, True])
 def test_operands_follow_the_chunks(library, rng, shared):
     flm, angles = random_flm(rng, L, batch=(3,)), rng.normal(size=(3, 2) if shared else (3, 3, 2))
-    launcher = launcher_of(cached_call("rotation", "cuda", L=L), 3, [Form(False, False, shared)])
+    launcher = launcher_of(cached_call("rotation", "cuda", L=L), 3, [Access(False, False, shared)])
     each = np.broadcast_to(angles.sum(-1), (3, 3))
     expected = np.array([wigner_matrices.rotated(one, *own) for one, own in zip(flm, each, strict=True)])
     for _ in range(2):

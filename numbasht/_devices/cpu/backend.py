@@ -21,7 +21,7 @@ from numbasht._compiler.simd import host_registers
 from numbasht._devices.base import Backend, Launch
 from numbasht._devices.cpu.native import HUGE_PAGE, Pages, touch
 from numbasht._devices.cpu.teams import Job, Tasks
-from numbasht._host_memory import free_host_bytes
+from numbasht._host_limits import free_host_bytes
 
 _ALIGNMENT = 64
 _WORTH_TOUCHING = 4 << 20  # NumPy asks for huge pages for arrays of this many bytes or more.

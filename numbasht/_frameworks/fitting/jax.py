@@ -53,7 +53,7 @@ def _buffer(buffer: Any, on_gpu: bool) -> Any:
         return np.asarray(buffer)
     interface = buffer.__cuda_array_interface__
     view = memory.View(interface["data"][0], tuple(interface["shape"]), np.dtype(interface["typestr"]), None)
-    return memory.Own(view, devices.ordinal_of(view.address))
+    return memory.InternalArray(view, devices.ordinal_of(view.address))
 
 
 def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, terms: FitTerms) -> None:

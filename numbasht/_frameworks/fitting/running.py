@@ -196,7 +196,7 @@ def spread(array: Any, shape: tuple[int, ...]) -> Any:
     steps = [0] * len(shape) + [0 if size == 1 else step for size, step in zip(given, strides, strict=True)]
     is_whole = view.strides is None and math.prod(given) == math.prod(shape)
     view = view._replace(shape=shape, strides=None if is_whole else tuple(steps[-len(shape) :]))
-    return memory.Own(view, library.ordinal(array))
+    return memory.InternalArray(view, library.ordinal(array))
 
 
 def _as_operand(fit: Fit, name: str, array: Any, batch: tuple[int, ...]) -> tuple[Space, Any]:
