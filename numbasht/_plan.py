@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays.door import admitted
+from numbasht._arrays.conversion import as_supported_array
 from numbasht._checks import flag, integer
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._frameworks.fitting.arguments import (
@@ -195,7 +195,7 @@ class Plan:
 
     @cached_property
     def grid(self) -> Grid:
-        """Where a map's values lie."""
+        """The grid says where a map's values lie."""
         return self._grid or Grid._of(self._problem.grid, self._problem.nest)
 
     @cached_property
@@ -389,7 +389,7 @@ class Plan:
         fit = Fit(self._problem, *checked_limits(tol, maxiter))
         progress = None if progress is None else flag("progress", progress)
         f, weights = maps_and_weights_in_grid_order(self._problem, f, weights)
-        maps = with_holes_marked("f", f, admitted("f", f))
+        maps = with_holes_marked("f", f, as_supported_array("f", f))
         terms = checked_terms(fit, maps, weights, prior, start, draws=rng is not None)
         call = FitCall(fit, from_token(self._token), partial(_synthesise, self._token, self._grid), progress)
         return solution_of(*fit_arrays(call, maps, terms, rng, self._tables))

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays.door import admitted
+from numbasht._arrays.conversion import as_supported_array
 from numbasht._arrays.memory import is_instance
 
 
 def masked_entries(name: str, value: Any, array: Any = None) -> NDArray[np.bool_] | None:
     """Return the mask of `value`, in its shape, or None if nothing is masked.
 
-    `array` is what `admitted` gave for `value`, if it has been called. That saves reading the data again.
+    `array` is what `as_supported_array` gave for `value`, if it has been called. That saves reading the
+    data again.
     """
     is_list = isinstance(value, list | tuple) or (type(value) is np.ndarray and value.dtype.kind == "O")
     if is_list and array is None:
-        # The items may be of several libraries, which `admitted` would refuse to stack.
+        # The items may be of several libraries, which `as_supported_array` would refuse to stack.
         masks = [None if np.isscalar(item) else masked_entries(name, item) for item in value]
         if (known := next((mask for mask in masks if mask is not None), None)) is None:
             return None
@@ -26,6 +27,6 @@ def masked_entries(name: str, value: Any, array: Any = None) -> NDArray[np.bool_
     if is_instance(value, "torch.masked", "MaskedTensor"):
         mask = ~value.get_mask().cpu().numpy()
     else:
-        array = admitted(name, value) if array is None else array
+        array = as_supported_array(name, value) if array is None else array
         mask = array.mask if isinstance(array, np.ma.MaskedArray) else np.False_
     return mask if mask.any() else None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbasht._arrays.door import admitted, host_array
+from numbasht._arrays.conversion import as_supported_array, host_array
 
 Array = Any
 
@@ -46,7 +46,7 @@ def constant(values: ArrayLike, beside: Array) -> Array:
 
 def as_complex(name: str, value: Any) -> Array:
     """Return the argument `name` as a complex array of its library, in single precision if it came so."""
-    value = admitted(name, value)
+    value = as_supported_array(name, value)
     xp = namespace(value)
     if xp is np:
         if hasattr(value, "__cuda_array_interface__"):

@@ -32,7 +32,7 @@ class Kernel:
 
 
 class Build(NamedTuple):
-    """How to make one entry of the disk cache. It pickles, so that another process can do it."""
+    """A build makes one entry of the disk cache. It pickles, so that another process can run it."""
 
     device: str
     key: tuple[object, ...]

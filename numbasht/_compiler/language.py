@@ -222,15 +222,15 @@ def _divide(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.pack_array(builder, [builder.zext(part, I64) for part in parts])
 
 
-def narrow(value: int) -> int:
+def as_uint32(value: int) -> int:
     """Promise that 0 <= value < 2**32. Numba's integers have 64 bits, which costs a GPU twice the work."""
     if not 0 <= value < 2**32:
-        raise OverflowError(f"narrow({value})")
+        raise OverflowError(f"as_uint32({value})")
     return value
 
 
-@compiles(narrow, lambda value: types.int64(types.uint32))
-def _narrow(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+@compiles(as_uint32, lambda value: types.int64(types.uint32))
+def _as_uint32(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.zext(args[0], I64)
 
 

@@ -165,13 +165,13 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
     )
 
 
-def below(a: int, b: int) -> bool:
+def less_u32(a: int, b: int) -> bool:
     """Return a < b for the lowest 32 bits, without signs. Comparing 64 bits takes two instructions."""
     return a & 0xFFFFFFFF < b & 0xFFFFFFFF
 
 
-@compiles(below, lambda a, b: types.boolean(types.uint32, types.uint32))
-def _below(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+@compiles(less_u32, lambda a, b: types.boolean(types.uint32, types.uint32))
+def _less_u32(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.icmp_unsigned("<", *args)
 
 

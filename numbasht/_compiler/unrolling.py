@@ -175,7 +175,7 @@ def unrolled(function: Function) -> Function:
 
 
 def word(value: int) -> int:
-    """Mark a value as a signed 32-bit integer, which unlike after `narrow` the optimiser cannot widen."""
+    """Mark a value as a signed 32-bit integer, which unlike after `as_uint32` the optimiser cannot widen."""
     if not -(2**31) <= value < 2**31:
         raise OverflowError(f"word({value})")
     return value

@@ -55,6 +55,10 @@ class Backend(ABC):
         self.running = new_lock(reentrant=False)
 
     @property
+    def is_cpu(self) -> bool:
+        return self.ordinal is None
+
+    @property
     def nbytes(self) -> int:
         return self.table_bytes + self.workspace_bytes
 
@@ -89,7 +93,7 @@ class Backend(ABC):
 
     def select(self, *, cpu: ModuleType, cuda: ModuleType) -> ModuleType:
         """Return whichever of a stage's two modules holds the kernels for this device."""
-        return cpu if self.ordinal is None else cuda
+        return cpu if self.is_cpu else cuda
 
     def first_touch(self, target: Memory | Parameter, nbytes: int) -> list[Launch]:
         """Return launches that make `target` quicker to write. They may overwrite what it holds."""

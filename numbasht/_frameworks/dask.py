@@ -17,7 +17,7 @@ import dask.array
 import numpy as np
 
 from numbasht import _threads
-from numbasht._arrays.door import admitted
+from numbasht._arrays.conversion import as_supported_array
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules
 from numbasht._operators.base import Tables
@@ -41,7 +41,7 @@ def _threads_of_process() -> int:
 def _transform(token: str, *chunks: Array) -> Array:
     with _task_lock, _threads.limited_threads(_threads_of_process()):
         call = from_token(token)
-        arrays = [admitted(call.operator.source.name, chunk) for chunk in chunks]
+        arrays = [as_supported_array(call.operator.source.name, chunk) for chunk in chunks]
         check_unmasked(call.operator, chunks[0], arrays[0])
         return run(call, arrays)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import admitted, is_lazy, plain_tensor, real_part
+from numbasht._arrays.conversion import as_supported_array, is_lazy, plain_tensor, real_part
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._frameworks.labels import in_grid_order
 from numbasht._frameworks.tracking import is_tracked
@@ -65,7 +65,7 @@ def _source_array(operator: Operator, value: Any, operands: tuple[Any, ...], out
     # A result that is to be written somewhere is wanted now.
     if out is None and stream is None and is_instance(value, "xarray", "DataArray") and is_lazy(value):
         return value.data
-    array = admitted(space.name, value, stream)
+    array = as_supported_array(space.name, value, stream)
     check_unmasked(operator, value, array)
     return array
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._arrays.memory import is_cupy, is_instance
 from numbasht._arrays.namespace import namespace
 from numbasht._geometry.latitudes import TOLERANCE, longitude_tolerance, rounding_tolerance

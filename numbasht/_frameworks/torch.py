@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from numbasht._arrays.door import plain_tensor
+from numbasht._arrays.conversion import plain_tensor
 from numbasht._arrays.memory import as_torch
 from numbasht._arrays.namespace import Array
 from numbasht._frameworks import rules

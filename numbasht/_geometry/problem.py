@@ -89,12 +89,12 @@ class Problem:
 
     @property
     def signs(self) -> int:
-        """How many signs of m are computed: a real field needs only m >= 0."""
+        """Count the signs of m that are computed. A real field needs only m >= 0."""
         return 1 if self.real else 2
 
     @property
     def interleaved(self) -> bool:
-        """Whether the ring FFTs' pixels are complex numbers. For points, each part has an array to itself."""
+        """Say whether the ring FFTs' pixels are complex. For points, each part has an array to itself."""
         return self.maps.is_complex and self.grid.sampling != "points"
 
     @property

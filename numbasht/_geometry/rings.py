@@ -44,7 +44,7 @@ class Colatitudes:
 
     @property
     def mirrored(self) -> bool:
-        """Whether every ring off the equator has a mirror image."""
+        """Say whether every ring off the equator has a mirror image."""
         return bool(np.all((self.partners >= 0) | (self.cos == 0)))
 
 

@@ -19,7 +19,7 @@ from numbasht.kernels.arrays import Numbers, Operand
 
 
 class Direction(NamedTuple):
-    """Which of the transforms between maps and coefficients is meant."""
+    """A direction says which of the transforms between maps and coefficients is meant."""
 
     analyses: bool  # whether it goes from maps to coefficients
     weighted: bool  # whether it applies the grid's quadrature weights

@@ -102,14 +102,22 @@ def _where_it_pays(function: Function, count_entries: Function) -> Function:
     return call
 
 
+@functools.wraps(sphtfunc.map2alm_lsq)
+def _map2alm_lsq_with_healpys_limit(*args: Any, **kwargs: Any) -> Any:
+    """healpy's callers expect an answer after 20 iterations, and judge it by the residual that it returns."""
+    defaults: dict[str, Any] = {"maxiter": 20} if len(args) < 6 else {}
+    return sphtfunc.map2alm_lsq(*args, **defaults | kwargs)
+
+
 def replacements() -> dict[Any, dict[str, Function]]:
     """Return the replacements by name, for each of healpy's modules and for its `Rotator`."""
     import healpy
 
     from numbasht.healpy.rotator import Rotator
 
-    counterparts = {
-        healpy.sphtfunc: {name: getattr(sphtfunc, name) for name in sphtfunc.__all__},
+    counterparts: dict[Any, dict[str, Function]] = {
+        healpy.sphtfunc: {name: getattr(sphtfunc, name) for name in sphtfunc.__all__}
+        | {"map2alm_lsq": _map2alm_lsq_with_healpys_limit},
         healpy.pixelfunc: {
             name: _where_it_pays(getattr(ours, name), count) for name, count in _PIXEL_FUNCTIONS.items()
         },

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._arrays.memory import is_instance
 from numbasht._arrays.namespace import as_double
 from numbasht._s2fft_aliases import refuse_table

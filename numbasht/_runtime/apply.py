@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from numbasht._arrays import memory
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._devices.base import Backend
 from numbasht._devices.cuda import devices
 from numbasht._devices.recycling import new_result

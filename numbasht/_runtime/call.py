@@ -123,7 +123,7 @@ def check_resolution(call: Call) -> None:
 def check_unmasked(operator: Operator, value: Any, array: Any) -> None:
     """Refuse to analyse masked pixels as zeros, except on HEALPix, where that is the convention.
 
-    `array` is what `admitted` gave for the caller's `value`.
+    `array` is what `as_supported_array` gave for the caller's `value`.
     """
     analyses = isinstance(operator, Harmonic | Wigner) and operator.skips_unseen
     if (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._arrays.door import filled, host_values, is_real_to_rounding, real_part
+from numbasht._arrays.conversion import filled, host_values, is_real_to_rounding, real_part
 from numbasht._arrays.memory import Library, View, device_library, torch_dtype
 from numbasht._checks import warn
 from numbasht._devices.base import Backend
@@ -98,7 +98,7 @@ def _on_host(backend: Backend, space: Space, values: Any) -> Input:
 
 
 def prepared(backend: Backend, space: Space, array: Any, library: Library | None) -> Input:
-    """Check an array that `admitted` gave, and say how it reaches the kernels. A host one has no library."""
+    """Check a supported array, and say how it reaches the kernels. One on the host has no library."""
     if library is None:
         return _on_host(backend, space, host_values(space.name, array))
     view = address, shape, dtype, strides, _, negated, conjugated = library.view(array)

@@ -38,7 +38,7 @@ class Access(NamedTuple):
 
 ACCESSES = {flags: Access(*flags) for flags in product((False, True), repeat=3)}  # A lookup beats making one.
 
-# Where an array is takes one of three types:
+# A `Place` locates one of a call's arrays. It is one of these:
 # - an int is the address at which the kernels use it;
 # - bytes are the contents of a small operand;
 # - a function `copy(buffer, first, maps, stream)` puts `maps` maps of an input, from number `first`, into the
@@ -55,9 +55,12 @@ class Batch(NamedTuple):
     stream: int
 
 
-# A program has a slot for each array: the `Parameter` that takes its address, or its buffer if it is staged;
-# the bytes of one map; and whether it is shared.
-_Slot = tuple[Any, int, bool]
+class _Slot(NamedTuple):
+    """A program has one of these for each array."""
+
+    memory: Any  # This is the `Parameter` that takes the array's address, or its buffer if it is staged.
+    map_bytes: int
+    shared: bool
 
 
 class Program(NamedTuple):
@@ -69,7 +72,7 @@ class Program(NamedTuple):
 def _staging_bytes(operator: Operator, backend: Backend) -> int:
     """Return the size of the buffers that stage one map. A CPU writes its results where they lie."""
     inputs = sum(space.parts for space in (operator.source, *operator.operands))
-    return 8 * (inputs if backend.ordinal is None else inputs + operator.target.parts)
+    return 8 * (inputs if backend.is_cpu else inputs + operator.target.parts)
 
 
 def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -> int:
@@ -80,7 +83,7 @@ def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -
 
 
 def _out_of_memory(backend: Backend, needed: int, free: int) -> MemoryError:
-    where = "host" if backend.ordinal is None else f"GPU {backend.ordinal}"
+    where = "host" if backend.is_cpu else f"GPU {backend.ordinal}"
     return MemoryError(f"this transform needs {needed} bytes of {where} memory; {free} are free")
 
 
@@ -102,10 +105,12 @@ def choose_chunk(
     """
     backend = tables.backend
     key = operator.key, count, staged
+    # Chunk sizes are kept with the programs, so that both are dropped when a workspace buffer is.
     if not other_bytes and (chunk := backend.programs.get(key)):
         return chunk
-    # Chunks set the order of a GPU's sums, so there they must not depend on where the input lies.
-    staging = _staging_bytes(operator, backend) if staged or backend.ordinal is not None else 0
+    # On a GPU, always allow for staging. Otherwise inputs on the host and on the device would go in different
+    # chunks, and so be rounded differently.
+    staging = _staging_bytes(operator, backend) if staged or not backend.is_cpu else 0
     map_bytes = operator.workspace_bytes(tables, 1) + staging
     most_maps = min(_MOST_MAPS, max(1, backend.batch_bytes // (map_bytes or 1)))
     chunks = -(-count // most_maps)
@@ -150,7 +155,7 @@ def _bind(operator: Operator, tables: Tables, maps: int, accesses: tuple[Access,
         # On a backend for double precision, a buffer is made large enough for either.
         buffer_bytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
         memory = backend.workspace(name, buffer_bytes) if staged else Parameter()
-        slots.append((memory, space.parts * (4 if single else 8), shared))
+        slots.append(_Slot(memory, space.parts * (4 if single else 8), shared))
         arrays.append(Operand(numbers(memory, single), 0 if shared else space.parts))
     source, *operands, target = arrays
     launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(operands)))
@@ -165,7 +170,7 @@ def _bind(operator: Operator, tables: Tables, maps: int, accesses: tuple[Access,
 def _bind_to_fit(
     operator: Operator, tables: Tables, maps: int, accesses: tuple[Access, ...]
 ) -> tuple[int, Program]:
-    """Return a number of maps and its program, with fewer maps if others have taken what was free."""
+    """Bind a program, halving `maps` if memory has since run short. Return that number and the program."""
     backend = tables.backend
     with suppress(MemoryError):
         return maps, _bind(operator, tables, maps, accesses)
@@ -181,7 +186,11 @@ def _bind_to_fit(
 
 
 def rerun(backend: Backend, key: Hashable, source: int, target: int, stream: int) -> bool:
-    """Run a kept program from one address to another. Return False, with nothing done, if it cannot."""
+    """Run a kept program that has no operands and no staging, reading `source` and writing `target`.
+
+    This is the fast path of a repeated call. It returns False, with nothing done, if the program is no longer
+    kept, the backend is busy, or the stream is being captured.
+    """
     with backend.lock:
         if (program := backend.programs.get(key)) is None or backend.running.locked():
             return False

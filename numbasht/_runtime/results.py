@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.door import is_masked
+from numbasht._arrays.conversion import is_masked
 from numbasht._arrays.memory import Library, View
 from numbasht._compiler.binding import Memory
 from numbasht._devices import recycling

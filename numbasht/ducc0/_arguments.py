@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbasht._arrays.door import filled, host_array, host_values, is_masked
+from numbasht._arrays.conversion import filled, host_array, host_values, is_masked
 from numbasht._checks import Unsupported, integer
 from numbasht._geometry.rings import Floats, Integers
 from numbasht._threads import limited_threads, num_threads

@@ -43,7 +43,7 @@ class CallerLayout(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether the kernels' own array has the caller's layout."""
+        """Say whether the kernels' own array has the caller's layout."""
         return self.runs == (range(self.shape[0]),)
 
     def contiguous_view(self, array: Values) -> Values | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from numbasht._arrays.door import filled, host_values
+from numbasht._arrays.conversion import filled, host_values
 from numbasht._arrays.memory import is_cupy, is_instance, is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._geometry.rings import Floats

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import plain_tensor
+from numbasht._arrays.conversion import plain_tensor
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, as_complex, constant, device_of, namespace
 from numbasht._checks import has_complex_dtype

@@ -13,7 +13,7 @@ from numbasht._geometry.samplings import make_grid
 from numbasht._memo import memoised
 from numbasht._operators.base import FORWARD
 from numbasht._runtime.call import constant_when_compiled
-from numbasht.healpy._coefficients import to_analyse
+from numbasht.healpy._coefficients import analysis_limits
 from numbasht.healpy._fitting import DEFAULT_MAXITER, least_squares
 from numbasht.healpy._inputs import (
     as_list,
@@ -74,7 +74,7 @@ def analysis_setting(
             raise ValueError("use_weights=True needs use_pixel_weights=False, as each replaces the other")
         iterations = 0
     nside = nside_of(name, maps)
-    triangle = to_analyse(nside, lmax, mmax)
+    triangle = analysis_limits(nside, lmax, mmax)
     setting = make_setting(nside, triangle, nest, method, precision, iterations, use_weights)
     is_uncut = gal_cut is None or (type(gal_cut) is int and gal_cut == 0)
     if not is_uncut and (cut_degrees := real("gal_cut", gal_cut, "deg")) > 0:

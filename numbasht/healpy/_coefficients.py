@@ -62,7 +62,7 @@ def requested(lmax: Any, mmax: Any, default_lmax: int) -> Triangle:
     return Triangle(lmax, lmax if mmax is None else min(mmax, lmax))
 
 
-def to_analyse(nside: int, lmax: Any, mmax: Any) -> Triangle:
+def analysis_limits(nside: int, lmax: Any, mmax: Any) -> Triangle:
     """Return the limits of an analysis. As in healpy, an `mmax` above `lmax` is an error here."""
     lmax = 3 * nside - 1 if lmax is None else checked_lmax(lmax)
     return Triangle(lmax, lmax if mmax is None else bound("mmax", mmax, 0, lmax))

@@ -23,7 +23,7 @@ from numbasht._operators.base import INVERSE
 from numbasht._operators.fitting.equations import FitTerms
 from numbasht._operators.fitting.least_squares import Fit
 from numbasht._runtime.call import DTYPES, cached_call
-from numbasht.healpy._coefficients import requested, to_analyse
+from numbasht.healpy._coefficients import analysis_limits, requested
 from numbasht.healpy._filters import beam
 from numbasht.healpy._inputs import (
     as_array,
@@ -109,7 +109,7 @@ def least_squares(
     """Do the work of `map2alm_lsq`. Temperature and polarisation are separate fits."""
     fields, weights = _read_maps(maps, weights, nest)
     polarised, nside = is_polarised("maps", fields, pol), nside_of("maps", fields)
-    triangle = requested(to_analyse(nside, lmax, None).lmax, mmax, 0)
+    triangle = requested(analysis_limits(nside, lmax, None).lmax, mmax, 0)
     setting, limits = make_setting(nside, triangle, nest, method, precision), _limits(tol, maxiter)
 
     alms, reports = [], []

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import admitted, host_array, is_masked, real_part
+from numbasht._arrays.conversion import as_supported_array, host_array, is_masked, real_part
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
 from numbasht._checks import MAX_L, MAX_NSIDE, angle, flag, integer, supported
@@ -118,7 +118,7 @@ def as_array(name: str, value: Any) -> Array:
     if _holds_objects(value):
         value = value.tolist()
     if not isinstance(value, (list, tuple)):
-        value = admitted(name, value)
+        value = as_supported_array(name, value)
     foreign = first_foreign(value)
     if foreign is None:
         if hasattr(value, "__cuda_array_interface__"):

@@ -14,7 +14,7 @@ from numbasht._checks import Unsupported, choice
 from numbasht._geometry.rings import Floats
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._coefficients import held_by, read_alms, refitted, requested, to_analyse
+from numbasht.healpy._coefficients import analysis_limits, held_by, read_alms, refitted, requested
 from numbasht.healpy._filters import as_window, for_fields, gaussian, multiply_windows
 from numbasht.healpy._inputs import (
     as_fields,
@@ -209,7 +209,7 @@ def harmonic_ud_grade(
     nside_out = checked_nside("nside_out", nside_out)
     polarised = is_polarised("map_in", fields, pol)
     dtype = _read_dtype(dtype, fields)
-    triangle = to_analyse(min(nside_in, nside_out), lmax, mmax)
+    triangle = analysis_limits(min(nside_in, nside_out), lmax, mmax)
     lmax, mmax = triangle
     synthesis = make_setting(nside_out, triangle, nest, method, precision)
 

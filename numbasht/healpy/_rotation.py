@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._arrays.memory import is_cupy, is_tensor
 from numbasht._arrays.namespace import Array
 from numbasht._checks import choice, has_complex_dtype

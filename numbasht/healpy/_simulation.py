@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbasht._arrays.door import check_same_unit
+from numbasht._arrays.conversion import check_same_unit
 from numbasht._arrays.memory import is_cupy
 from numbasht._arrays.namespace import Array, as_double, constant, device_of, namespace, narrowed_if, zeros
 from numbasht._checks import Unsupported, has_complex_dtype

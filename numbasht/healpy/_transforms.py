@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._arrays.namespace import Array, device_of, join, namespace, narrowed_if, zeros
 from numbasht._checks import Unsupported, check_nest, choice, has_complex_dtype
 from numbasht._devices.recycling import new_result
@@ -91,14 +91,14 @@ _memoised_call = memoised(256)(partial(checked_call, placement="auto"))
 
 
 @constant_when_compiled
-def single_pass(operator: str, single: bool, **arguments: Any) -> Call:
+def one_pass_call(operator: str, single: bool, **arguments: Any) -> Call:
     """Return the `Call` of the operator with this name, for `dispatch` to apply."""
     return _memoised_call(operator, dtype=DTYPES[single], precision=PRECISIONS[single], **arguments)
 
 
 def product(triangle: Triangle, single: bool, **arguments: Any) -> Call:
     """Return a `Call` of `Product`, the operator behind filters, spectra and random skies."""
-    return single_pass("product", single, L=triangle.lmax + 1, mmax=triangle.mmax, **arguments)
+    return one_pass_call("product", single, L=triangle.lmax + 1, mmax=triangle.mmax, **arguments)
 
 
 def repeated(values: Array, leading: tuple[int, ...]) -> Array:
@@ -131,7 +131,7 @@ def filtered(alms: Array, triangle: Triangle, window: Array, single: bool, in_pl
 
 def weighted(maps: Array, weights: Array, nside: int, nest: bool, single: bool) -> Array:
     """Multiply maps by the pixel weights. UNSEEN pixels become zero."""
-    return dispatch(single_pass("pixel_weights", single, nside=nside, nest=nest), maps, weights)
+    return dispatch(one_pass_call("pixel_weights", single, nside=nside, nest=nest), maps, weights)
 
 
 # Transforms

@@ -11,7 +11,7 @@ from numbasht._geometry.problem import in_single
 from numbasht._operators.base import FORWARD, INVERSE
 from numbasht.healpy import _rotation
 from numbasht.healpy._analysis import analysis_setting
-from numbasht.healpy._coefficients import to_analyse
+from numbasht.healpy._coefficients import analysis_limits
 from numbasht.healpy._inputs import as_maps, in_pixel_order, is_polarised, nside_of, truth, without_lone_field
 from numbasht.healpy._pixel_maps import rotated_by_pixels
 from numbasht.healpy._transforms import transform_fields, transform_on_one_device
@@ -79,7 +79,7 @@ class Rotator(_HealpyRotator):
         """Rotate a map, or I, Q, U: `map2alm`, `rotate_alm` and `alm2map`, with their parameters."""
         fields, _ = as_maps("m", in_pixel_order("m", m, nest))
         polarised = is_polarised("m", fields, True)
-        triangle = to_analyse(nside_of("m", fields), lmax, mmax)
+        triangle = analysis_limits(nside_of("m", fields), lmax, mmax)
         rotate = _rotation.prepare_rotation(
             triangle, _rotation.euler_angles(self.mat), method, in_single(precision)
         )

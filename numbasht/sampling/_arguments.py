@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numbasht._arrays.door import host_array
+from numbasht._arrays.conversion import host_array
 from numbasht._arrays.namespace import Array, as_complex
 from numbasht._checks import MAX_L, MAX_NSIDE, integer
 from numbasht._geometry.rings import Floats

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from numbasht._arrays.door import plain_tensor
+from numbasht._arrays.conversion import plain_tensor
 from numbasht._checks import MAX_GRID_SIDE, MAX_L, Unsupported, choice, flag, integer
 from numbasht._geometry.layouts import NORMS, Square
 from numbasht._geometry.problem import Space

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbasht._arrays.door import admitted
+from numbasht._arrays.conversion import as_supported_array
 from numbasht._arrays.memory import device_library
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
@@ -49,7 +49,7 @@ def coupling_matrix(mask_cl: Any, L: int, spins: tuple[int, int] = (0, 0)) -> An
         s, t = spins
     except (TypeError, ValueError):
         raise TypeError(f"spins must be two integers, such as (0, 2); got {spins!r}") from None
-    mask_cl = admitted("mask_cl", mask_cl)
+    mask_cl = as_supported_array("mask_cl", mask_cl)
     if device_library(mask_cl):
         raise ValueError("mask_cl must be a host array, as coupling matrices are computed on the CPU")
     if has_complex_dtype(mask_cl):

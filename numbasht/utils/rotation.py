@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.door import plain_tensor
+from numbasht._arrays.conversion import plain_tensor
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, as_double, constant, indices, namespace
 from numbasht._checks import angle as checked_angle

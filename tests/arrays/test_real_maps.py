@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numbasht
-from numbasht._arrays.door import check_same_unit, real_part
+from numbasht._arrays.conversion import check_same_unit, real_part
 
 SKY = np.arange(1.0, 13)
 

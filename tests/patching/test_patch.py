@@ -345,3 +345,10 @@ class TestTorchHarmonics:
         with numbasht.patch("torch_harmonics"):
             layer, message = falling_back(self.th.RealVectorSHT, 4, 8, lmax=1)
         assert type(layer) is original and "torch_harmonics.sht.RealVectorSHT" in message
+
+
+def test_map2alm_lsq_keeps_healpys_limit_of_iterations(rng):
+    noise = rng.normal(size=12 * 16**2)
+    with numbasht.patch("healpy"), pytest.warns(RuntimeWarning, match="did not converge"):
+        iterations = healpy.map2alm_lsq(noise, 47, 47)[2]
+    assert iterations == healpy.map2alm_lsq(noise, 47, 47)[2] == 20

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.door import admitted, host_array, real_part
+from numbasht._arrays.conversion import as_supported_array, host_array, real_part
 from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, in_precision, namespace
@@ -74,7 +74,7 @@ def with_holes_marked(name: str, given: Any, maps: Any) -> Any:
 
 def checked_term(name: str, value: Any, shape: tuple[int, ...], meaning: str, draws: bool = False) -> Any:
     """Return a term that broadcasts to `shape`. The solver itself checks the values of those on a device."""
-    array = admitted(name, value)
+    array = as_supported_array(name, value)
     _refuse_lazy(name, array)
     if name == "prior" and masked_entries(name, value, array) is not None:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from numbasht._arrays.door import host_array, plain_tensor
+from numbasht._arrays.conversion import host_array, plain_tensor
 from numbasht._arrays.namespace import Array, constant, in_precision
 from numbasht._frameworks import rules
 from numbasht._frameworks.fitting.derivatives import descent_along, linearised, with_all_axes

@@ -18,7 +18,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numbasht._compiler.language import inline, narrow
+from numbasht._compiler.language import as_uint32, inline
 from numbasht.kernels.trigonometry import arcsin, nearest_integer
 
 _INVERSE_ROOT_6 = 6**-0.5
@@ -55,7 +55,7 @@ def _pixels_before(nside: int, ring: int) -> int:
     is_north = ring <= 2 * nside
     rings_between = ring - 1 if is_north else 4 * nside - ring
     cap_rings = min(rings_between, nside)
-    between = 2 * (narrow(cap_rings) * narrow(2 * rings_between - cap_rings + 1))
+    between = 2 * (as_uint32(cap_rings) * as_uint32(2 * rings_between - cap_rings + 1))
     return between if is_north else 12 * nside * nside - between
 
 
@@ -66,7 +66,7 @@ def _locate_in_ring_order(nside: int, index: int) -> tuple[int, int]:
     between = float(min(index, from_end))
     in_cap = 0.5 + math.sqrt(0.25 + 0.5 * between)
     in_belt = between * (0.25 / nside) + 0.5 * (nside + 1)
-    from_pole = narrow(int(in_cap if in_cap < nside else in_belt))
+    from_pole = as_uint32(int(in_cap if in_cap < nside else in_belt))
     ring = from_pole if index <= from_end else 4 * nside - from_pole
 
     position = index - _pixels_before(nside, ring)
@@ -103,10 +103,10 @@ def _locate_in_face(nside: int, face: int, within_face: int) -> tuple[int, int]:
     y = _gather_even_bits(within_face >> 1)
     face_row = face >> 2  # northern, equatorial or southern
     face_longitude = 2 * (face & 3) + (face_row != 1)  # in units of 45°
-    ring = narrow(face_row + 2) * narrow(nside) - 1 - x - y
+    ring = as_uint32(face_row + 2) * as_uint32(nside) - 1 - x - y
     quarter = pixels_per_quadrant(nside, ring)
     half_steps = (
-        narrow(face_longitude) * narrow(quarter) + x - y
+        as_uint32(face_longitude) * as_uint32(quarter) + x - y
     )  # from φ = 0; negative in the western half of face 4
     return ring, (half_steps >> 1) + (4 * quarter if half_steps < 0 else 0)
 
@@ -129,7 +129,7 @@ def _nested_index(pixels: Pixelisation, ring: int, position: int) -> int:
         face_row = 1 + rising_edges - falling_edges
         face_longitude = rising_edges + falling_edges
     x_plus_y = ((face_row + 2) << pixels.nside_log2) - 1 - ring
-    x_minus_y = half_steps - narrow(face_longitude) * narrow(quarter)
+    x_minus_y = half_steps - as_uint32(face_longitude) * as_uint32(quarter)
     x_bits = _spread_to_even_bits((x_plus_y + x_minus_y) >> 1)
     y_bits = _spread_to_even_bits((x_plus_y - x_minus_y) >> 1)
     face = 4 * face_row + ((face_longitude >> 1) & 3)
@@ -163,7 +163,7 @@ def index_of_pixel(pixels: Pixelisation, ring: int, position: int) -> int:
 @inline
 def ring_cos_and_sin(nside: int, ring: int) -> tuple[float, float]:
     """Return cos θ and sin θ of a ring. Rings 0 and 4 nside stand for the poles."""
-    from_pole = float(narrow(min(ring, 4 * nside - ring)))
+    from_pole = float(as_uint32(min(ring, 4 * nside - ring)))
     in_cap = from_pole < nside
     # In a cap this is 1 - |cos θ|, and in the belt it is |cos θ|. Neither form suffers from cancellation.
     ratio = (from_pole * from_pole if in_cap else 4.0 * nside - 2.0 * from_pole) / (
@@ -176,7 +176,7 @@ def ring_cos_and_sin(nside: int, ring: int) -> tuple[float, float]:
 
 @inline
 def ring_colatitude(nside: int, ring: int) -> float:
-    from_pole = float(narrow(min(ring, 4 * nside - ring)))
+    from_pole = float(as_uint32(min(ring, 4 * nside - ring)))
     in_cap = from_pole < nside
     # This is half the angle from the pole in a cap, and the angle from the equator in the belt.
     angle = arcsin(
@@ -190,7 +190,7 @@ def ring_colatitude(nside: int, ring: int) -> float:
 def pixel_phi(nside: int, ring: int, position: int) -> float:
     """Return the longitude of a pixel's centre, in radians."""
     half_steps = 2 * position + half_step_shift(nside, ring)
-    return float(narrow(half_steps)) / float(narrow(pixels_per_quadrant(nside, ring))) * (math.pi / 4)
+    return float(as_uint32(half_steps)) / float(as_uint32(pixels_per_quadrant(nside, ring))) * (math.pi / 4)
 
 
 @inline

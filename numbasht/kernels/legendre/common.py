@@ -22,11 +22,11 @@ from numbasht._compiler.language import (
     Longs,
     Reals,
     advance,
+    as_uint32,
     conj,
     divide,
     inline,
     load,
-    narrow,
     scaled,
     store,
     times_i,
@@ -135,7 +135,7 @@ class Legendre(NamedTuple):
 @inline
 def column_of(m: int, half_width: int) -> int:
     """Return the place of an order in a row of modes."""
-    return narrow((narrow(m) >> 1) + (m & 1) * half_width)
+    return as_uint32((as_uint32(m) >> 1) + (m & 1) * half_width)
 
 
 @inline
@@ -161,7 +161,7 @@ def rings_from_rows(first: complex, second: complex, real: int) -> tuple[complex
 
 
 @inline
-def rows_from_parts(args: Legendre, pair: int, even: complex, odd: complex) -> tuple[complex, complex]:
+def rows_from_parities(args: Legendre, pair: int, even: complex, odd: complex) -> tuple[complex, complex]:
     """Return what a pair's two rows store, given the sums over the even and over the odd degrees."""
     scale = args.pair_scales[pair]
     even = scaled(even, scale)
@@ -173,10 +173,10 @@ def rows_from_parts(args: Legendre, pair: int, even: complex, odd: complex) -> t
 
 @inline
 def store_parts(args: Legendre, channel: int, pair: int, m: int, even: complex, odd: complex) -> None:
-    """Write `rows_from_parts` to the modes, if the pair holds this order."""
+    """Write `rows_from_parities` to the modes, if the pair holds this order."""
     pairs = args.pairs
     if m <= pairs.limits[pair]:
-        first, second = rows_from_parts(args, pair, even, odd)
+        first, second = rows_from_parities(args, pair, even, odd)
         at = mode_index(pairs, channel, pair, m)
         store(args.modes, at, first)
         store(args.modes, at + 2 * pairs.half_width, second)
@@ -193,8 +193,8 @@ def load_rows(pairs: Pairs, modes: Complexes, channel: int, pair: int, m: int) -
 
 
 @inline
-def parts_from_rows(args: Legendre, pair: int, first: complex, second: complex) -> tuple[complex, complex]:
-    """Return what the even and the odd degrees multiply in analysis. This is `rows_from_parts`' adjoint."""
+def parities_from_rows(args: Legendre, pair: int, first: complex, second: complex) -> tuple[complex, complex]:
+    """Return what the even and odd degrees multiply in analysis: the adjoint of `rows_from_parities`."""
     north, south = rings_from_rows(first, second, args.real)
     south = south if args.pairs.mirrored[pair] else scaled(north, 0.0)
     scale = args.pair_scales[pair]

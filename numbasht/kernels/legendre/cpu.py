@@ -24,8 +24,8 @@ from numbasht.kernels.legendre.common import (
     load_rows,
     mode_index,
     orders_of,
-    parts_from_rows,
-    rows_from_parts,
+    parities_from_rows,
+    rows_from_parities,
     store_parts,
 )
 from numbasht.kernels.legendre.cpu_tiles import COLUMNS, ROWS, tile_product
@@ -154,11 +154,13 @@ def _mode_mover(adjoint: bool) -> Callable[..., None]:
         second = advance(first, 2 * args.pairs.half_width)
         for slot in range(0, GROUP_SIZE, 4):
             if adjoint:
-                even, odd = parts_from_rows(args, pair, load_quad(first, slot), load_quad(second, slot))
+                even, odd = parities_from_rows(args, pair, load_quad(first, slot), load_quad(second, slot))
                 store_quad(row, 2 * slot, even)
                 store_quad(row, 2 * slot + _ODD, odd)
             else:
-                modes = rows_from_parts(args, pair, load_quad(row, 2 * slot), load_quad(row, 2 * slot + _ODD))
+                modes = rows_from_parities(
+                    args, pair, load_quad(row, 2 * slot), load_quad(row, 2 * slot + _ODD)
+                )
                 store_quad(first, slot, modes[0])
                 store_quad(second, slot, modes[1])
 
@@ -176,7 +178,7 @@ def _mode_mover(adjoint: bool) -> Callable[..., None]:
                 at = advance(row, 2 * slot)
                 if adjoint:
                     modes = load_rows(args.pairs, args.modes, channel, pair, orders[slot])
-                    even, odd = parts_from_rows(args, pair, modes[0], modes[1])
+                    even, odd = parities_from_rows(args, pair, modes[0], modes[1])
                     at[0], at[1], at[_ODD], at[_ODD + 1] = even.real, even.imag, odd.real, odd.imag
                 else:
                     even, odd = complex(at[0], at[1]), complex(at[_ODD], at[_ODD + 1])

@@ -29,14 +29,14 @@ from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    as_uint32,
     inline,
     load,
     local_complexes,
     local_reals,
-    narrow,
     store,
 )
-from numbasht.kernels.legendre.common import Groups, Legendre, mode_index, parts_from_rows
+from numbasht.kernels.legendre.common import Groups, Legendre, mode_index, parities_from_rows
 from numbasht.kernels.legendre.cuda_common import (
     PADDED_WARP,
     ProductColumn,
@@ -61,7 +61,7 @@ def buffer_size(single: bool, warps: int) -> int:
 
 
 class Destination(NamedTuple):
-    """Where in global memory a thread writes the last round's sums."""
+    """A thread writes the last round's sums here, in global memory."""
 
     left: Reals  # for the first of its two columns
     right: Reals
@@ -91,7 +91,7 @@ def _tile_with_work(args: Legendre, group: int, tile: int) -> int:
     while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] <= 0:
         simt.keep_rolled()
         tile += args.slabs
-    return narrow(tile)
+    return as_uint32(tile)
 
 
 @inline
@@ -128,7 +128,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     def load_modes(args: Legendre, column: ProductColumn, pair: int, operands: Reals) -> None:
         """Load a column's modes on the lane's pairs, as operands[row, real or imaginary part, pair]."""
         pairs = args.pairs
-        row_size = narrow(simt.opaque(2 * args.pairs.half_width))
+        row_size = as_uint32(simt.opaque(2 * args.pairs.half_width))
         modes = advance(args.modes, mode_index(pairs, column.channel, pair, column.order))
         for r in range(lane_pairs):
             first, second = 0j, 0j
@@ -148,7 +148,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         for r in range(lane_pairs):
             first = complex(operands[r], operands[lane_pairs + r])
             second = complex(operands[2 * lane_pairs + r], operands[3 * lane_pairs + r])
-            even, odd = parts_from_rows(args, pair + r, first, second)
+            even, odd = parities_from_rows(args, pair + r, first, second)
             operands[r], operands[lane_pairs + r] = even.real, even.imag
             operands[2 * lane_pairs + r], operands[3 * lane_pairs + r] = odd.real, odd.imag
         if single:
@@ -285,10 +285,10 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             make_operands(args, group, pair, operands, inverse_scales)  # By now the modes have arrived.
             read_stretch = STRETCHES * (pair >= starts.polar_from) + stretch
             coefficients_from = fixed_offset(coefficients_origin + ROUND_STEPS * width * read_stretch, width)
-            offset = narrow((first_step + warp * length) * step_reals)
-            stride = narrow(warps * length * step_reals)
-            while simt.below(step, length):
-                if not simt.below(step, next_wake):
+            offset = as_uint32((first_step + warp * length) * step_reals)
+            stride = as_uint32(warps * length * step_reals)
+            while simt.less_u32(step, length):
+                if not simt.less_u32(step, next_wake):
                     next_wake = wake(args, states, group, pair, stretch, length, step)
                 buffer = advance(shared, buffer_offset)
                 coefficient = advance(coefficient, width * ROUND_STEPS)
@@ -297,7 +297,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                         store(buffer, coefficients_origin + 32 * form + simt.thread(), prefetched[form])
                         prefetched[form] = load(coefficient, form * width * groups.steps)
                 simt.barrier()
-                buffer_offset = narrow(
+                buffer_offset = as_uint32(
                     buffer_complexes - buffer_offset
                 )  # It now names the last round's buffer.
                 add_partials(advance(shared, buffer_offset + partials_from), totals)
@@ -313,8 +313,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                 moved = simt.opaque(offset - destination.offset)
                 left, right = advance(destination.left, moved), advance(destination.right, moved)
                 destination = Destination(left, right, offset, stride, tile - first_tile)
-                step = narrow(step + ROUND_STEPS)
-                offset = narrow(offset + ROUND_STEPS * step_reals)
+                step = as_uint32(step + ROUND_STEPS)
+                offset = as_uint32(offset + ROUND_STEPS * step_reals)
             tile = _tile_with_work(args, group, tile + args.slabs)
 
         # The sums of the very last round are still in shared memory.

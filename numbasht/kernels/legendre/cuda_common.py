@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from numbasht._compiler import simt
-from numbasht._compiler.language import Complexes, Reals, advance, divide, inline, load, narrow, scaled
+from numbasht._compiler.language import Complexes, Reals, advance, as_uint32, divide, inline, load, scaled
 from numbasht.kernels.legendre.common import NEVER, NO_ORDER, Groups, Legendre, orders_of
 
 PADDED_WARP = 36  # entries of shared memory for a warp's 32 lanes, so that their readers meet different banks
@@ -71,7 +71,7 @@ def operand_column(lane: int) -> int:
 @inline
 def fixed_offset(index: int, alignment: int) -> int:
     """Keep an index in a register, while the compiler still knows its alignment and so merges accesses."""
-    return alignment * narrow(simt.opaque(index // alignment))
+    return alignment * as_uint32(simt.opaque(index // alignment))
 
 
 @inline
@@ -87,7 +87,7 @@ def _scale_for_float16(largest: float) -> complex:
 @inline
 def recurrence_scale(groups: Groups, group: int) -> complex:
     """Return the scale of p for float16, and its reciprocal. p is below a quarter of the highest degree."""
-    degrees = narrow(groups.bases[group] + 2 * (groups.offsets[group + 1] - groups.offsets[group]))
+    degrees = as_uint32(groups.bases[group] + 2 * (groups.offsets[group + 1] - groups.offsets[group]))
     return _scale_for_float16(0.25 * degrees)
 
 
@@ -166,8 +166,8 @@ def recurrences(single: bool, lane_pairs: int, stretches: int) -> Recurrences:
         for r in range(lane_pairs):
             value = scaled(load(values, r * stretches), gain)
             wait = wakes[r] - (stretch_start + step + 1)
-            states[r] = states[r] if simt.below(wait, first_due) else value
-            soonest = wait if simt.below(wait, soonest) else soonest
-        return narrow(step + 1 + soonest)
+            states[r] = states[r] if simt.less_u32(wait, first_due) else value
+            soonest = wait if simt.less_u32(wait, soonest) else soonest
+        return as_uint32(step + 1 + soonest)
 
     return Recurrences(width, coefficients_at, wake, _step_by_differences if single else _plain_step)

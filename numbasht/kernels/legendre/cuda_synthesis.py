@@ -2,15 +2,23 @@
 
     modes[pair, column] = Σ over the steps k of p[k](pair) amplitudes[k, column]
 
+A *pair* is a ring and its mirror image, and *modes* are a ring's Fourier coefficients. A *group* is up to 8
+orders m that share one Legendre recurrence p[k], whose step k covers one even and one odd degree. The
+*amplitudes* are the harmonic coefficients, rewritten by the sweeps so that they multiply p[k].
+
 A block takes one tile of pairs of rings, for 8 columns of one group. Each warp keeps the sums of some of
 those pairs in its registers. The sum over k is cut into 4 stretches, which are the inner dimension of the
 warp's matrix product: lane 4 g + t runs stretch t, for the g-th eighth of the warp's pairs.
 
-The loop goes in *rounds* of 4 steps of every stretch. All warps need the same amplitudes and coefficients in
-a round. So two of them load these a round ahead, and put them into one of two buffers in shared memory:
+The loop goes in *rounds* of 4 steps of every stretch. In a round, all warps need the same amplitudes, and the
+same coefficients of the recurrence. So two warps load these a round ahead, and put them into one of two
+buffers in shared memory:
 
-    amplitudes     [stretch, column (8, and 1 of padding), parity, 8 real numbers], with their inverse scales
-    coefficients   [form, stretch, step (4, and 1 of padding)]
+    amplitudes     [stretch t, column (8, and 1 of padding)], in entries of 4 complex words for each parity.
+                   One word of padding follows in double precision. In single, two words follow, which hold
+                   for each parity the inverse scales of columns t and t + 4.
+    coefficients   [form, stretch, step (4, and 1 of padding)]. Form 0 of the recurrence is in cos²θ, and
+                   form 1, for rings near the poles, is in sin²θ.
 
 In single precision, the operands are scaled by powers of two into the range of float16, and the sums are
 multiplied by the inverse scales. `cuda_common.py` explains columns and stretches.
@@ -25,17 +33,16 @@ from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    as_uint32,
     divide,
     inline,
     load,
     local_complexes,
     local_reals,
-    narrow,
     store,
 )
-from numbasht.kernels.legendre.common import Legendre, mode_index, rows_from_parts
+from numbasht.kernels.legendre.common import Legendre, mode_index, rows_from_parities
 from numbasht.kernels.legendre.cuda_common import (
-    PADDED_WARP,
     block_task,
     column_at,
     column_scale,
@@ -48,6 +55,7 @@ from numbasht.kernels.legendre.cuda_tiles import PRODUCTS
 
 STRETCHES = 4
 ROUND_STEPS = 4
+_PADDED_COLUMNS = 9
 _PADDED_STEPS = ROUND_STEPS + 1
 _PREFETCHED = ROUND_STEPS + 1  # A loading lane holds a round's amplitudes, and one coefficient.
 _BOTH_PREFETCHED = 2 * _PREFETCHED
@@ -55,28 +63,37 @@ _BOTH_PREFETCHED = 2 * _PREFETCHED
 
 def buffer_size(single: bool) -> int:
     """Return how many complex numbers each of the two buffers in shared memory holds."""
-    return PADDED_WARP * (9 + single) + 2 * STRETCHES * _PADDED_STEPS * (1 + single)
+    width = 1 + single
+    entry_size = 8 + width
+    return STRETCHES * _PADDED_COLUMNS * entry_size + 2 * STRETCHES * _PADDED_STEPS * width
 
 
 @inline
 def _sums_of(sums: Reals, r: int, side: int) -> Reals:
-    """Point to the sums of the lane's pair r, in its left or right column.
+    """Point to the sums of the lane's pair r, in column t (side 0) or column t + 4 (side 1).
 
-    The real and imaginary parts of the even degrees are at 0 and 4, and those of the odd ones at 8 and 12.
+    `sums` is [r // 2, parity, real or imaginary, r % 2, side], whose last two axes are the accumulators of one
+    matrix product. From the result, the even degrees' parts are at 0 and 4, and the odd ones' at 8 and 12.
     """
     return advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
 
 
 def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
-    """Make the kernel for blocks of so many `warps`, each of which takes `warp_pairs` pairs."""
-    single, depth, encode, multiply = PRODUCTS[tile_product]  # A product takes `depth` steps at once.
+    """Make the kernel for blocks of so many `warps`, each of which takes `warp_pairs` pairs.
+
+    `tile_product` names one of the matrix instructions in `cuda_tiles.PRODUCTS`.
+    """
+    # One instruction takes `depth` steps of each stretch: 1 in double precision, and 4 in single. `encode`
+    # splits float32 numbers into float16 terms and their remainders, and does nothing in double.
+    single, depth, encode, multiply = PRODUCTS[tile_product]
     lane_pairs = warp_pairs // 8
     sum_count = 8 * lane_pairs  # A lane has 2 columns, of 2 parities and 2 parts.
+    # A step's coefficients are `width` complex words: 1 in double precision, and 2 in single.
     width, coefficients_at, wake, next_state = recurrences(single, lane_pairs, STRETCHES)
     scale_of = column_scale(8, 8)
     buffer_complexes = buffer_size(single)
     entry_size = 8 + width  # of one stretch and column, in the buffer
-    coefficients_origin = PADDED_WARP * entry_size
+    coefficients_origin = STRETCHES * _PADDED_COLUMNS * entry_size
     stretch_coefficients = _PADDED_STEPS * width
     form_coefficients = STRETCHES * stretch_coefficients
     loaded_parities = 2 if warps == 1 else 1  # by each loading warp
@@ -99,10 +116,11 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
         lane = simt.thread() & 31
         terms = local_reals(8)
         for step in range(ROUND_STEPS):
-            at = step + (step & -depth)  # `depth` real parts alternate with as many imaginary ones.
+            # Single precision has four real parts and then four imaginary ones. In double they alternate.
+            at = step if single else 2 * step
             terms[at], terms[at + depth] = prefetched[step].real, prefetched[step].imag
         if single:
-            scale = scale_of(terms)
+            scale = scale_of(terms)  # The scale and its reciprocal are packed as one complex number.
             for index in range(8):
                 terms[index] *= scale.real
             inverse = scale.imag * inverse_p_scale
@@ -139,19 +157,20 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
                 amplitudes[2 * index], amplitudes[2 * index + 1] = two_words.real, two_words.imag
             for index in range(width * depth):
                 coefficients[index] = load(round_table, width * first + index)
-            for tile in range(lane_pairs // 2):  # A product has 16 rows, so it takes two pairs from a lane.
+            # A matrix product has 16 rows, so it takes two pairs from each lane.
+            for couple in range(lane_pairs // 2):
                 for half in range(2):
-                    r = 2 * tile + half
+                    r = 2 * couple + half
                     for term in range(depth):
                         p[depth * half + term] = states[r].imag
                         states[r] = next_state(states[r], u[r], advance(coefficients, width * term))
                     encode(advance(p, depth * half))
-                for product in range(4):  # 2 * parity + part
+                for component in range(4):  # 2 * parity + part
                     add_product(
-                        advance(sums, 16 * tile + 4 * product),
+                        advance(sums, 16 * couple + 4 * component),
                         p,
-                        advance(amplitudes, depth * product),
-                        inverse_scales[1] if product > 1 else inverse_scales[0],
+                        advance(amplitudes, depth * component),
+                        inverse_scales[1] if component > 1 else inverse_scales[0],
                     )
 
     @inline
@@ -166,7 +185,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
             for side in range(2):
                 parts = _sums_of(sums, r, side)
                 even, odd = complex(parts[0], parts[4]), complex(parts[8], parts[12])
-                first, second = rows_from_parts(args, pair + r, even, odd)
+                first, second = rows_from_parities(args, pair + r, even, odd)
                 parts[0], parts[4], parts[8], parts[12] = first.real, first.imag, second.real, second.imag
         for side in range(2):
             column = right if side else left
@@ -191,13 +210,15 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
         # and the form in sin²θ. Roles rotate from block to block, to spread that work over the schedulers.
         # Lane 8 t + c loads stretch t of column c.
         first_step = starts.firsts[group * starts.tiles + tile] + (lane >> 3) * length
-        group_size = narrow(simt.opaque(1 << groups.size_log2))
+        # The optimiser must not see that this is a power of 2, or it fills registers with its multiples.
+        group_size = as_uint32(simt.opaque(1 << groups.size_log2))
         role = divide((simt.thread() >> 5) + simt.block(), warps)[1]
         parity = role & 1
+        form = parity  # The two have nothing in common, but the loaders split both jobs in the same way.
         origin = column_at(groups, args.channels, group, channel, lane & 7).origin
         amplitudes = advance(args.amplitudes, origin + group_size * (2 * first_step + parity))
         coefficient = lane & (ROUND_STEPS * width - 1)
-        coefficients = advance(coefficients_at(groups, group, parity, first_step), coefficient)
+        coefficients = advance(coefficients_at(groups, group, form, first_step), coefficient)
         prefetched = local_complexes(_BOTH_PREFETCHED)
         for odd in range(loaded_parities):
             prefetch(
@@ -212,16 +233,16 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
         loaded_entry = entry_size * (lane + (lane >> 3))
         amplitudes_to = fixed_offset(loaded_entry + 4 * parity, width)
         scales_to = fixed_offset(loaded_entry + 8 + parity, 1)
-        loaded_stretch = STRETCHES * parity + (lane >> 3)
+        loaded_stretch = STRETCHES * form + (lane >> 3)
         coefficient_to = fixed_offset(
             coefficients_origin + stretch_coefficients * loaded_stretch + coefficient, 1
         )
-        amplitudes_from = fixed_offset(entry_size * (9 * stretch + operand_column(lane)), width)
+        amplitudes_from = fixed_offset(entry_size * (_PADDED_COLUMNS * stretch + operand_column(lane)), width)
         read_stretch = STRETCHES * (pair >= starts.polar_from) + stretch
         coefficients_from = fixed_offset(coefficients_origin + stretch_coefficients * read_stretch, width)
 
         sums = local_reals(sum_count)
-        states = local_complexes(lane_pairs)
+        states = local_complexes(lane_pairs)  # Each packs p[k - 1], or a difference, and p[k].
         u = local_reals(lane_pairs)  # cos²θ or sin²θ
         for index in range(sum_count):
             sums[index] = 0.0
@@ -230,8 +251,10 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
             u[r] = starts.variables[pair + r]
         step = 0
         next_wake = 0
-        while simt.below(step, length):
-            if not simt.below(step, next_wake):
+        while simt.less_u32(step, length):
+            # A pair's recurrence stays at 0 while it is negligible. `wake` loads the start values that are
+            # due at this step, and returns the next step at which any are due.
+            if not simt.less_u32(step, next_wake):
                 next_wake = wake(args, states, group, pair, stretch, length, step)
             # The two buffers alternate, so one barrier in a round is enough.
             buffer = advance(simt.shared_complexes(), buffer_complexes if step & ROUND_STEPS else 0)
@@ -255,7 +278,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
                     )
             simt.barrier()
             run_round(sums, states, u, advance(buffer, amplitudes_from), advance(buffer, coefficients_from))
-            step = narrow(step + ROUND_STEPS)
+            step = as_uint32(step + ROUND_STEPS)
         store_modes(args, group, channel, pair, sums)
 
     return kernel

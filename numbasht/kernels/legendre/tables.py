@@ -162,7 +162,7 @@ class PairTable:
 
 
 class Tiling(NamedTuple):
-    """How a Legendre kernel cuts up its work."""
+    """A tiling says how a Legendre kernel cuts up its work."""
 
     pairs: int  # in a tile
     pairs_with_one_form: int  # the neighbours that must all run the recurrence in cos²θ, or all in sin²θ

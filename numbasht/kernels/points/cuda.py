@@ -13,7 +13,7 @@ from collections.abc import Callable
 from numbasht._compiler import simt
 from numbasht._compiler.binding import Kernel
 from numbasht._compiler.cuda import Bounds
-from numbasht._compiler.language import Reals, advance, divide, inline, load, local_reals, narrow, store
+from numbasht._compiler.language import Reals, advance, as_uint32, divide, inline, load, local_reals, store
 from numbasht._devices.base import Launch
 from numbasht._devices.cuda.backend import CudaBackend
 from numbasht._geometry.points import TAPS
@@ -61,13 +61,15 @@ _VALUES = _RECORDS + _LANES * _RECORD_SIZE
 
 @inline
 def _record(point: int) -> Reals:
-    return advance(simt.shared_reals(), narrow(_RECORDS + _RECORD_SIZE * point))
+    return advance(simt.shared_reals(), as_uint32(_RECORDS + _RECORD_SIZE * point))
 
 
 @inline
 def _read_pair(point: int, at: int) -> complex:
     """Read two neighbouring numbers of a record with one load."""
-    return load(advance(simt.shared_complexes(), narrow(_RECORDS // 2 + _RECORD_SIZE // 2 * point)), at >> 1)
+    return load(
+        advance(simt.shared_complexes(), as_uint32(_RECORDS // 2 + _RECORD_SIZE // 2 * point)), at >> 1
+    )
 
 
 @inline
@@ -79,7 +81,7 @@ def _lane_tap(key: int) -> int:
 @inline
 def _lane_column(key: int) -> int:
     """Return the column of cells that this lane holds in a point's window."""
-    return narrow((column_of(key) & -STRIP) + simt.thread())
+    return as_uint32((column_of(key) & -STRIP) + simt.thread())
 
 
 @inline
@@ -92,17 +94,17 @@ def _rows_to_slide(old_key: int, new_key: int) -> int:
 @inline
 def _read_cell(cells: Footprint, row: int, column: int) -> float:
     """Past the edge this reads the nearest cell, which does no harm because the taps there are zero."""
-    row = min(narrow(row), narrow(cells.rows - 1))
-    column = min(column, narrow(cells.columns - 1))
-    return float(cells.origin[row * narrow(cells.stride) + column])
+    row = min(as_uint32(row), as_uint32(cells.rows - 1))
+    column = min(column, as_uint32(cells.columns - 1))
+    return float(cells.origin[row * as_uint32(cells.stride) + column])
 
 
 @inline
 def _add_to_cell(onto: Footprint, row: int, column: int, value: float) -> None:
-    row = narrow(row - onto.top)
-    column = narrow(column - onto.left)
-    if (value != 0) & (row < narrow(onto.rows)) & (column < narrow(onto.columns)):
-        simt.add_to(advance(onto.origin, row * narrow(onto.stride) + column), value)
+    row = as_uint32(row - onto.top)
+    column = as_uint32(column - onto.left)
+    if (value != 0) & (row < as_uint32(onto.rows)) & (column < as_uint32(onto.columns)):
+        simt.add_to(advance(onto.origin, row * as_uint32(onto.stride) + column), value)
 
 
 def _batch_loader(taps: int) -> Callable[..., int]:
@@ -130,7 +132,7 @@ def _batch_loader(taps: int) -> Callable[..., int]:
         simt.barrier()
 
         point = 0
-        while narrow(point) < narrow(count):
+        while as_uint32(point) < as_uint32(count):
             simt.keep_rolled()
             for n in range(4):
                 x = _record(point + n)[_OFFSET + 1 - is_row_tap]
@@ -139,7 +141,7 @@ def _batch_loader(taps: int) -> Callable[..., int]:
                     sums[n] = sums[n] * x + coefficients[power]
             for n in range(4):
                 _record(point + n)[lane] = sums[n]
-            point = narrow(point + 4)
+            point = as_uint32(point + 4)
         return int(key)
 
     return load_batch
@@ -163,7 +165,7 @@ def interpolate(taps: int) -> Callable[[Interpolation], None]:
             simt.keep_rolled()
             for row in range(taps):
                 window[row] = window[row + 1]
-            slides = narrow(slides - 1)
+            slides = as_uint32(slides - 1)
             if not slides:
                 break
             window[taps] = _read_cell(cells, top + taps - slides, column)
@@ -180,13 +182,13 @@ def interpolate(taps: int) -> Callable[[Interpolation], None]:
         first = block * BLOCK_POINTS
         stop = min((block + 1) * BLOCK_POINTS, args.points.size)
         while first < stop:
-            count = narrow(min(_LANES, stop - first))
+            count = as_uint32(min(_LANES, stop - first))
             lane_key = load_batch(args, first, count)
             simt.barrier()
 
             point = 0
             next_key = simt.shared_longs()[0]
-            while narrow(point) < count:
+            while as_uint32(point) < count:
                 simt.keep_rolled()
                 key = next_key
                 next_key = simt.shared_longs()[point + 1]
@@ -202,7 +204,7 @@ def interpolate(taps: int) -> Callable[[Interpolation], None]:
                     odd_rows += row_taps.imag * window[2 * half + 1]
                 if _lane_tap(key) < taps:  # the column's term takes the place of its tap
                     _record(point)[_lane_tap(key)] = column_tap * (even_rows + odd_rows)
-                point = narrow(point + 1)
+                point = as_uint32(point + 1)
             simt.barrier()
 
             if simt.thread() < count:
@@ -258,7 +260,7 @@ def spread(taps: int) -> Callable[[Interpolation], None]:
                 window[row] = window[row + 1]
             window[taps - 1] = 0.0
             top += 1
-            slides = narrow(slides - 1)
+            slides = as_uint32(slides - 1)
 
     @inline
     def spread_points(
@@ -268,7 +270,7 @@ def spread(taps: int) -> Callable[[Interpolation], None]:
         previous_key = _NO_KEY
         values = advance(simt.shared_reals(), _VALUES)
         while first < stop:
-            count = narrow(min(_LANES, stop - first))
+            count = as_uint32(min(_LANES, stop - first))
             lane_key = args.points.keys[min(first + simt.thread(), stop - 1)]
             value = read_real(args.values.numbers, value_index(args.values, lane_key, map_index, part))
             load_batch(args, first, count)
@@ -277,7 +279,7 @@ def spread(taps: int) -> Callable[[Interpolation], None]:
 
             point = 0
             next_key = simt.shared_longs()[0]
-            while narrow(point) < count:
+            while as_uint32(point) < count:
                 simt.keep_rolled()
                 key = next_key
                 next_key = simt.shared_longs()[point + 1]
@@ -289,7 +291,7 @@ def spread(taps: int) -> Callable[[Interpolation], None]:
                 for row in range(taps):  # Blackwell's compiler would not unroll a loop over six pairs.
                     row_taps = _read_pair(point, _ROW_TAPS + (row & ~1))
                     window[row] += (row_taps.imag if row & 1 else row_taps.real) * weight
-                point = narrow(point + 1)
+                point = as_uint32(point + 1)
             first += _LANES
         move_window(window, onto, previous_key, _NO_KEY)
 

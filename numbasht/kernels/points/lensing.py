@@ -20,10 +20,10 @@ from numbasht._compiler.language import (
     Longs,
     Reals,
     advance,
+    as_uint32,
     conj,
     inline,
     load,
-    narrow,
     scaled,
     store,
 )
@@ -155,7 +155,7 @@ def deflect_ring_pixels(args: DeflectingRings, segment: int, ring_in_chunk: int,
     angles = advance(args.angles, 4 * ring)
     cos_theta, sin_theta, first_phi, phi_step = angles[0], angles[1], angles[2], angles[3]
     for position in range(segment * args.segment_pixels, min((segment + 1) * args.segment_pixels, length)):
-        phi = first_phi + narrow(position) * phi_step
+        phi = first_phi + as_uint32(position) * phi_step
         _deflect(args.chunk, start + position, cos_theta, sin_theta, phi)
 
 

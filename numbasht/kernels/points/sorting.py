@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numbasht._compiler import simt
 from numbasht._compiler.binding import Kernel, Memory
 from numbasht._compiler.cuda import Bounds
-from numbasht._compiler.language import Ints, Longs, advance, inline, narrow
+from numbasht._compiler.language import Ints, Longs, advance, as_uint32, inline
 from numbasht._devices.base import Backend, Launch
 from numbasht._devices.cuda.backend import CudaBackend
 
@@ -131,7 +131,7 @@ def rank_keys(moves: bool) -> Callable[[SortingPass], None]:
         while first < stop:
             next_key = args.source[min(first + _LANES + lane, stop - 1)]  # it loads during the work below
             has_key = first + lane < stop
-            value = narrow(_digit_of(args, key))
+            value = as_uint32(_digit_of(args, key))
             peers = _lanes_with_value(value, has_key)
             simt.barrier()
             rank = next_ranks[value] + simt.count_bits(peers & ((1 << lane) - 1))

@@ -17,10 +17,10 @@ from numbasht._compiler.language import (
     Longs,
     Reals,
     advance,
+    as_uint32,
     divide,
     inline,
     load,
-    narrow,
     scaled,
     store,
 )
@@ -91,7 +91,7 @@ def source_word(pair: Any, limit: Any, mirrored: Any, swapped: Any) -> Any:
 @inline
 def source_of(word: int) -> Source:
     """Undo `source_word`."""
-    return Source(narrow(word >> 32), narrow((word & 0xFFFFFFFF) >> 2) - 1, (word >> 1) & 1, word & 1)
+    return Source(as_uint32(word >> 32), as_uint32((word & 0xFFFFFFFF) >> 2) - 1, (word >> 1) & 1, word & 1)
 
 
 @inline

@@ -14,12 +14,12 @@ from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    as_uint32,
     divide,
     inline,
     load,
     local_complexes,
     local_reals,
-    narrow,
     store,
 )
 from numbasht._devices.base import Launch
@@ -191,13 +191,13 @@ def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
         words = sources[0], sources[1]
         next_words = sources[SOURCES_AT_ONCE], sources[SOURCES_AT_ONCE + 1]
         scales = _prefetch(args, values, words, channel, m, prefetched)
-        sources_left = narrow(tile.end - tile.first) if first_order <= tile.source_limit else 0
+        sources_left = as_uint32(tile.end - tile.first) if first_order <= tile.source_limit else 0
         buffer_offset = 0  # Two buffers alternate, so one barrier in a round is enough.
         while sources_left:
             buffer = advance(simt.shared_complexes(), buffer_offset)
             _stage(args, buffer, words, scales, prefetched)
-            sources_left = narrow(sources_left - SOURCES_AT_ONCE)
-            buffer_offset = narrow(_BUFFER_SIZE - buffer_offset)
+            sources_left = as_uint32(sources_left - SOURCES_AT_ONCE)
+            buffer_offset = as_uint32(_BUFFER_SIZE - buffer_offset)
             values = advance(values, SOURCES_AT_ONCE * PAIRS)
             sources = advance(sources, SOURCES_AT_ONCE)
             words = next_words

@@ -18,10 +18,10 @@ from numbasht._compiler.language import (
     Longs,
     Reals,
     advance,
+    as_uint32,
     conj,
     inline,
     load,
-    narrow,
     store,
 )
 from numbasht._devices.base import Launch
@@ -76,7 +76,7 @@ class PhaseShift(NamedTuple):
 
 @inline
 def line_at(row: Longs) -> Line:
-    return Line(narrow(row[0]), narrow(row[1]), narrow(row[2]), row[3], row[4], row[5], row[6])
+    return Line(as_uint32(row[0]), as_uint32(row[1]), as_uint32(row[2]), row[3], row[4], row[5], row[6])
 
 
 @inline

@@ -18,12 +18,12 @@ from numbasht._compiler.language import (
     Longs,
     Reals,
     advance,
+    as_uint32,
     conj,
     divide,
     inline,
     load,
     local_complexes,
-    narrow,
     scaled,
     store,
 )
@@ -189,9 +189,9 @@ def _copy_strided(
     pixels: LinePixels, pointers: PixelPointers, line: Line, buffer: Reals, stride: int, adjoint: bool
 ) -> None:
     """Write a line's pixels from the buffer, or for the adjoint, read their conjugates into it."""
-    for pixel in range(narrow(line.length)):
+    for pixel in range(as_uint32(line.length)):
         parts = advance(buffer, 2 * stride * pixel)
-        at = narrow(pixel * pointers.stride)
+        at = as_uint32(pixel * pointers.stride)
         if adjoint:
             value = complex(float(pointers.real[at]), float(pointers.imaginary[at]))
             value = masked_pixel(pixels, line, value)

@@ -47,7 +47,7 @@ from numbasht.kernels.ring_fft.cuda_tables import PIECE_FIELDS, Piece
 
 
 class FftTables(NamedTuple):
-    """What `PieceTable` makes. A `Piece` holds offsets into these."""
+    """`PieceTable` makes these tables. A `Piece` holds offsets into these."""
 
     passes: Ints  # [pass, PASS_FIELDS]
     roots: Complexes  # twiddle factors
@@ -70,7 +70,7 @@ class PieceFfts(NamedTuple):
 
 
 class ThreadWork(NamedTuple):
-    """What one thread works on in steps 1 and 3. In step 2 all the threads serve all the block's maps."""
+    """One thread works on this in steps 1 and 3. In step 2 all the threads serve all the block's maps."""
 
     line: Line
     piece: Piece

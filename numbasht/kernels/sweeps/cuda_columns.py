@@ -13,11 +13,11 @@ from numbasht._compiler import simt
 from numbasht._compiler.language import (
     Complexes,
     advance,
+    as_uint32,
     divide,
     inline,
     load,
     local_complexes,
-    narrow,
     scaled,
     store,
 )
@@ -92,33 +92,33 @@ def first_group_and_channel(args: BlockSweeps) -> tuple[int, int]:
 
 @inline
 def thread_column(shape: BlockShape) -> int:
-    return narrow(simt.thread() & ((1 << shape.columns_log2) - 1))
+    return as_uint32(simt.thread() & ((1 << shape.columns_log2) - 1))
 
 
 @inline
 def thread_segment(shape: BlockShape) -> int:
-    return narrow(simt.thread()) >> shape.columns_log2
+    return as_uint32(simt.thread()) >> shape.columns_log2
 
 
 @inline
 def shared_array(offset: int) -> Complexes:
-    return advance(simt.shared_complexes(), narrow(offset))
+    return advance(simt.shared_complexes(), as_uint32(offset))
 
 
 @inline
 def column_at(index: int) -> Column:
     """Read the record of one of the block's columns. The compiler drops the loads of unused fields."""
-    fields = advance(simt.shared_longs(), narrow(COLUMN_FIELDS * index))
+    fields = advance(simt.shared_longs(), as_uint32(COLUMN_FIELDS * index))
     return Column(
         origin=fields[0],
-        first_degree=narrow(fields[1]),
+        first_degree=as_uint32(fields[1]),
         window_origin=fields[2],
-        order=narrow(fields[3]),
-        lowest_degree=narrow(fields[4]),
-        base=narrow(fields[5]),
+        order=as_uint32(fields[3]),
+        lowest_degree=as_uint32(fields[4]),
+        base=as_uint32(fields[5]),
         amplitude_origin=fields[6],
         spin_sweeps=fields[7],
-        scalar_order=narrow(fields[8]),
+        scalar_order=as_uint32(fields[8]),
     )
 
 
@@ -169,7 +169,7 @@ def _mask_maker(direction: int) -> Callable[[int, int, int], int]:
         low, high = (first - l, stop - l) if direction > 0 else (l - stop + 1, l - first + 1)
         low = min(max(simt.opaque(low), 0), SEGMENT)
         high = min(max(simt.opaque(high), 0), SEGMENT)
-        return narrow(((1 << narrow(high)) - 1) >> narrow(low) << narrow(low))
+        return as_uint32(((1 << as_uint32(high)) - 1) >> as_uint32(low) << as_uint32(low))
 
     return mask
 
@@ -187,7 +187,7 @@ def read_amplitudes(args: BlockSweeps, values: Complexes, l: int) -> None:
     sweeps = args.sweeps
     column = column_at(thread_column(args.shape))
     mask = _mask_upwards(l, column.base, sweeps.L)
-    stride = narrow(1 << sweeps.groups.size_log2)
+    stride = as_uint32(1 << sweeps.groups.size_log2)
     source = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
     for i in range(SEGMENT):
         values[i] = load(source, i * stride) if mask & (1 << i) else 0j
@@ -199,7 +199,7 @@ def add_slabs(args: BlockSweeps, values: Complexes, l: int) -> None:
     sweeps = args.sweeps
     column = column_at(thread_column(args.shape))
     mask = _mask_upwards(l, column.base, sweeps.L)
-    stride = narrow(1 << sweeps.groups.size_log2)
+    stride = as_uint32(1 << sweeps.groups.size_log2)
     source = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
     terms = local_complexes(SEGMENT)
     for _ in range(1, sweeps.slabs):
@@ -217,7 +217,7 @@ def write_amplitudes(args: BlockSweeps, values: Complexes, l: int) -> None:
     sweeps = args.sweeps
     column = column_at(thread_column(args.shape))
     mask = _mask_downwards(l, column.base, sweeps.L)
-    stride = narrow(1 << sweeps.groups.size_log2)
+    stride = as_uint32(1 << sweeps.groups.size_log2)
     target = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
     for i in range(SEGMENT):
         if mask & (1 << i):
@@ -371,12 +371,12 @@ def write_entries(args: BlockSweeps, values: Complexes, l: int) -> None:
         for i in range(SEGMENT):
             store(_transpose_row(args), i, values[i])
         simt.barrier()
-        degree = narrow(l + (simt.thread() & 7))
+        degree = as_uint32(l + (simt.thread() & 7))
         first_column = thread_column(args.shape) & ~7
         for i in range(SEGMENT):
             other = column_at(first_column + i)
             value = load(_transpose_column(args), PITCH * i)
-            if (other.first_degree <= degree) & (degree < narrow(L)):
+            if (other.first_degree <= degree) & (degree < as_uint32(L)):
                 write_complex(layout.flm, other.origin + degree, value)
         return
 
@@ -397,9 +397,9 @@ def clear_entries(args: BlockSweeps, stop: int) -> None:
     """Write zeros to the entries below degree `stop`, where the block's first tile starts."""
     layout = args.layout
     column = column_at(thread_column(args.shape))
-    l = narrow(column.first_degree + thread_segment(args.shape))
-    while l < narrow(stop):
+    l = as_uint32(column.first_degree + thread_segment(args.shape))
+    while l < as_uint32(stop):
         write_complex(layout.flm, column.origin + l * layout.stride, 0j)
         if layout.mirrored:
             write_complex(layout.flm, column.origin + l * layout.stride - 2 * column.order, 0j)
-        l = narrow(l + (1 << args.shape.segments_log2))
+        l = as_uint32(l + (1 << args.shape.segments_log2))

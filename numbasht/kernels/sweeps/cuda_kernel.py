@@ -22,11 +22,11 @@ from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    as_uint32,
     inline,
     load,
     local_complexes,
     local_reals,
-    narrow,
     scaled,
     store,
 )
@@ -92,7 +92,7 @@ def _root_of_ratio(a: float, b: float) -> float:
 @inline
 def _order_sweep_count(args: BlockSweeps) -> int:
     """Return one less than the size of a group. This is also the number of the change of basis's table."""
-    return narrow((1 << args.sweeps.groups.size_log2) - 1)
+    return as_uint32((1 << args.sweeps.groups.size_log2) - 1)
 
 
 @inline
@@ -140,7 +140,9 @@ def _tile_sweep(chains: int, step: Step) -> Callable[..., None]:
             if active:
                 sweep_segment(values, factors, carries, carry_weights, gains)
                 for chain in range(chains):
-                    store(tile_carries, narrow(chain << shape.columns_log2) + simt.thread(), carries[chain])
+                    store(
+                        tile_carries, as_uint32(chain << shape.columns_log2) + simt.thread(), carries[chain]
+                    )
             return
         if active:
             sweep_segment(values, factors, carries, carry_weights, gains)
@@ -162,7 +164,7 @@ def _tabulated_sweep(step: Step) -> Callable[..., None]:
     def sweep(args: BlockSweeps, values: Complexes, table: int, active: bool) -> None:
         carries = local_complexes(2)
         tile_carries = shared_array(args.shared.tile_carries + (table << (args.shape.columns_log2 + 1)))
-        columns = narrow(1 << args.shape.columns_log2)
+        columns = as_uint32(1 << args.shape.columns_log2)
         for chain in range(2):
             is_first_segment = simt.thread() < columns
             carries[chain] = load(tile_carries, chain * columns + simt.thread()) if is_first_segment else 0j
@@ -183,20 +185,20 @@ def _spin_sweep_count(args: BlockSweeps) -> int:
         for index in range(1 << args.shape.columns_log2):
             simt.keep_rolled()
             count = max(count, abs(column_at(index).spin_sweeps))
-    return narrow(count)
+    return as_uint32(count)
 
 
 @inline
 def _lower_root(degree: int, mu: float, sign: float) -> float:
     """Return ±√(n (n - μ)) for n = `degree`, or 0 if n is not above μ."""
-    n = float(narrow(max(degree, 0)))
+    n = float(as_uint32(max(degree, 0)))
     return sign * _root_of_ratio(n * (n - mu), 1.0) if n > mu else 0.0
 
 
 @inline
 def _upper_root(degree: int, mu: float) -> float:
     """Return 1 / √((n + 1) (n + 1 + μ)) for n = `degree`."""
-    n = float(narrow(max(degree, 0)))
+    n = float(as_uint32(max(degree, 0)))
     return _root_of_ratio(1.0, (n + 1.0) * (n + 1.0 + mu))
 
 
@@ -220,7 +222,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
         row = (simt.thread() & ((1 << table_size_log2) - 1)) >> 3
         l = simt.opaque(tile_start + direction * (SEGMENT * (row >> shape.groups_log2) + i))
         base = column_at(row & shape.groups_log2).base
-        table = narrow(simt.thread()) >> table_size_log2
+        table = as_uint32(simt.thread()) >> table_size_log2
         # The block's last threads have the fewest tables of rotations, so they fill the other two.
         is_last = simt.thread() >> table_size_log2 == (simt.threads() - 1) >> table_size_log2
         factors = 0j
@@ -229,10 +231,10 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
             factors = load(groups.factors, 2 * first_step + l - base)
         while table < sweep_count:
             simt.keep_rolled()
-            c, s, d = order_rotation(l, narrow(base + 2 * table))
+            c, s, d = order_rotation(l, as_uint32(base + 2 * table))
             cos_and_sin = complex(_root_of_ratio(c, d) if s > 0 else 1.0, _root_of_ratio(s, d))
             store(_table_row(args, table, row), i, cos_and_sin)
-            table = narrow(table + (simt.threads() >> table_size_log2))
+            table = as_uint32(table + (simt.threads() >> table_size_log2))
         if is_last:
             store(_table_row(args, sweep_count, row), i, factors)
             if with_spin:
@@ -243,13 +245,13 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
     def sweep_orders(args: BlockSweeps, values: Complexes) -> None:
         """Run the order sweeps. Sweep j leads from slot j + 1 to slot j, and takes all the slots above j."""
         sweep_count = _order_sweep_count(args)
-        slot = narrow((simt.thread() >> args.shape.groups_log2) & sweep_count)
+        slot = as_uint32((simt.thread() >> args.shape.groups_log2) & sweep_count)
         done = 0
-        while narrow(done) < sweep_count:
+        while as_uint32(done) < sweep_count:
             simt.keep_rolled()
-            sweep = narrow(done if adjoint else sweep_count - 1 - done)
+            sweep = as_uint32(done if adjoint else sweep_count - 1 - done)
             _order_sweep(args, values, sweep, sweep < slot)
-            done = narrow(done + 1)
+            done = as_uint32(done + 1)
 
     @inline
     def sweep_spin(args: BlockSweeps, values: Complexes, l: int, sweep_count: int, resumes: bool) -> None:
@@ -264,10 +266,10 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
         """
         shape = args.shape
         column = column_at(thread_column(shape))
-        column_sweeps = narrow(abs(column.spin_sweeps))
+        column_sweeps = as_uint32(abs(column.spin_sweeps))
         sign = -1.0 if column.spin_sweeps < 0 else 1.0
         mu = float(column.scalar_order)
-        k = 0 if adjoint else narrow(sweep_count - 1)
+        k = 0 if adjoint else as_uint32(sweep_count - 1)
         lower = local_reals(SEGMENT)
         upper = local_reals(SEGMENT)
         rotations = local_complexes(SEGMENT)
@@ -284,10 +286,10 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
         while remaining:
             simt.keep_rolled()
             carries[0] = next_carry
-            remaining = narrow(remaining - 1)
+            remaining = as_uint32(remaining - 1)
             if has_carry and remaining:  # loaded a sweep ahead, to hide the latency
                 next_carry = load(tile_carries, (1 << shape.columns_log2) + simt.thread())
-            k = narrow(sweep_count - 1 - remaining if adjoint else remaining)
+            k = as_uint32(sweep_count - 1 - remaining if adjoint else remaining)
             for i in range(1, SEGMENT):
                 lower[SEGMENT - i] = lower[SEGMENT - 1 - i]
                 upper[i - 1] = upper[i]
@@ -314,14 +316,14 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
         base = column_at(0).base
         values = local_complexes(SEGMENT)
         spin_sweeps = _spin_sweep_count(args) if with_spin else 0
-        first_group = narrow(first_group_and_channel(args)[0])
+        first_group = as_uint32(first_group_and_channel(args)[0])
         if adjoint:
             clear_entries(args, base)
         else:
             clear_padding(args)
 
         degrees_done = 0
-        while narrow(base + degrees_done) < narrow(L):
+        while as_uint32(base + degrees_done) < as_uint32(L):
             tile_start = base + degrees_done if adjoint else L - 1 - degrees_done
             # `opaque` stops the optimiser from keeping the addresses that follow from l in registers.
             l = simt.opaque(tile_start + direction * SEGMENT * thread_segment(shape))
@@ -347,6 +349,6 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                     change_basis(args, values, _order_sweep_count(args), True)
                 write_amplitudes(args, values, simt.opaque(l))
                 simt.barrier()
-            degrees_done = narrow(degrees_done + (SEGMENT << shape.segments_log2))
+            degrees_done = as_uint32(degrees_done + (SEGMENT << shape.segments_log2))
 
     return kernel

@@ -15,11 +15,11 @@ from numbasht._compiler.language import (
     Complexes,
     Reals,
     advance,
+    as_uint32,
     inline,
     load,
     local_complexes,
     local_reals,
-    narrow,
     scaled,
     store,
 )
@@ -30,7 +30,7 @@ RUN = 4
 @inline
 def _padded(index: int) -> int:
     """Leave a gap after every 8 numbers, so that neighbouring columns fall in different banks."""
-    return narrow(index + (index >> 3))
+    return as_uint32(index + (index >> 3))
 
 
 @inline
@@ -51,7 +51,7 @@ def buffer_size(threads: int) -> int:
 def buffer_index(column: int, segment: int, runs_log2: int) -> int:
     """Return where a segment's first carry lies in the buffer."""
     plane_start = (segment & 3) * _plane_size(simt.threads())
-    return narrow(plane_start + _padded((column << runs_log2) + (segment >> 2)))
+    return as_uint32(plane_start + _padded((column << runs_log2) + (segment >> 2)))
 
 
 @inline
@@ -73,8 +73,8 @@ def carry_scan(chains: int) -> Callable[..., None]:
         run_carries = advance(buffer, _padded(index))
         run_gains = advance(buffer, _padded(2 * runs_in_block + (index & (runs_in_block - 1))))
         for i in range(RUN):
-            both_gains = load(run_gains, narrow(i * plane_size))
-            carries[i] = load(run_carries, narrow(i * plane_size))
+            both_gains = load(run_gains, as_uint32(i * plane_size))
+            carries[i] = load(run_carries, as_uint32(i * plane_size))
             gains[i] = both_gains.imag if index >= runs_in_block else both_gains.real
         return index
 
@@ -87,19 +87,19 @@ def carry_scan(chains: int) -> Callable[..., None]:
         for i in range(1, RUN):
             carry, gain = carries[i] + scaled(carry, gains[i]), gain * gains[i]
 
-        last_run = narrow((1 << runs_log2) - 1)
-        run = narrow(index & last_run)
+        last_run = as_uint32((1 << runs_log2) - 1)
+        run = as_uint32(index & last_run)
         distance = 1
-        while narrow(distance) <= last_run:
+        while as_uint32(distance) <= last_run:
             simt.keep_rolled()
             earlier_lane = (simt.thread() - distance) & 31
             earlier_carry = shuffle_complex(carry, earlier_lane)
             earlier_gain = simt.shuffle(gain, earlier_lane)
-            if run >= narrow(distance):
+            if run >= as_uint32(distance):
                 carry, gain = carry + scaled(earlier_carry, gain), gain * earlier_gain
-            distance = narrow(2 * distance)
+            distance = as_uint32(2 * distance)
         if run == last_run:
-            store(tile_carries, narrow(index) >> runs_log2, carry)
+            store(tile_carries, as_uint32(index) >> runs_log2, carry)
 
         # What enters a run is what left the one before.
         carry = shuffle_complex(carry, (simt.thread() - 1) & 31)
@@ -109,7 +109,7 @@ def carry_scan(chains: int) -> Callable[..., None]:
                 return
             read_run(buffer, carries, gains)
         for i in range(RUN):
-            store(advance(buffer, _padded(index)), narrow(i * _plane_size(simt.threads())), carry)
+            store(advance(buffer, _padded(index)), as_uint32(i * _plane_size(simt.threads())), carry)
             carry = carries[i] + scaled(carry, gains[i])
 
     @inline

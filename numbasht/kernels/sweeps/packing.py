@@ -44,7 +44,7 @@ class PackingLayout(NamedTuple):
 
 
 class ColumnEntries(NamedTuple):
-    """Where one column's entries lie in the caller's array."""
+    """These locate one column's entries in the caller's array."""
 
     origin: int  # the index that degree 0 would have
     first_degree: int  # to read or write; L if there is none

@@ -29,7 +29,7 @@ _DLPACK_CUDA = 2
 _DLPACK_MANAGED = 13
 
 
-def admitted(name: str, value: Any, stream: Any = None) -> Any:
+def as_supported_array(name: str, value: Any, stream: Any = None) -> Any:
     """Return the argument `name` as one of the kinds of array above. A lazy DataArray is read into memory."""
     if type(value) is np.ndarray or is_cupy(value) or isinstance(value, InternalArray):
         return value
