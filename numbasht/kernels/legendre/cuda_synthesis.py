@@ -72,7 +72,7 @@ def buffer_size(single: bool) -> int:
 def _sums_of(sums: Reals, r: int, side: int) -> Reals:
     """Point to the sums of the lane's pair r, in column t (side 0) or column t + 4 (side 1).
 
-    `sums` is [r // 2, parity, real or imaginary, r % 2, side], whose last two axes are the accumulators of one
+    `sums` is [r // 2, parity, real or imaginary, r % 2, side], whose last two axes are the sums of one
     matrix product. From the result, the even degrees' parts are at 0 and 4, and the odd ones' at 8 and 12.
     """
     return advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
