@@ -5,7 +5,7 @@ import pytest
 
 import numbasht
 from numbasht.kernels.arrays import UNSEEN
-from tests.arrays.test_door import GRID, HALF_MASKED, HIDDEN, F
+from tests.arrays.test_conversion import GRID, HALF_MASKED, HIDDEN, F
 from tests.helpers import array_libraries, dense, references
 from tests.helpers.emulated_streams import queued
 from tests.helpers.references import error, noise, random_alm, to_packed
