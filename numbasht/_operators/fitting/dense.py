@@ -60,7 +60,7 @@ def _images(
     if not of_maps:
         results, size = vectors.coefficients("columns"), 2 * vectors.entries
         product += [
-            *vectors.weigh_image(equations.weights_of(index), shared=True),
+            *vectors.weigh_image(equations.weights_of(index)),
             *vectors.observe(INVERSE_ADJOINT, results, vectors.image()),
             vectors.multiplier(
                 "matrix", results, units, objective.precision[[index]], equations.gains[[index]]

@@ -26,6 +26,8 @@ from numbasht.kernels.fitting import bind, solver
 from numbasht.kernels.fitting import inputs as input_kernels
 from numbasht.kernels.vectors import converter
 
+_GPU_PIXEL_TERMS = 16  # the real numbers of an image that one thread weighs
+
 
 class FitTerms(NamedTuple):
     """What a fit may be given besides its maps. Each is None, or an array, or what stands for one."""
@@ -84,7 +86,7 @@ class NormalEquations:
         self._value_scale = uses_values / self._value_unit
 
         writes, layers = bool(self.is_weighted.any()), vectors.maps * vectors.fields
-        memory = vectors.reals("weights", vectors.pixels * layers if writes else 1)
+        self._all_weights = memory = vectors.reals("weights", vectors.pixels * layers if writes else 1)
         self.weights = [vectors.group_in(memory, group, vectors.pixels) for group in vectors.groups if writes]
         scales = vectors.upload("weight scales", np.c_[1 / self._weight_unit, self._value_scale], float)
         args = input_kernels.WeightLoading(self._inputs, scales, self._ours(memory), writes, self._results)
@@ -169,16 +171,36 @@ class NormalEquations:
         box = vectors.entries, 1, vectors.maps * vectors.fields
         return bind(vectors.backend, input_kernels.convert, args, box)
 
+    def _bind_curvature(self) -> Launch:
+        """Prepare the curvature's sums, and return the launch that weighs the direction's image."""
+        vectors = self.vectors
+        terms = 256 if vectors.backend.ordinal is None else _GPU_PIXEL_TERMS
+        partition = vectors.partition(vectors.pixels * vectors.pixel_parts, terms)
+        count = vectors.unknowns.partition.threads + partition.threads
+        self._curvature = solver.Curvature(vectors.reals("curvature sums", vectors.maps * count), count)
+        self._find_curvature = vectors.add_up_from(self._curvature.sums, count, solver.CURVATURE, 1)
+        args = solver.DirectionWeighing(
+            image=vectors.image(),
+            weights=self._all_weights,
+            has_weights=bool(self.weights),
+            is_complex=vectors.pixel_parts - 1,
+            gains=vectors.upload("gains", self.objective.gain),
+            stack=vectors.stack,
+            partition=partition,
+            curvature=self._curvature,
+        )
+        return vectors.by_threads(solver.weigh_direction, args, partition, vectors.maps)
+
     def _bind(self) -> None:
         """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
         vectors, objective, terms = self.vectors, self.objective, self._terms
         image = vectors.image()
         synthesis = vectors.observe(INVERSE, self.direction, image)
         adjoint = vectors.observe(INVERSE_ADJOINT, self.product, image)
-        self._find_product = vectors.backend.fused([*synthesis, *vectors.weigh_image(self.weights), *adjoint])
+        weighing = self._bind_curvature()
+        self._find_product = vectors.backend.fused([*synthesis, weighing, *adjoint])
         self.gains = objective.gain[:, None, None] * objective.moves
         self._normal_table = vectors.by_degree("normal matrix", objective.precision, self.gains)
-        self._find_curvature = vectors.quadratic_form(self.direction, self._normal_table, self.product)
 
         ratio = self._unit / self._value_unit
         noise_scale = np.sqrt(objective.gain * self._forcing_scale) / self._unit
@@ -258,10 +280,18 @@ class NormalEquations:
             vectors.unknowns, *ends, self._normal_table, diagonal, vectors.scalars, vectors.partial_sums
         )
         source = self.preconditioned if preconditioner else self.residual
-        redirection = solver.Redirection(vectors.unknowns, self.direction, source, diagonal, vectors.scalars)
+        redirection = solver.Redirection(
+            vectors.unknowns,
+            self.direction,
+            source,
+            diagonal,
+            vectors.scalars,
+            self._normal_table,
+            self._curvature,
+        )
         self._step = [
             vectors.over_unknowns(solver.step, step),
-            *vectors.add_up(solver.SOLUTION_SQUARED, 1 if preconditioner else 3),
+            *vectors.add_up(solver.DIRECTION_SQUARED, 2 if preconditioner else 4),
             *preconditioner,
             *(vectors.add_up(solver.RHO, 2) if preconditioner else []),
             vectors.over_unknowns(solver.redirect, redirection),
@@ -271,8 +301,9 @@ class NormalEquations:
     def activate(self, active: Flags) -> None:
         self.vectors.write(self._active, active)
 
-    def _scalars(self) -> Floats:
-        return self.vectors.download(self.vectors.scalars, (solver.PREVIOUS_RHO, self.vectors.maps))
+    def _scalars(self, meanwhile: list[Launch] | None = None) -> Floats:
+        vectors = self.vectors
+        return vectors.download(vectors.scalars, (solver.PREVIOUS_RHO, vectors.maps), meanwhile=meanwhile)
 
     def iterate(self, expects_more: bool) -> Floats:
         """Take one step for the active maps, and return the scalars.
@@ -281,12 +312,9 @@ class NormalEquations:
         """
         vectors = self.vectors
         vectors.run(self._iterate if self._has_product else [*self._find_product, *self._iterate])
-        scalars = self._scalars()
         self._has_product = expects_more and vectors.backend.ordinal is not None
-        if self._has_product:
-            vectors.run(self._find_product)
         self.is_zero = False
-        return scalars
+        return self._scalars(self._find_product if self._has_product else None)
 
     def restart(self) -> Floats:
         """Work the residual out afresh, since the one that `iterate` carries drifts by rounding."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Launch
+from numbasht._devices.cuda.backend import CudaBackend
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Floats, Integers
@@ -78,7 +79,7 @@ class Vectors:
         partition = self.partition(self.entries, 256 if self.backend.ordinal is None else _GPU_TERMS)
         self.unknowns = solver.Unknowns(codes, problem.L, self.stack, partition)
         self.scalars = self.reals("scalars", (solver.ACTIVE + 1) * maps)
-        self.partial_sums = self.reals("partial sums", 3 * maps * partition.threads)
+        self.partial_sums = self.reals("partial sums", 4 * maps * partition.threads)
         self.beam: Memory | None = None  # [map, field, l]
         self.beam_stride = 0
 
@@ -108,9 +109,18 @@ class Vectors:
         values = np.ascontiguousarray(values, dtype or self.dtype)
         self.backend.copy_in(memory, values.ctypes.data, values.nbytes, self.stream)
 
-    def download(self, memory: Memory, shape: tuple[int, ...], dtype: Any = None) -> Floats:
-        values = np.empty(shape, dtype or self.dtype)
-        self.backend.copy_out(values.ctypes.data, memory, values.nbytes, self.stream)
+    def download(
+        self, memory: Memory, shape: tuple[int, ...], dtype: Any = None, meanwhile: list[Launch] | None = None
+    ) -> Floats:
+        """A GPU goes straight on to the launches of `meanwhile`, which must not write `memory`."""
+        values, stream = np.empty(shape, dtype or self.dtype), self.stream
+        if meanwhile and isinstance(self.backend, CudaBackend):
+            stream = self.backend.device.download_stream
+            written = self.backend.device.new_event()
+            written.record(self.stream)
+            written.hold_back(stream)
+        self.run(meanwhile or [])
+        self.backend.copy_out(values.ctypes.data, memory, values.nbytes, stream)
         return values.astype(float, copy=False)
 
     def slots(self) -> Integers:
@@ -174,14 +184,18 @@ class Vectors:
 
     def add_up(self, first_row: int, rows: int) -> list[Launch]:
         """Reduce the partial sums of the launch before to these rows of the scalars."""
-        terms, count, layers = self.partial_sums, self.unknowns.partition.threads, rows * self.maps
+        return self.add_up_from(self.partial_sums, self.unknowns.partition.threads, first_row, rows)
+
+    def add_up_from(self, terms: Memory, count: int, first_row: int, rows: int) -> list[Launch]:
+        """Reduce `terms` [row, map, count] to these rows of the scalars."""
+        layers = rows * self.maps
         launches: list[Launch] = []
         while count > 1 or not launches:
             fewer = -(-count // solver.FAN_IN)
             if fewer == 1:
                 sums = part_of(self.scalars, first_row * self.maps * self.backend.real_bytes)
             else:
-                sums = self.reals(f"sums {len(launches)}", 3 * self.maps * fewer)
+                sums = self.reals(f"sums {len(launches)}", 4 * self.maps * fewer)
             args = solver.PartialSums(terms, sums, count, fewer)
             launches.append(bind(self.backend, solver.add_up, args, (fewer, 1, layers)))
             terms, count = sums, fewer
@@ -204,14 +218,10 @@ class Vectors:
         )
         return self.over_unknowns(solver.multiply, args)
 
-    def quadratic_form(
-        self, source: Memory, table: solver.ByDegree, other: Memory | None = None
-    ) -> list[Launch]:
-        """Set the curvature to source · (matrix source + factor other), and the next row to |source|²."""
-        args = solver.ByDegreeProduct(
-            self.unknowns, other, source, table, other is not None, False, self.partial_sums
-        )
-        return [self.over_unknowns(solver.multiply, args), *self.add_up(solver.CURVATURE, 2)]
+    def quadratic_form(self, source: Memory, table: solver.ByDegree) -> list[Launch]:
+        """Set the curvature to source · matrix source."""
+        args = solver.ByDegreeProduct(self.unknowns, None, source, table, False, False, self.partial_sums)
+        return [self.over_unknowns(solver.multiply, args), *self.add_up(solver.CURVATURE, 1)]
 
     def copier(self, out: Memory, source: Memory) -> Launch:
         """Copy a batch of coefficients."""
@@ -265,11 +275,11 @@ class Vectors:
         args = solver.Weighing(values, factors, pixels * parts, parts - 1, fields, *strides)
         return bind(self.backend, solver.weigh, args, (args.size, 1, self.maps * fields))
 
-    def weigh_image(self, weights: list[Memory], shared: bool = False) -> list[Launch]:
-        """There are `weights` for each group of fields, or none at all. One map's may be `shared` by all."""
+    def weigh_image(self, weights: list[Memory]) -> list[Launch]:
+        """Apply one map's `weights` to all the maps. There are some for each group of fields, or none."""
         launches = []
         for group, factors in zip(self.groups, weights, strict=False):
-            strides = 0 if shared else group.fields * self.pixels, self.pixels
+            strides = 0, self.pixels
             values = self.group_in(self.image(), group, self.pixels * self.pixel_parts)
             launches.append(
                 self.weigher(values, factors, self.pixels, group.fields, strides, self.pixel_parts)

@@ -11,6 +11,7 @@ from numbasht.kernels.fitting import inputs, solver
 IN_DOUBLE = inputs.survey, inputs.load_weights, inputs.weigh_misfit, inputs.convert
 _IN_EITHER = (
     solver.weigh,
+    solver.weigh_direction,
     solver.multiply,
     solver.step,
     solver.redirect,

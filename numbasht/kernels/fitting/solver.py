@@ -2,6 +2,9 @@
 
 Each map of a batch has its own scalars. A kernel that adds something up leaves one partial sum for each
 thread, and `add_up` reduces those in a fixed order, so a fit gives the same bits every time.
+
+The curvature p · A p needs no pass of its own. `redirect` leaves the partial sums of the prior's term, and
+`weigh_direction` puts those of the data's term, Σ w |Y p|², after them.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ from typing import NamedTuple
 
 from numbasht._compiler.language import Complexes, Ints, Longs, Reals, divide, inline, load, scaled, store
 
-FAN_IN = 64  # the partial sums that one thread of `add_up` takes
+# One thread of `add_up` takes this many partial sums. Their count is often just over a power of two.
+FAN_IN = 36
 
 # The rows of the array of scalars, [row, map]. The sums of one kernel go to adjacent rows.
 CURVATURE, DIRECTION_SQUARED, SOLUTION_SQUARED, RHO, PRECONDITIONED_SQUARED, PREVIOUS_RHO, ACTIVE = range(7)
@@ -59,6 +63,24 @@ class Weighing(NamedTuple):
     field_stride: int
 
 
+class Curvature(NamedTuple):
+    """The partial sums of p · A p: one for each thread of `redirect`, and then of `weigh_direction`."""
+
+    sums: Reals  # [map, sum]
+    count: int  # for each map
+
+
+class DirectionWeighing(NamedTuple):
+    image: Reals  # the direction's synthesis
+    weights: Reals
+    has_weights: int
+    is_complex: int
+    gains: Reals  # [map]
+    stack: Stack
+    partition: Partition  # of the real numbers in a field
+    curvature: Curvature
+
+
 class ByDegree(NamedTuple):
     """For each map and degree, a matrix for the fields of one vector, and a factor for those of another."""
 
@@ -85,7 +107,7 @@ class Step(NamedTuple):
     table: ByDegree  # which completes that product
     diagonal: Reals  # [map, field, l]
     scalars: Reals
-    sums: Reals  # [3, map, thread]
+    sums: Reals  # [4, map, thread]
 
 
 class Redirection(NamedTuple):
@@ -94,6 +116,8 @@ class Redirection(NamedTuple):
     source: Complexes
     diagonal: Reals  # [map, field, l]: times `source`, it gives the preconditioned residual
     scalars: Reals
+    table: ByDegree  # whose matrices are the prior's term of A
+    curvature: Curvature
 
 
 class PartialSums(NamedTuple):
@@ -157,6 +181,16 @@ def item_of(partition: Partition, thread: int, term: int) -> int:
 
 
 @inline
+def span_of(partition: Partition, thread: int) -> tuple[int, int]:
+    """Return a thread's first item, and where its items end.
+
+    A GPU's compiler leaves a loop between these rolled. Unrolled, its registers would leave room for too few
+    threads to keep the memory busy.
+    """
+    return item_of(partition, thread, 0), min(item_of(partition, thread, partition.terms), partition.items)
+
+
+@inline
 def dot(a: complex, b: complex) -> float:
     return a.real * b.real + a.imag * b.imag
 
@@ -166,6 +200,25 @@ def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
     map_index, field = divide(layer, args.fields)
     at = map_index * args.map_stride + field * args.field_stride + (index >> args.is_complex)
     args.values[layer * args.size + index] *= args.factors[at]
+
+
+@inline
+def weigh_direction(args: DirectionWeighing, thread: int, _row: int, map_index: int) -> None:
+    """Apply the weights to the direction's image, and add up the data's term of the curvature."""
+    partition, curvature = args.partition, args.curvature
+    total = 0.0
+    for field in range(args.stack.fields):
+        origin = slot(args.stack, map_index, field) * partition.items
+        index, end = span_of(partition, thread)
+        while index < end:
+            value = weighted = args.image[origin + index]
+            if args.has_weights:
+                weighted = value * args.weights[(origin + index) >> args.is_complex]
+                args.image[origin + index] = weighted
+            total += value * weighted
+            index += partition.term_stride
+    place = (map_index + 1) * curvature.count - partition.threads + thread
+    curvature.sums[place] = total * args.gains[map_index]
 
 
 @inline
@@ -195,32 +248,29 @@ def _by_degree(
 
 @inline
 def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
-    """Apply the table, and add up source · result.
-
-    The second sum is of the result's squares, or of the source's if the result is not kept.
-    """
+    """Apply the table, and add up source · result and the result's squares."""
     unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
     crossed, squared = 0.0, 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
-        for term in range(partition.terms):
-            entry = item_of(partition, thread, term)
-            if entry < partition.items:
-                source = load(args.source, origin + entry)
-                held = load(args.out, origin + entry) if args.reads_out else 0j
-                count = 2.0 if unknowns.codes[entry] & 1 else 1.0
-                value = _by_degree(unknowns, args.table, args.source, held, map_index, field, entry)
-                if args.writes_out:
-                    store(args.out, origin + entry, value)
-                crossed += count * dot(source, value)
-                squared += count * (dot(value, value) if args.writes_out else dot(source, source))
+        entry, end = span_of(partition, thread)
+        while entry < end:
+            source = load(args.source, origin + entry)
+            held = load(args.out, origin + entry) if args.reads_out else 0j
+            count = 2.0 if unknowns.codes[entry] & 1 else 1.0
+            value = _by_degree(unknowns, args.table, args.source, held, map_index, field, entry)
+            if args.writes_out:
+                store(args.out, origin + entry, value)
+            crossed += count * dot(source, value)
+            squared += count * dot(value, value)
+            entry += partition.term_stride
     args.sums[map_index * partition.threads + thread] = crossed
     args.sums[(stack.maps + map_index) * partition.threads + thread] = squared
 
 
 @inline
 def step(args: Step, thread: int, _row: int, map_index: int) -> None:
-    """Move an active map's solution along its direction, and add up the solution's squares.
+    """Move an active map's solution along its direction, and add up the squares of both.
 
     The other two sums are rho and the squares of the preconditioned residual, for a diagonal preconditioner.
     """
@@ -229,49 +279,65 @@ def step(args: Step, thread: int, _row: int, map_index: int) -> None:
     curvature = args.scalars[CURVATURE * stack.maps + map_index]
     moves = args.scalars[ACTIVE * stack.maps + map_index] != 0.0 and curvature > 0.0
     length = rho / curvature if moves else 0.0
-    solution_squared, new_rho, preconditioned_squared = 0.0, 0.0, 0.0
+    direction_squared, solution_squared, new_rho, preconditioned_squared = 0.0, 0.0, 0.0, 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
         row = (map_index * stack.fields + field) * (unknowns.L + 1)
-        for term in range(partition.terms):
-            entry = item_of(partition, thread, term)
-            if entry < partition.items:
-                at, code = origin + entry, unknowns.codes[entry]
-                solution, residual = load(args.solution, at), load(args.residual, at)
-                if moves:
-                    solution += scaled(load(args.direction, at), length)
-                    held = load(args.product, at)
-                    product = _by_degree(unknowns, args.table, args.direction, held, map_index, field, entry)
-                    residual -= scaled(product, length)
-                    store(args.solution, at, solution)
-                    store(args.residual, at, residual)
-                count = 2.0 if code & 1 else 1.0
-                preconditioned = scaled(residual, args.diagonal[row + (code >> 1)])
-                solution_squared += count * dot(solution, solution)
-                new_rho += count * dot(residual, preconditioned)
-                preconditioned_squared += count * dot(preconditioned, preconditioned)
-    args.sums[map_index * partition.threads + thread] = solution_squared
-    args.sums[(stack.maps + map_index) * partition.threads + thread] = new_rho
-    args.sums[(2 * stack.maps + map_index) * partition.threads + thread] = preconditioned_squared
+        entry, end = span_of(partition, thread)
+        while entry < end:
+            at, code = origin + entry, unknowns.codes[entry]
+            solution, residual = load(args.solution, at), load(args.residual, at)
+            count = 2.0 if code & 1 else 1.0
+            if moves:
+                direction = load(args.direction, at)
+                direction_squared += count * dot(direction, direction)
+                solution += scaled(direction, length)
+                held = load(args.product, at)
+                product = _by_degree(unknowns, args.table, args.direction, held, map_index, field, entry)
+                residual -= scaled(product, length)
+                store(args.solution, at, solution)
+                store(args.residual, at, residual)
+            preconditioned = scaled(residual, args.diagonal[row + (code >> 1)])
+            solution_squared += count * dot(solution, solution)
+            new_rho += count * dot(residual, preconditioned)
+            preconditioned_squared += count * dot(preconditioned, preconditioned)
+            entry += partition.term_stride
+    args.sums[map_index * partition.threads + thread] = direction_squared
+    args.sums[(stack.maps + map_index) * partition.threads + thread] = solution_squared
+    args.sums[(2 * stack.maps + map_index) * partition.threads + thread] = new_rho
+    args.sums[(3 * stack.maps + map_index) * partition.threads + thread] = preconditioned_squared
     if thread == 0:
         args.scalars[PREVIOUS_RHO * stack.maps + map_index] = rho if moves else 0.0
 
 
 @inline
 def redirect(args: Redirection, thread: int, _row: int, map_index: int) -> None:
-    """Make the next direction. That of a map which did not move is its preconditioned residual."""
+    """Make the next direction, and add up the prior's term of its curvature.
+
+    The direction of a map which did not move is its preconditioned residual.
+    """
     unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
     previous = args.scalars[PREVIOUS_RHO * stack.maps + map_index]
     keep = args.scalars[RHO * stack.maps + map_index] / previous if previous > 0.0 else 0.0
+    column, total = unknowns.L + 1, 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
-        row = (map_index * stack.fields + field) * (unknowns.L + 1)
-        for term in range(partition.terms):
-            entry = item_of(partition, thread, term)
-            if entry < partition.items:
-                value, held = load(args.source, origin + entry), load(args.direction, origin + entry)
-                value = scaled(value, args.diagonal[row + (unknowns.codes[entry] >> 1)])
-                store(args.direction, origin + entry, value + scaled(held, keep) if keep != 0.0 else value)
+        row = (map_index * stack.fields + field) * column
+        matrix_row = map_index * args.table.stride + field * (stack.fields + 1) * column
+        entry, end = span_of(partition, thread)
+        while entry < end:
+            code = unknowns.codes[entry]
+            value, held = load(args.source, origin + entry), load(args.direction, origin + entry)
+            value = scaled(value, args.diagonal[row + (code >> 1)])
+            value += scaled(held, keep) if keep != 0.0 else 0j
+            product = scaled(value, args.table.values[matrix_row + field * column + (code >> 1)])
+            if stack.first_apart and field == 1:  # The new T is ready, so E takes both cross terms.
+                partner = load(args.direction, slot(stack, map_index, 0) * partition.items + entry)
+                product += scaled(partner, 2.0 * args.table.values[matrix_row + (code >> 1)])
+            store(args.direction, origin + entry, value)
+            total += (2.0 if code & 1 else 1.0) * dot(value, product)
+            entry += partition.term_stride
+    args.curvature.sums[map_index * args.curvature.count + thread] = total
 
 
 @inline
