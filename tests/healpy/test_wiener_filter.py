@@ -73,9 +73,11 @@ def test_the_emulated_gpu_and_single_precision(any_method, rng):
     assert found.dtype == np.complex64 and error(found, expected) < 0.1
 
 
-def test_a_full_correlation_and_a_batch_with_its_own_spectra(method, rng):
+@pytest.mark.parametrize("slope", [1, 0.37])
+def test_a_full_correlation_and_a_batch_with_its_own_spectra(method, rng, slope):
     maps, weights, beams = observed(rng, 3, 6)
-    cls, skies = np.array([np.ones((4, 6)), spectra(6)]), np.array([maps, -2 * maps])
+    tied = np.ones((4, 6)) * [[1], [slope**2], [1], [slope]]
+    cls, skies = np.array([tied, spectra(6)]), np.array([maps, -2 * maps])
     found = hp.wiener_filter(skies, cls, weights, beam_window=beams, tol=1e-10, method=method)
     for alms, sky, each in zip(found, skies, cls, strict=True):
         assert error(alms, as_alms(posterior(sky, each, weights, beams)[0], 6)) < 1e-9

@@ -191,6 +191,20 @@ class NormalEquations:
         )
         return vectors.by_threads(solver.weigh_direction, args, partition, vectors.maps)
 
+    def _fold_tied_fields(self, gradient: Memory) -> list[Launch]:
+        """Where E is tied to T, return the launch that moves E's part of a gradient into T's.
+
+        The preconditioner only sees that sum. Apart, the two parts stay large as it goes to zero, and their
+        rounding would keep rho from falling. The kernel writes T before E, so it can work in place.
+        """
+        if not self.objective.is_degenerate:
+            return []
+        tie, fields = self.objective.tie, self.vectors.fields
+        matrices = np.eye(fields)[:, :, None] * np.ones_like(tie)[:, None, None]
+        matrices[:, 0, 1] = tie
+        matrices[:, 1, 1] = tie == 0
+        return [self.vectors.multiplier("tied fields", gradient, gradient, matrices)]
+
     def _bind(self) -> None:
         """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
         vectors, objective, terms = self.vectors, self.objective, self._terms
@@ -198,7 +212,9 @@ class NormalEquations:
         synthesis = vectors.observe(INVERSE, self.direction, image)
         adjoint = vectors.observe(INVERSE_ADJOINT, self.product, image)
         weighing = self._bind_curvature()
-        self._find_product = vectors.backend.fused([*synthesis, weighing, *adjoint])
+        self._find_product = vectors.backend.fused(
+            [*synthesis, weighing, *adjoint, *self._fold_tied_fields(self.product)]
+        )
         self.gains = objective.gain[:, None, None] * objective.moves
         self._normal_table = vectors.by_degree("normal matrix", objective.precision, self.gains)
 
@@ -231,6 +247,7 @@ class NormalEquations:
         self._find_residual.append(
             vectors.multiplier("prior", self.residual, self.solution, -objective.precision, objective.moves)
         )
+        self._find_residual += self._fold_tied_fields(self.residual)
 
     @cached_property
     def _bound_form(self) -> tuple[list[Launch], Floats]:

@@ -141,7 +141,9 @@ class Objective:
         self.inverse_diagonal = _posterior(precision, gain * data, slope)
         self.moves = diagonals(self.inverse_diagonal) > 0
         self.precision = _diagonal_matrices(np.where(held, 0, precision))
-        self.is_degenerate = slope is not None and bool((held[:, 1] & (slope != 0)).any())
+        # Where T and E are fully correlated, E is tied to T by this factor. Elsewhere it is 0.
+        self.tie = np.zeros_like(held[:, 0], float) if slope is None else np.where(held[:, 1], slope, 0)
+        self.is_degenerate = bool(self.tie.any())
         if slope is not None:
             self.precision[:, 0, 1] = self.precision[:, 1, 0] = -slope * self.precision[:, 1, 1]
             self.precision[:, 0, 0] += slope**2 * self.precision[:, 1, 1]
