@@ -25,9 +25,9 @@ class Registers(NamedTuple):
 @cache
 def host_registers() -> Registers:
     """Return the shape of the vector registers that kernels are compiled for."""
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):  # LLVM lists no features on Apple's
-        return Registers(2, 32)
     with postponing_ctrl_c():
+        if llvm.get_process_triple().startswith(("aarch64", "arm64")):  # LLVM lists no features on Apple's.
+            return Registers(2, 32)
         features = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
     for feature, registers in ("+avx512f", (8, 32)), ("+avx", (4, 16)):
         if feature in features.split(","):

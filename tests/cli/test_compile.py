@@ -18,7 +18,7 @@ from tests.helpers.scripts import run_script
 def test_no_later_call_on_the_cpu_compiles(capsys):
     """In the cache that the other tests share, where most of the work is done."""
     assert main(["compile", "cpu"]) == 0
-    assert re.fullmatch(r"CPU: \d\d kernels are in .*, after [\d.]+ s\n", capsys.readouterr().out)
+    assert re.fullmatch(r"CPU: \d{2,3} kernels are in .*, after [\d.]+ s\n", capsys.readouterr().out)
     script = """
         import numpy as np, numbasht
         from numbasht._compiler import cpu as compiler

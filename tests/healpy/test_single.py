@@ -57,7 +57,7 @@ def test_whatever_takes_method_takes_precision(rng):
     functions = [getattr(ours, name) for name in ours.__all__] + [ROTATOR.rotate_alm, ROTATOR.rotate_map_alms]
     parameters = [inspect.signature(each).parameters for each in functions if inspect.isroutine(each)]
     with_method = [each for each in parameters if "method" in each]
-    assert len(with_method) == 13 and all(each["precision"].default == "double" for each in with_method)
+    assert len(with_method) == 14 and all(each["precision"].default == "double" for each in with_method)
     for function, takes_maps, fields, options in CALLS:
         for bad, kind in ("half", ValueError), (np.float32, TypeError), (None, TypeError):
             with pytest.raises(kind, match="precision must be one of double, single"):

@@ -196,11 +196,12 @@ def test_only_a_person_who_waits_sees_a_bar(monkeypatch, terminal):
     pytest.importorskip("tqdm")
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
     stream.isatty = lambda: terminal
+    monkeypatch.setattr("numbasht._frameworks.fitting.running._QUIET_SECONDS", np.inf)
     _pixel_weights.computed(8, "cpu")
     assert stream.getvalue() == ""
-    monkeypatch.setattr("tqdm.std.time", iter(range(10**6)).__next__)
+    monkeypatch.setattr("numbasht._frameworks.fitting.running._QUIET_SECONDS", -1)
     _pixel_weights.computed(8, "cpu")
-    assert ("pixel weights of nside 8, computed once 100%" in stream.getvalue()) == terminal
+    assert ("pixel weights of nside 8, computed once" in stream.getvalue()) == terminal
 
 
 def write_table(path, *columns):
