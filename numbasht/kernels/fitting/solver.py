@@ -67,7 +67,7 @@ class Curvature(NamedTuple):
     """The partial sums of p · A p: one for each thread of `redirect`, and then of `weigh_direction`."""
 
     sums: Reals  # [map, sum]
-    count: int  # for each map
+    per_map: int
 
 
 class DirectionWeighing(NamedTuple):
@@ -217,7 +217,7 @@ def weigh_direction(args: DirectionWeighing, thread: int, _row: int, map_index: 
                 args.image[origin + index] = weighted
             total += value * weighted
             index += partition.term_stride
-    place = (map_index + 1) * curvature.count - partition.threads + thread
+    place = (map_index + 1) * curvature.per_map - partition.threads + thread
     curvature.sums[place] = total * args.gains[map_index]
 
 
@@ -337,7 +337,7 @@ def redirect(args: Redirection, thread: int, _row: int, map_index: int) -> None:
             store(args.direction, origin + entry, value)
             total += (2.0 if code & 1 else 1.0) * dot(value, product)
             entry += partition.term_stride
-    args.curvature.sums[map_index * args.curvature.count + thread] = total
+    args.curvature.sums[map_index * args.curvature.per_map + thread] = total
 
 
 @inline
