@@ -151,6 +151,10 @@ class ConjugateGradients:
         # Where A may be singular, iterating on rounding errors would fill its null space.
         floor = np.where(equations.objective.is_determined, 0, self._noise())
         floor = np.maximum(floor, self._rounding.relative**2 * self._rho)
+        # Only a step along the null space can make rho grow this much, and no later step takes it back.
+        ceiling = np.where(
+            equations.objective.is_determined, np.inf, self._most_rho / self._rounding.relative
+        )
         passed, moved, carried = np.zeros(maps, bool), np.zeros(maps), np.zeros(maps)
         diagonal: list[Floats] = []
         off_diagonal: list[Floats] = []
@@ -174,7 +178,7 @@ class ConjugateGradients:
             self._largest = np.where(sound, np.maximum(self._largest, diagonal[-1]), self._largest)
 
             # An eigenvalue that is out of date can only make the estimate too small.
-            estimate, ended = self._estimate(), sound & (self._rho <= floor)
+            estimate, ended = self._estimate(), sound & ((self._rho <= floor) | (self._rho > ceiling))
             doubtful = sound & (estimate <= self._tolerance) | ended
             is_review = self.count % _REVIEW_INTERVAL == 0 or self.count == most
             worst = int(np.argmax(np.where(sound, estimate, -1)))
