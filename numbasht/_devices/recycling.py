@@ -21,6 +21,10 @@ from numbasht._compiler.binding import Memory
 WORTH_KEEPING = 4 << 20  # This is in bytes. The C library recycles smaller blocks itself.
 HOST_BYTES = 4 << 30
 _MOST_BLOCKS = 64
+# Asked to copy an array that starts at a multiple of 64 bytes, JAX shares it instead. So a result starts
+# 16 bytes after such a place, as the C library's largest blocks do.
+_SHARED_ALIGNMENT = 64
+_RESULT_OFFSET = 16
 
 _pools: list[Pool] = []
 
@@ -101,8 +105,9 @@ def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.empty(shape, dtype)
     block = results.take(nbytes)
     if block is None:
-        pages = np.empty(nbytes, np.uint8)
-        block = Memory(pages.ctypes.data, nbytes, pages)
+        pages = np.empty(nbytes + _SHARED_ALIGNMENT, np.uint8)
+        padding = (_RESULT_OFFSET - pages.ctypes.data) % _SHARED_ALIGNMENT
+        block = Memory(pages.ctypes.data + padding, nbytes, pages)
     # Every view of the result refers to this buffer, so it dies with the last of them.
     buffer: Any = (ctypes.c_char * nbytes).from_address(block.address)
     buffer.block = block

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,8 +161,16 @@ def test_a_result_is_private_after_a_fork(method):
     assert run_script(script, method).split() == ["1.0", "2.0", "3.0", "4.0", "5.0"]
 
 
-def test_jax_copies_a_result_as_it_does_any_large_array():
+@pytest.mark.parametrize("past_alignment", [0, 16, 32, 48])
+def test_jax_copies_a_result_wherever_its_pages_were_allocated(monkeypatch, past_alignment):
+    """JAX shares, and does not copy, an array that starts at a multiple of 64 bytes."""
     jax = pytest.importorskip("jax")
+
+    def placed(nbytes, dtype):
+        pages = np.zeros(nbytes + 64, dtype)
+        return pages[(past_alignment - pages.ctypes.data) % 64 :][:nbytes]
+
+    monkeypatch.setattr(recycling, "np", SimpleNamespace(**vars(np) | {"empty": placed}))
     f = numbasht.inverse([[np.sqrt(4 * np.pi)]], 1, 0, 2 * NSIDE, "healpix", "cpu", True, dtype="f4")
     copy = jax.device_put(f, jax.devices("cpu")[0]).block_until_ready()
     f[:] = 0
