@@ -44,10 +44,12 @@ test-lowest: .venv-lowest/.installed
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
 
-# It needs Wine. Python must use its own C runtime, as Wine's lacks functions that NumPy calls.
+# It needs Wine. Python must use its own C runtime, as Wine's lacks functions that NumPy calls. It cannot
+# start if its output goes to a file, so the output passes through a pipe.
+test-windows: SHELL := bash -o pipefail
 test-windows: .venv-windows/.installed
 	WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml,winedbg.exe=' \
-		wine .venv-windows/python.exe -m pytest $(QUICK) $(ARGS) </dev/null
+		wine .venv-windows/python.exe -m pytest $(QUICK) $(ARGS) </dev/null 2>&1 | cat
 
 # It needs qemu-user-static, which does not reorder memory accesses as a real ARM does. Emulation is over
 # ten times as slow, so this takes every docstring's example, and the quick tests of the kernels' stages.
