@@ -13,7 +13,7 @@ import numpy as np
 
 from numbasht._checks import MAX_GRID_SIDE, MAX_NSIDE, MAX_RINGS, integer
 from numbasht._geometry.gauss import gauss_legendre
-from numbasht._geometry.latitudes import cell_areas, leaves_small_caps
+from numbasht._geometry.latitudes import cell_areas
 from numbasht._geometry.ring_weights import ring_weights
 from numbasht._geometry.rings import Colatitudes, Floats, Integers, Quadrature
 
@@ -193,14 +193,7 @@ class Tabulated(RingGrid):
             ring_areas, 2 * np.pi * weights, rtol=1e-9, atol=0
         )
 
-    @cached_property
-    def _has_small_caps(self) -> bool:
-        """Whether the rows stop a little short of a pole, and so count as a band past the `band_limit`."""
-        return self.band_limit is not None and len(self.rows) > 1 and leaves_small_caps(np.sort(self.thetas))
-
     def _largest_in_theta(self, refined: bool) -> int | None:
-        if self._has_small_caps:
-            return None
         if self.band_limit is None:
             return len(self.rows) if self._is_gaussian else None
         if not refined:
@@ -237,8 +230,7 @@ class Tabulated(RingGrid):
     def quadrature(self, L: int) -> Quadrature:
         """Return the table's weights, or the cells' areas where `iter` converges faster with those.
 
-        That is so past the `band_limit`, if exactness took the weights far from the areas. Rows with
-        small caps always get their areas there, as a band does.
+        That is so past the `band_limit`, if exactness took the weights far from the areas.
         """
         assert self.weights is not None
         if self.band_limit is not None and self.band_limit < L:
@@ -246,7 +238,7 @@ class Tabulated(RingGrid):
             areas = np.empty_like(theta)
             areas[np.argsort(theta)] = cell_areas(np.sort(theta))
             areas *= 2 * np.pi / self.lengths
-            if self._has_small_caps or abs(self.weights / areas - 1).max() > 0.5:
+            if abs(self.weights / areas - 1).max() > 0.5:
                 # Mirror images share their work, and so must have the same weight to the last bit.
                 partners = self.rings.partners
                 return Quadrature(self.rings, np.where(partners < 0, areas, (areas + areas[partners]) / 2))

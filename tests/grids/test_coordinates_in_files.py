@@ -141,7 +141,7 @@ def test_gaps_keep_no_area(bands, direction):
 @pytest.mark.parametrize(
     ("first", "last", "step", "L"), [(-88, 88, 1, 40), (89.5, -89.5, -0.25, 72), (-85, 90, 1, 16)]
 )
-def test_small_caps_get_exact_weights_and_are_a_band_beyond_them(rng, first, last, step, L):
+def test_small_caps_get_exact_weights(rng, first, last, step, L):
     lat = np.arange(first, last + step / 2, step)
     grid, alm = grids.latlon(lat, LON), random_alm(rng, L)
     assert grid.weights.min() > 0
@@ -149,10 +149,14 @@ def test_small_caps_get_exact_weights_and_are_a_band_beyond_them(rng, first, las
     np.testing.assert_allclose(plan.inverse(plan.forward(np.full(grid.shape, 288.0))), 288, rtol=1e-11)
     assert error(packed(L, grid).forward(true_map(alm, L, 0, lat, 144)), alm) < 1e-11
 
-    tops, bottoms = (np.radians(np.clip(lat + half, -90, 90)) for half in (abs(step) / 2, -abs(step) / 2))
-    areas = (np.sin(tops) - np.sin(bottoms))[:, None] * 2 * np.pi / 144
-    plan, f = packed(grid._geometry.band_limit + 1, grid), rng.normal(size=grid.shape)
-    assert error(plan.forward(f), plan.inverse_adjoint(areas * f)) < 1e-12
+
+@pytest.mark.parametrize(("first", "last", "step", "limit"), [(-88, 88, 1, 54), (90, -85, -1, 20)])
+def test_past_the_exact_weights_of_small_caps_only_iter_gives_an_answer(rng, first, last, step, limit):
+    lat = np.arange(first, last + step / 2, step)
+    grid, L = grids.latlon(lat, LON), limit + 1
+    assert stated_limit(grid, L) == limit
+    alm = random_alm(rng, L)
+    assert error(packed(L, grid).forward(true_map(alm, L, 0, lat, 144), iter=40), alm) < 1e-11
 
 
 def reduced_table(lengths):
