@@ -53,7 +53,8 @@ def patch(*libraries: str) -> Patch:
     """Replace other libraries' transforms with numbasht's, so that the packages built on them run on it.
 
     Call it before importing those packages: names already imported elsewhere, and compiled JAX code, keep
-    what they had. A call that numbasht cannot serve goes to the original, with a RuntimeWarning.
+    what they had. A call that the original does faster stays with it. So does one that numbasht cannot
+    serve, with a RuntimeWarning.
     A library whose installed release gives other results than numbasht is left alone, with one too.
 
     Parameters
@@ -70,7 +71,7 @@ def patch(*libraries: str) -> Patch:
     --------
     >>> import ducc0, numpy as np, numbasht
     >>> with numbasht.patch("ducc0"):
-    ...     alm = ducc0.sht.analysis_2d(map=np.ones((1, 4, 7)), spin=0, lmax=3, geometry="GL")
+    ...     alm = ducc0.sht.analysis_2d(map=np.ones((1, 256, 512)), spin=0, lmax=255, geometry="GL")
     >>> print(alm[0, 0].real.round(4))
     3.5449
     """

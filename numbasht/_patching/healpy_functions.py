@@ -16,6 +16,7 @@ from numbasht.healpy import sphtfunc
 
 # With fewer entries than this, healpy's own pixel functions are the quicker, and they compile nothing.
 _FEWEST_ENTRIES = 100_000
+_FEWEST_COEFFICIENTS = 300_000  # This is the same limit for `almxfl` and `alm2cl`.
 
 
 def _as_healpy_reads(value: Any) -> Any:
@@ -102,6 +103,32 @@ def _where_it_pays(function: Function, count_entries: Function) -> Function:
     return call
 
 
+def _is_short_vector(value: Any, dtypes: str) -> bool:
+    return (
+        type(value) is np.ndarray
+        and value.ndim == 1
+        and value.size < _FEWEST_COEFFICIENTS
+        and value.dtype.isnative
+        and value.dtype.char in dtypes
+    )
+
+
+def _unless_short(function: Function, *dtypes: str) -> Function:
+    """Make a function of coefficients leave to healpy the calls on short arrays of these `dtypes`.
+
+    Those must be the only arguments but for `inplace`, as the libraries differ on some of the others.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_plain = 0 < len(args) <= len(dtypes) and kwargs.keys() <= {"inplace"}
+        if is_plain and all(map(_is_short_vector, args, dtypes)):
+            return NotImplemented
+        return function(*args, **kwargs)
+
+    return call
+
+
 @functools.wraps(sphtfunc.map2alm_lsq)
 def _map2alm_lsq_with_healpys_limit(*args: Any, **kwargs: Any) -> Any:
     """healpy's callers expect an answer after 20 iterations, and judge it by the residual that it returns."""
@@ -117,7 +144,11 @@ def replacements() -> dict[Any, dict[str, Function]]:
 
     counterparts: dict[Any, dict[str, Function]] = {
         healpy.sphtfunc: {name: getattr(sphtfunc, name) for name in sphtfunc.__all__}
-        | {"map2alm_lsq": _map2alm_lsq_with_healpys_limit},
+        | {
+            "map2alm_lsq": _map2alm_lsq_with_healpys_limit,
+            "almxfl": _unless_short(sphtfunc.almxfl, "D", "dD"),
+            "alm2cl": _unless_short(sphtfunc.alm2cl, "D", "D"),
+        },
         healpy.pixelfunc: {
             name: _where_it_pays(getattr(ours, name), count) for name, count in _PIXEL_FUNCTIONS.items()
         },

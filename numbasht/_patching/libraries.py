@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from numbasht._checks import warn
-from numbasht._patching import healpy_functions, s2fft_transforms
+from numbasht._patching import ducc0_transforms, healpy_functions, s2fft_transforms
 from numbasht._patching.stand_ins import stand_in
 
 # For each module or class of a library, numbasht's counterparts by name.
@@ -39,14 +39,6 @@ def _public_names(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _ducc0() -> Counterparts:
-    import ducc0
-
-    from numbasht.ducc0 import sht
-
-    return {ducc0.sht: _public_names(sht), ducc0.sht.experimental: _public_names(sht.experimental)}
-
-
 def _torch_harmonics() -> Counterparts:
     import torch_harmonics.distributed
 
@@ -61,7 +53,7 @@ def _torch_harmonics() -> Counterparts:
 LIBRARIES = {
     "healpy": PatchTarget(healpy_functions.replacements, "1.17", "2.0"),
     # Earlier releases analyse maps on CC and F1 by another quadrature.
-    "ducc0": PatchTarget(_ducc0, "0.32", "1.0"),
+    "ducc0": PatchTarget(ducc0_transforms.replacements, "0.32", "1.0"),
     "s2fft": PatchTarget(s2fft_transforms.replacements, "1.0", "2.0"),
     # Its minor releases have changed the default grid, the truncation and the norms.
     "torch_harmonics": PatchTarget(_torch_harmonics, "0.9", "0.10"),

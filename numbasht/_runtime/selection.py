@@ -53,14 +53,27 @@ def placement_of(method: Any) -> str:
     return placement
 
 
-def gpu_pays(problem: Problem, maps: int) -> bool:
-    """Return whether a GPU is quicker than the CPU for this many maps in host arrays.
+def _work_pays(work: int, single: bool) -> bool:
+    """Return whether a GPU is quicker than the CPU for host arrays. `work` is L times their pixels.
 
     With an H100 and 16 cores, the copies outweigh the gain up to nside 128, L 256. We estimate that a card
     whose float64 is some times slower needs as many times more work.
     """
-    multiples = problem.L * problem.pixel_work * maps >> 26
-    return multiples > 0 and (problem.single or multiples >= devices.float64_slowdown())
+    multiples = work >> 26
+    return multiples > 0 and (single or multiples >= devices.float64_slowdown())
+
+
+def gpu_pays(problem: Problem, maps: int) -> bool:
+    """Return whether a GPU is quicker than the CPU for this many maps in host arrays."""
+    return _work_pays(problem.L * problem.pixel_work * maps, problem.single)
+
+
+def takes_gpu(L: int, pixels: int) -> bool:
+    """Return whether `method="auto"` would move a transform of that size from the host to a GPU."""
+    placement = placement_of("auto")
+    if placement == "auto" and not _work_pays(L * pixels, single=False):
+        return False
+    return choose_ordinal(placement, None) is not None
 
 
 def choose_ordinal(placement: str, device: int | None) -> int | None:

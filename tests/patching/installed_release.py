@@ -11,10 +11,12 @@ import warnings
 from functools import partial
 from importlib import import_module
 from itertools import product
+from unittest import mock
 
 import numpy as np
 
 import numbasht
+from numbasht._patching import ducc0_transforms
 from tests.helpers.references import error, random_alm, random_flm
 
 
@@ -157,7 +159,8 @@ def compare(library):
             continue
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with numbasht.patch(library) as patched:
+        at_any_size = mock.patch.object(ducc0_transforms, "_is_quicker", return_value=True)
+        with at_any_size, numbasht.patch(library) as patched:
             found = {name: np.asarray(calls[name]()) for name in expected}
             description = repr(patched)
     return {

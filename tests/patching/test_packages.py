@@ -13,7 +13,7 @@ from tests.helpers.references import error, inverse, random_alm, random_flm
 
 
 @pytest.fixture
-def compare(runs):
+def compare(runs, at_any_size):
     """Calls `work`, which gives a list of arrays, without the patch and with it."""
 
     def check(library, work, tolerance, unpatched=None):

@@ -16,6 +16,7 @@ import pytest
 import numbasht
 from numbasht._patching.libraries import LIBRARIES
 from numbasht._patching.stand_ins import stand_in
+from tests.helpers.emulator import emulated
 from tests.helpers.healpy_inputs import NSIDE, assert_same, random_alms, spectra
 from tests.helpers.references import error, random_alm, random_flm
 from tests.helpers.scripts import run_script
@@ -204,7 +205,104 @@ def test_healpy_still_answers_jax_and_pytorch_in_numpy(rng, jax):
         assert error(np.asarray(jax.jit(healpy.alm2map, static_argnums=1)(alm, NSIDE)), expected[2]) < 1e-12
 
 
-def test_ducc0_falls_back_with_its_output_array(rng, runs):
+def test_healpy_keeps_plain_calls_on_few_coefficients(rng, runs):
+    few, many, window = random_alm(rng, 9), random_alm(rng, 775), np.arange(7.0)
+    calls = [
+        (False, lambda: healpy.almxfl(few, window)),
+        (False, lambda: healpy.almxfl(few.copy(), window, inplace=True)),
+        (False, lambda: healpy.alm2cl(few, 2 * few)),
+        (True, lambda: healpy.almxfl(many, window)),
+        (True, lambda: healpy.alm2cl(many)),
+        (True, lambda: healpy.alm2cl(few, lmax=8)),
+    ]
+    for is_ours, call in calls:
+        expected = call()
+        runs.clear()
+        with numbasht.patch("healpy"):
+            assert_same(call(), expected, 1e-13)
+        assert bool(runs) == is_ours
+    with numbasht.patch("healpy"):
+        assert healpy.almxfl(np.stack([few, few]), window).shape == (2, few.size)
+
+
+def ducc0_call(rng, kind, L, spin=0, rings=None):
+    """A function's name with its arguments, by position and by keyword."""
+    alm, rings = random_alm(rng, L, batch=(2 if spin else 1,)), rings or L
+    field = {"lmax": L - 1, "spin": spin}
+    if kind == "rotation":
+        return "rotate_alm", (alm[0], L - 1, 0.1, 0.2, 0.3), {}
+    if kind == "points":
+        return (
+            "synthesis_general",
+            (),
+            field | {"alm": alm, "loc": rng.uniform(0, 3, (9, 2)), "epsilon": 1e-12},
+        )
+    if kind == "HEALPix":
+        return (
+            "synthesis",
+            (),
+            field | {"alm": alm} | ducc0.healpix.Healpix_Base(rings // 4, "RING").sht_info(),
+        )
+    maps = rng.normal(size=(len(alm), rings, 2 * L))
+    return "adjoint_synthesis_2d", (), field | {"map": maps, "geometry": "F1"}
+
+
+@pytest.mark.parametrize(
+    ("is_ours", "call"),
+    [
+        (False, ("rectangle", 255)),
+        (True, ("rectangle", 256)),
+        (True, ("rectangle", 256, 16)),
+        (False, ("rectangle", 256, 17)),
+        (False, ("rectangle", 256, 0, 127)),
+        (False, ("HEALPix", 256, 0, 128)),
+        (True, ("HEALPix", 256, 0, 132)),
+        (False, ("rotation", 255)),
+        (True, ("rotation", 256)),
+        (False, ("points", 400)),
+    ],
+    ids=str,
+)
+def test_on_a_cpu_ducc0_keeps_the_calls_that_it_does_faster(rng, runs, monkeypatch, is_ours, call):
+    monkeypatch.setenv("NUMBASHT_METHOD", "cpu")
+    name, args, kwargs = ducc0_call(rng, *call)
+    expected = getattr(ducc0.sht, name)(*args, **kwargs)
+    with numbasht.patch("ducc0"):
+        assert error(getattr(ducc0.sht, name)(*args, **kwargs), expected) < 1e-12
+    assert bool(runs) == is_ours
+
+
+@pytest.mark.parametrize(
+    ("card", "method", "L", "is_ours"),
+    [
+        ("H100", "auto", 400, True),
+        ("H100", "auto", 300, False),
+        ("RTX 4090", "auto", 400, False),
+        ("H100", "cuda", 4, True),
+        ("H100", "cpu", 400, False),
+    ],
+)
+def test_points_leave_ducc0_where_a_gpu_would_take_them(rng, monkeypatch, card, method, L, is_ours):
+    monkeypatch.setenv("NUMBASHT_METHOD", method)
+    name, _, kwargs = ducc0_call(rng, "points", L)
+    with (
+        emulated(card, run=False),
+        mock.patch("numbasht.ducc0._general.transform") as ours,
+        numbasht.patch("ducc0"),
+    ):
+        getattr(ducc0.sht, name)(**kwargs)
+    assert ours.called == is_ours
+
+
+def test_arguments_that_ducc0_would_refuse_come_to_numbasht():
+    with numbasht.patch("ducc0"):
+        alm = ducc0.sht.analysis_2d(map=[[[1.0]]], lmax=0, spin=0, geometry="GL")
+        with pytest.raises(TypeError, match="lmax"):
+            ducc0.sht.rotate_alm(alm[0], "0", 0.1, 0.2, 0.3)
+    np.testing.assert_allclose(alm, np.sqrt(4 * np.pi), rtol=1e-14)
+
+
+def test_ducc0_falls_back_with_its_output_array(rng, runs, at_any_size):
     call = {"alm": random_alm(rng, 5)[None], "lmax": 4, "spin": 0, "geometry": "DH"}
     expected, out = ducc0.sht.synthesis_2d(ntheta=1, nphi=9, **call), np.zeros((1, 1, 9))
     with numbasht.patch("ducc0"):
@@ -219,7 +317,7 @@ def test_ducc0_falls_back_with_its_output_array(rng, runs):
 
 
 @pytest.mark.parametrize("geometry", ["CC", "GL"])
-def test_ducc0_knows_no_unseen_and_no_mask(rng, runs, geometry):
+def test_ducc0_knows_no_unseen_and_no_mask(rng, runs, at_any_size, geometry):
     call = {"map": 1e30 * rng.normal(size=(1, 8, 16)), "lmax": 6, "spin": 0, "geometry": geometry}
     call["map"][0, 3, 5] = numbasht.healpy.UNSEEN
     masked = call | {"map": np.ma.masked_less(call["map"], 0)}
