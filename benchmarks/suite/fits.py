@@ -1,4 +1,4 @@
-"""Wiener filters of a masked survey, at L = 2 nside: their iterations and their time."""
+"""Fits on HEALPix: Wiener filters of a masked survey, and plain least squares."""
 
 from __future__ import annotations
 
@@ -66,3 +66,20 @@ class WienerFilter:
 
     def track_iterations(self, survey: str, nside: int, backend: str) -> int:
         return self.iterations
+
+
+class LeastSquares:
+    """A fit to noise, with no weights."""
+
+    param_names = ("nside", "L over nside", "backend")
+    params = (sized(32, 512, 2048), sized(2.0, 2.5), BACKENDS)
+    timeout = 1200
+
+    def setup(self, nside: int, ratio: float, backend: str) -> None:
+        f = array_module(backend).asarray(np.random.default_rng(0).normal(size=12 * nside**2))
+        plan = numbasht.Plan(int(ratio * nside), 0, nside, "healpix", backend, layout="packed")
+        self.call = synchronised(partial(plan.solve, f), backend)
+        self.call()
+
+    def time_solve(self, nside: int, ratio: float, backend: str) -> None:
+        self.call()

@@ -318,6 +318,26 @@ def _summed(
     return launches
 
 
+def excess_launches(tables: SphereTables, source: Numbers, target: Numbers, maps: int) -> list[Launch]:
+    """Return the launches for forward(inverse(source)) - source, or none unless a few rings make it cheap."""
+    if not tables.problem.grid.nside:
+        return []
+    (trip,) = tables.round_trips(banded=False)
+    if not trip.rings.table.aliases_only:
+        return []
+    sizes = Harmonic(tables.problem, FORWARD, iterations=1)._buffer_bytes(tables, maps)
+    buffers = {name: tables.backend.workspace(name, sizes[name]) for name in sizes if "estimate" not in name}
+    amplitudes = buffers.get("amplitudes", buffers["modes"])
+    coefficients = tables.coefficients
+    reading = coefficients.layout(source, INVERSE, None, True, None)
+    writing = coefficients.layout(target, FORWARD, None, True, None)
+    return [
+        *coefficients.pack(reading, amplitudes, maps, adjoint=False, slabs=1),
+        *trip.launches(amplitudes, amplitudes, buffers, maps),
+        *coefficients.pack(writing, amplitudes, maps, adjoint=True, slabs=trip.rings.slabs(maps)),
+    ]
+
+
 def refinement_step(problem: Problem, iterations: int = 1) -> float:
     """Return the step length of `iter`. It is the same for every layout, precision and device."""
     if problem.grid.nside and not damping.is_borderline(problem, iterations):

@@ -1,6 +1,7 @@
-"""`iter` on HEALPix from a few rings, against whole transforms by ducc0 and healpy."""
+"""`iter` and unweighted fits on HEALPix from a few rings, against whole transforms by ducc0 and healpy."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.error_rings import alias_shares, error_rings
 from numbasht._geometry.problem import make_problem
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT
+from numbasht._operators.fitting import dense
+from numbasht._operators.fitting.equations import NormalEquations
 from numbasht._operators.routes import SphereTables
 from numbasht._planner import configure
 from numbasht._runtime import selection
@@ -21,6 +24,7 @@ from tests.helpers import direct_sums, references
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_flm
+from tests.helpers.surveys import exact_fit
 
 
 @pytest.fixture
@@ -174,6 +178,63 @@ def test_nan_left_in_the_workspace_is_never_read(always, method, rng):
     expected = plan.forward(f := noise(rng, 12 * 100**2, real=True), iter=1)
     assert np.isnan(plan.forward(np.full_like(f, np.nan), iter=1)).any()
     np.testing.assert_array_equal(plan.forward(f, iter=1), expected)
+
+
+@pytest.fixture
+def fits_from_few_rings(always, monkeypatch):
+    """Gives a mock that counts such fits. Without the dense matrix, a wrong product would not converge."""
+    monkeypatch.setattr(dense, "MOST_UNKNOWNS", 0)
+    bind = NormalEquations._bind_few_rings
+    with mock.patch.object(NormalEquations, bind.__name__, autospec=True, side_effect=bind) as counter:
+        yield counter
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_unweighted_fit_matches_dense_algebra(fits_from_few_rings, monkeypatch, method, seed):
+    rng, single = np.random.default_rng(seed), seed % 4 == 3
+    nside, spin = int(rng.choice([4, 7, 8])), seed % 3
+    L = int(rng.integers(nside, 2.7 * nside))
+    prior = rng.uniform(0, 0.1, (2, L) if spin else L) * (np.arange(L) != 2) if seed % 2 else None
+    options = {"layout": "packed", "precision": "single" if single else "double"}
+    plan = numbasht.Plan(L, spin, nside, "healpix", method, **options)
+    f = noise(rng, (3, *plan._problem.maps.shape), real=True)
+    solution = plan.solve(f, prior=prior, tol=1e-12)
+    expected = exact_fit(L, spin, plan.grid, f[2], 1, np.inf if prior is None else prior)
+    assert fits_from_few_rings.called and error(solution.flm[2], expected) < (1e-4 if single else 1e-11)
+    monkeypatch.setattr("numbasht._operators.fitting.equations.excess_launches", lambda *args: [])
+    assert abs(solution.iterations - plan.solve(f, prior=prior, tol=1e-12).iterations) <= 1
+
+
+@pytest.mark.parametrize(("spin", "real", "L_lower"), [(0, True, 0), (0, False, 2), (-1, False, 0)])
+def test_an_unweighted_fit_in_the_2d_layout(fits_from_few_rings, method, rng, spin, real, L_lower):
+    options = {"L": 4, "spin": spin, "nside": 2, "sampling": "healpix", "reality": real, "nest": True}
+    flm = random_flm(rng, 4, spin, real) * (np.arange(4) >= L_lower)[:, None]
+    f = numbasht.inverse(flm, method="cpu", **options)
+    solution = numbasht.Plan(method=method, L_lower=L_lower, **options).solve(f, tol=1e-8)
+    assert fits_from_few_rings.called and solution.iterations < 10 and error(solution.flm, flm) < 1e-7
+
+
+def test_an_unweighted_fit_in_the_emulator(fits_from_few_rings, rng):
+    f, options = noise(rng, 48, real=True), {"nside": 2, "sampling": "healpix", "layout": "packed"}
+    with emulated():
+        found = numbasht.Plan(3, method="cuda", **options).solve(f, tol=1e-8)
+    assert fits_from_few_rings.called
+    assert error(found.flm, exact_fit(3, 0, numbasht.grids.healpix(2), f)) < 1e-7
+
+
+def test_an_ill_conditioned_fit_still_converges(fits_from_few_rings, method, rng):
+    """Near L = 3 nside the smallest eigenvalues could be lost in the few rings' error."""
+    plan, alm = numbasht.Plan(72, 0, 24, "healpix", method, layout="packed"), references.random_alm(rng, 72)
+    found = plan.solve(references.ducc_synthesis(alm, 72, 0, "healpix", plan.grid.shape), tol=1e-13)
+    assert fits_from_few_rings.called and error(found.flm, alm) < 1e-9
+
+
+def test_weights_or_holes_need_the_whole_grid(fits_from_few_rings, rng):
+    plan, f = numbasht.Plan(8, 0, 4, "healpix", "cpu", layout="packed"), noise(rng, 192, real=True)
+    seen = np.arange(192) % 7 > 0
+    for found in plan.solve(f, weights=seen), plan.solve(np.where(seen, f, numbasht.healpy.UNSEEN)):
+        assert error(found.flm, exact_fit(8, 0, plan.grid, f, seen)) < 1e-9
+    assert not fits_from_few_rings.called
 
 
 def test_the_emulated_kernels_skip_tiles_without_work(always, rng):

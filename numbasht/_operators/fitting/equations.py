@@ -21,6 +21,7 @@ from numbasht._operators.fitting.objective import (
     diagonals,
 )
 from numbasht._operators.fitting.vectors import Vectors, part_of
+from numbasht._operators.spherical import excess_launches
 from numbasht.kernels.arrays import Numbers, Operand, numbers
 from numbasht.kernels.fitting import bind, solver
 from numbasht.kernels.fitting import inputs as input_kernels
@@ -205,18 +206,42 @@ class NormalEquations:
         matrices[:, 1, 1] = tie == 0
         return [self.vectors.multiplier("tied fields", gradient, gradient, matrices)]
 
+    def _excess_launches(self) -> list[Launch]:
+        """Return the launches from the direction to its round trip's excess, if the fit can use them."""
+        vectors = self.vectors
+        if self.weights or vectors.beam or len(vectors.groups) > 1:
+            return []
+        return excess_launches(vectors.tables, numbers(self.direction), numbers(self.product), vectors.maps)
+
+    def _bind_few_rings(self, excess: list[Launch]) -> None:
+        """On HEALPix, Yᴴ Y is the identity plus a round trip's excess, over a pixel's area.
+
+        So `product` holds just the excess, and the table adds the identity. No iteration visits the pixels.
+        Restarts still do, so the few rings' small error does not reach the answer.
+        """
+        vectors = self.vectors
+        factors = self.gains * vectors.pixels / (4 * np.pi)
+        matrices = self.objective.precision + np.eye(vectors.fields)[:, :, None] * factors[:, None]
+        self._normal_table = vectors.by_degree("normal matrix", matrices, factors)
+        self._find_product = vectors.backend.fused(excess)
+        self._find_curvature = vectors.quadratic_form(self.direction, self._normal_table, self.product)
+
     def _bind(self) -> None:
         """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
         vectors, objective, terms = self.vectors, self.objective, self._terms
+        excess = self._excess_launches()  # These need the most workspace, so the others can share theirs.
         image = vectors.image()
         synthesis = vectors.observe(INVERSE, self.direction, image)
         adjoint = vectors.observe(INVERSE_ADJOINT, self.product, image)
         weighing = self._bind_curvature()
-        self._find_product = vectors.backend.fused(
-            [*synthesis, weighing, *adjoint, *self._fold_tied_fields(self.product)]
-        )
         self.gains = objective.gain[:, None, None] * objective.moves
-        self._normal_table = vectors.by_degree("normal matrix", objective.precision, self.gains)
+        if excess:
+            self._bind_few_rings(excess)
+        else:
+            self._normal_table = vectors.by_degree("normal matrix", objective.precision, self.gains)
+            self._find_product = vectors.backend.fused(
+                [*synthesis, weighing, *adjoint, *self._fold_tied_fields(self.product)]
+            )
 
         ratio = self._unit / self._value_unit
         noise_scale = np.sqrt(objective.gain * self._forcing_scale) / self._unit

@@ -11,7 +11,7 @@ import numpy as np
 
 from numbasht._devices.base import Launch
 from numbasht._geometry.problem import Problem, Space
-from numbasht._operators.base import INVERSE, INVERSE_ADJOINT, Ends, Operator
+from numbasht._operators.base import FORWARD, INVERSE, INVERSE_ADJOINT, Ends, Operator
 from numbasht._operators.fitting import dense, multilevel
 from numbasht._operators.fitting.equations import FitTerms, NormalEquations
 from numbasht._operators.fitting.iteration import COEFFICIENTS, MAPS, RESIDUAL, ConjugateGradients
@@ -189,17 +189,27 @@ class LeastSquares(Operator):
     def operands(self) -> tuple[Space, ...]:  # type: ignore[override]
         return tuple(space for space in self.spaces if space)
 
+    @property
+    def _analysis(self) -> Harmonic:
+        """A transform that needs the tables and workspace of the fit's own way from maps to coefficients."""
+        may_take_few_rings = self.problem.grid.nside and not self.spaces.weights
+        return (
+            Harmonic(self.problem, FORWARD, 1)
+            if may_take_few_rings
+            else Harmonic(self.problem, INVERSE_ADJOINT)
+        )
+
     def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
         parts = self.source.parts + self.source.size + 5 * self.target.parts
         if self.spaces.prior and self.problem.L >= multilevel.SMALLEST_L:
             fields = self.source.parts // self.problem.grid.size if self.problem.grid.size else 1
             parts += 6 * fields * self.problem.L**2 + 5 * self.target.parts
-        transforms = Harmonic(self.problem, INVERSE_ADJOINT).workspace_bytes(tables, maps)
+        transforms = self._analysis.workspace_bytes(tables, maps)
         return tables.backend.real_bytes * maps * parts + transforms * (1 + self.fit.polarised)
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
-        directions = INVERSE, INVERSE_ADJOINT
-        return sum(Harmonic(self.problem, direction).missing_table_bytes(tables) for direction in directions)
+        synthesis = Harmonic(self.problem, INVERSE)
+        return synthesis.missing_table_bytes(tables) + self._analysis.missing_table_bytes(tables)
 
     def launches(self, tables: SphereTables, ends: Ends) -> list[Launch]:
         return [_Solving(self, tables, ends)]

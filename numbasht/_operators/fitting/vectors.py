@@ -218,9 +218,13 @@ class Vectors:
         )
         return self.over_unknowns(solver.multiply, args)
 
-    def quadratic_form(self, source: Memory, table: solver.ByDegree) -> list[Launch]:
-        """Set the curvature to source · matrix source."""
-        args = solver.ByDegreeProduct(self.unknowns, None, source, table, False, False, self.partial_sums)
+    def quadratic_form(
+        self, source: Memory, table: solver.ByDegree, held: Memory | None = None
+    ) -> list[Launch]:
+        """Set the curvature to source · (matrix source + keep held)."""
+        args = solver.ByDegreeProduct(
+            self.unknowns, held, source, table, held is not None, False, self.partial_sums
+        )
         return [self.over_unknowns(solver.multiply, args), *self.add_up(solver.CURVATURE, 1)]
 
     def copier(self, out: Memory, source: Memory) -> Launch:
