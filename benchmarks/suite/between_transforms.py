@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from functools import partial
 from typing import Any
 
@@ -12,17 +11,10 @@ import numbasht
 import numbasht.healpy as hp
 from numbasht._threads import num_threads
 
-from .cases import array_module, quick, synchronised
+from .cases import array_module, imported, quick, synchronised
 from .transforms import sized
 
 _NSIDE = 32 if quick() else 2048
-
-
-def _peer(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise NotImplementedError(f"{name} is not installed") from None
 
 
 class PixelFunctions:
@@ -39,7 +31,7 @@ class PixelFunctions:
     timeout = 600
 
     def setup(self, function: str, backend: str) -> None:
-        library = _peer("healpy") if backend == "healpy" else hp
+        library = imported("healpy") if backend == "healpy" else hp
         device = "cuda" if backend == "cuda" else "cpu"
         xp = array_module(device)
         rng = xp.random.default_rng(0)
@@ -85,7 +77,7 @@ class Lensing:
         dlm = hp.synalm(3e-7 * (ell >= 1) / (10.0 + ell) ** 2, rng=3)
         if backend == "lenspyx":
             geometry = "healpix", {"nside": nside}
-            call = partial(_peer("lenspyx").alm2lenmap, alm, dlm, geometry, nthreads=num_threads())
+            call = partial(imported("lenspyx").alm2lenmap, alm, dlm, geometry, nthreads=num_threads())
         else:
             arrays = map(xp.asarray, (alm, dlm)) if backend == "cuda" else (alm, dlm)
             call = partial(numbasht.lens, *arrays, numbasht.grids.healpix(nside), method=device)

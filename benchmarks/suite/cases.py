@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import statistics
 import time
@@ -13,6 +14,14 @@ from typing import Any
 import numpy as np
 
 import numbasht
+
+
+def imported(module: str) -> Any:
+    """Return the module, or tell asv to skip if it is not installed."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise NotImplementedError(str(error)) from None
 
 
 def array_module(backend: str) -> Any:
