@@ -68,7 +68,7 @@ def stage_lines(case: Case, backend: str, flops: float) -> list[str]:
         moved = {
             "packing and sweeps": 16 * (count + written),
             "change of rings": 16 * (own + working) * case.L * channels,
-            "ring FFTs": 16 * own * case.L * channels + 8 * problem.maps.parts * case.batch,
+            "ring FFTs": 16 * own * case.L * channels + 8 * problem.maps.real_size * case.batch,
         }
         floors = {stage: copy_seconds(nbytes, backend) for stage, nbytes in moved.items()}
         floors["Legendre"] = 2 * working * count / flops

@@ -21,7 +21,8 @@ MAX_POINTS = 1 << 33
 def warn(message: str) -> None:
     """Issue a RuntimeWarning that points at the first line outside numbasht."""
     package = os.path.dirname(__file__) + os.sep
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -242,7 +242,8 @@ class Plan:
         return self._tables.backend.nbytes
 
     def __repr__(self) -> str:
-        problem, ordinal = self._problem, self._tables.backend.ordinal
+        problem = self._problem
+        ordinal = self._tables.backend.ordinal
         grid = f"nside={problem.grid.nside}" if problem.grid.nside else f"shape={problem.grid.shape}"
         place = "cpu" if ordinal is None else f"cuda:{ordinal}"
         precision = "in single precision " * problem.single

@@ -58,7 +58,8 @@ class Claim:
         while not self.take_if_free() and self._path and time.monotonic() - begin < _LONGEST_WAIT:
             with suppress(OSError):
                 if (touched := self._path.stat().st_mtime_ns) != seen:
-                    seen, changed = touched, time.monotonic()
+                    seen = touched
+                    changed = time.monotonic()
                 elif time.monotonic() - changed > _SILENCE:
                     self._path.unlink()
             time.sleep(_POLL)

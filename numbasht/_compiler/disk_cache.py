@@ -18,7 +18,8 @@ _DIGEST_BYTES = 32
 MOST_BYTES = 128 << 20  # of kernels, beyond which those unused for longest go
 _ABANDONED_SECONDS = 3600
 # The folder may be one that the user keeps other files in.
-_KERNEL_FILE, _PARTIAL_FILE = re.compile(r"(cpu|cuda)-[0-9a-f]{40}"), re.compile(r"numbasht-\w+\.part")
+_KERNEL_FILE = re.compile(r"(cpu|cuda)-[0-9a-f]{40}")
+_PARTIAL_FILE = re.compile(r"numbasht-\w+\.part")
 
 
 def folder() -> Path | None:

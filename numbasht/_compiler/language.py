@@ -31,7 +31,9 @@ Ints: TypeAlias = Annotated[Any, types.int32]
 Longs: TypeAlias = Annotated[Any, types.int64]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-F64, I32, I64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+F64 = ir.DoubleType()
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def compiles(

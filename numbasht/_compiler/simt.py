@@ -105,7 +105,8 @@ def _shared(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     memory = builder.module.globals.get("shared_memory")
     if memory is None:  # an external array of no length in address space 3 is dynamic shared memory
         memory = ir.GlobalVariable(builder.module, ir.ArrayType(F64, 0), "shared_memory", addrspace=3)
-        memory.linkage, memory.align = "external", 16
+        memory.linkage = "external"
+        memory.align = 16
     generic = builder.addrspacecast(memory, ir.ArrayType(F64, 0).as_pointer())
     return builder.bitcast(generic, context.get_value_type(signature.return_type))
 

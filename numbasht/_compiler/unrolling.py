@@ -23,7 +23,8 @@ class _Number:
     """The stand-in for a real number, an integer or a condition."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.value = builder, value
+        self.builder = builder
+        self.value = value
 
     def alike(self, other: Any) -> Any:
         return other.value if isinstance(other, _Number) else self.value.type(other)
@@ -39,9 +40,11 @@ class _Number:
 
     __add__ = __radd__ = partialmethod(_with, "add")
     __mul__ = __rmul__ = partialmethod(_with, "mul")
-    __sub__, __and__ = partialmethod(_with, "sub"), partialmethod(_with, "and_")
+    __sub__ = partialmethod(_with, "sub")
+    __and__ = partialmethod(_with, "and_")
     __rshift__ = partialmethod(_with, "ashr")
-    __lt__, __le__ = partialmethod(_compared, "<"), partialmethod(_compared, "<=")
+    __lt__ = partialmethod(_compared, "<")
+    __le__ = partialmethod(_compared, "<=")
 
     def __neg__(self) -> _Number:
         return _Number(self.builder, self.alike(0 if self.value.type == I32 else -0.0)) - self
@@ -88,19 +91,24 @@ class _Pointer:
     """The stand-in for a pointer. A constant indexes a thread's private array, and a `_Number` memory."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        self.context, self.builder, self.kind, self.value = context, builder, kind, value
+        self.context = context
+        self.builder = builder
+        self.kind = kind
+        self.value = value
         self.parts = 1 + isinstance(kind.dtype, types.Complex)
         self.part = context.get_value_type(getattr(kind.dtype, "underlying_float", kind.dtype))
 
     def __getitem__(self, index: int | _Number) -> _Complex:
-        builder, kind = self.builder, self.kind
+        builder = self.builder
+        kind = self.kind
         if isinstance(index, int):
             return _Complex.of(builder, builder.load(builder.gep(self.value, [I64(index)])))
         emit = self.context.get_function(load, kind.dtype(kind, types.int64))
         return _Complex.of(builder, emit(builder, (self.value, builder.sext(index.value, I64))))
 
     def __setitem__(self, index: int | _Number, number: _Complex) -> None:
-        builder, kind = self.builder, self.kind
+        builder = self.builder
+        kind = self.kind
         value = cgutils.pack_struct(builder, [number.real.of_type(self.part), number.imag.of_type(self.part)])
         if isinstance(index, int):
             builder.store(value, builder.gep(self.value, [I64(index)]))
@@ -110,7 +118,8 @@ class _Pointer:
 
     def access(self, index: _Number, wanted: _Number, shared: bool, stored: list[_Number] | None) -> Any:
         """Load or store if `wanted`. This is PTX, as the optimiser would branch round the whole address."""
-        builder, parts = self.builder, self.parts
+        builder = self.builder
+        parts = self.parts
         is_int = self.part == I32
         bits = 32 if is_int else bits_of(self.part)
         letter = "r" if is_int else "d" if bits == 64 else "f"

@@ -58,7 +58,8 @@ def _with_whole_spheres(array: Array, batch_axes: int) -> Array:
 
 def apply(call: Call, arrays: tuple[Array, ...], tables: Tables | None = None) -> Array:
     """Return the lazy result. A plan's `tables` are not used, since the tasks may run in other processes."""
-    operator, source = call.operator, arrays[0]
+    operator = call.operator
+    source = arrays[0]
     shape, dtype = rules.result_type(call, source)
 
     # `blockwise` matches axes by their indices. Only the batch's are shared between the arrays.

@@ -225,7 +225,8 @@ def apply_now(
     single: bool | None,
 ) -> Array:
     """Call `work(arrays, single, out)` on concrete arrays, outside XLA. This waits before and after."""
-    given, operands = arrays[0], tuple(map(np.asarray, arrays[1:]))
+    given = arrays[0]
+    operands = tuple(map(np.asarray, arrays[1:]))
     batch = source.batch_of(given.shape)
     if hasattr(given.sharding, "spec"):
         home = jax_sharding.of_batch(given.sharding, len(batch))

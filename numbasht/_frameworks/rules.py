@@ -108,7 +108,8 @@ def slopes_at_points(
 
 def batched(call: Call, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """Return a mapped call's arrays as those of one call, whose batch has the mapped axis first."""
-    xp, operator = namespace(arrays[0]), call.operator
+    xp = namespace(arrays[0])
+    operator = call.operator
     moved: list[Array] = []
     batch: tuple[int, ...] = ()
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)

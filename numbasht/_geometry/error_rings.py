@@ -107,7 +107,8 @@ def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
     from scipy.special import i0
 
     # The product has order 4 nside and a degree below 2 L. Its highest frequency is in radians for each ring.
-    degree, order = 2 * L, 4 * nside
+    degree = 2 * L
+    order = 4 * nside
     ring_step = 2 / (3 * nside)  # in cos θ
     highest = ring_step * degree**2 / (2 * order)
     inverse_sin_squared = 1 / (1 - (2 / 3 - ring_step * np.arange(nside)) ** 2)

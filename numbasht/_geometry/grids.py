@@ -265,7 +265,8 @@ class Healpix(RingGrid):
 
     @cached_property
     def rings(self) -> Colatitudes:
-        nside, ring = self.nside, self._from_pole
+        nside = self.nside
+        ring = self._from_pole
         # cos θ is the ratio of two whole numbers, so neither it nor sin θ suffers cancellation.
         denominator = np.where(ring < nside, 3 * nside * nside, 3 * nside)
         numerator = np.where(ring < nside, denominator - ring * ring, 4 * nside - 2 * ring)

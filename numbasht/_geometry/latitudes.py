@@ -118,7 +118,8 @@ def exact_weights(theta: Floats) -> tuple[Floats, int]:
     areas that integrates all degrees up to D is areas · Σ q_k ∫q_k, summed over k ≤ D. The highest D that
     leaves every weight positive is taken. With D + 1 rows, these are the interpolatory weights.
     """
-    count, cos = len(theta), np.cos(theta)
+    count = len(theta)
+    cos = np.cos(theta)
     areas = cell_areas(theta)
     # The recurrence runs on Gauss's nodes too, which give the integrals.
     gauss_cos, _, gauss_weights = gauss_legendre(count // 2 + 1)

@@ -39,7 +39,7 @@ class Space:
         return math.prod(self.shape)
 
     @cached_property
-    def parts(self) -> int:
+    def real_size(self) -> int:
         """The number of real numbers in one array."""
         return self.size * (1 + self.is_complex)
 
@@ -130,7 +130,7 @@ class Problem:
     @cached_property
     def pixel_work(self) -> int:
         """The number of real numbers in a map, or in the oversampled map behind a few points."""
-        return max(self.maps.parts, self.signs * self.grid.extent)
+        return max(self.maps.real_size, self.signs * self.grid.extent)
 
     @cached_property
     def coefficients(self) -> Space:

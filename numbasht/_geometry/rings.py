@@ -70,7 +70,8 @@ class Circle:
         return self.half_steps % self.points == 0
 
     def colatitudes(self) -> Colatitudes:
-        steps, points = self.half_steps, self.points
+        steps = self.half_steps
+        points = self.points
         return Colatitudes(
             cos=np.sin(np.pi * (points - 2 * steps) / (2 * points)),
             sin=np.sin(np.pi * np.minimum(steps, points - steps) / points),

@@ -32,11 +32,11 @@ def launches_between(operator: Operator, tables: Tables, ends: Ends) -> list[Lau
             return numbers(array.singles)
         uses_of_name[space.name] += 1
         name = f"{space.name} in single {uses_of_name[space.name]}"
-        copy = numbers(backend.workspace(name, 4 * space.parts * maps), single=True)
+        copy = numbers(backend.workspace(name, 4 * space.real_size * maps), single=True)
         if is_result:
-            copies_out.append(converter(backend, copy, array, space.parts, maps))
+            copies_out.append(converter(backend, copy, array, space.real_size, maps))
         else:
-            copies_in.append(converter(backend, array, copy, space.parts, maps))
+            copies_in.append(converter(backend, array, copy, space.real_size, maps))
         return numbers(copy.singles)
 
     source = in_single(ends.source, operator.source, ends.maps)

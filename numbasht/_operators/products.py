@@ -139,8 +139,8 @@ class Product(Light):
         if self.wanted != "matrix":
             return 0, 0
         bytes_per_entry = maps * (4 if self.single else 8)
-        normals_bytes = bytes_per_entry * self.source.parts if self.storage == "key" else 0
-        return bytes_per_entry * self.target.parts * self._slabs, normals_bytes
+        normals_bytes = bytes_per_entry * self.source.real_size if self.storage == "key" else 0
+        return bytes_per_entry * self.target.real_size * self._slabs, normals_bytes
 
     def workspace_bytes(self, tables: Tables, maps: int) -> int:
         return sum(self._buffer_bytes(maps))
@@ -202,8 +202,8 @@ class Product(Light):
     def launches(self, tables: Tables, ends: Ends) -> list[Launch]:
         backend = tables.backend
         arrays = {
-            self.given: Operand(ends.source, self.source.parts),
-            self.wanted: Operand(ends.target, self.target.parts),
+            self.given: Operand(ends.source, self.source.real_size),
+            self.wanted: Operand(ends.target, self.target.real_size),
             self._operand_role: ends.operands[0],
         }
         left, matrix, right = (self._table(role, arrays[role]) for role in _ROLES)

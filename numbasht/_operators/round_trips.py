@@ -52,7 +52,8 @@ class RoundTrip:
         return self.rings.missing_start_bytes(BOTH_DIRECTIONS)
 
     def launches(self, source: Memory, target: Memory, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        rings, ring_modes = self.rings, buffers[self._buffer]
+        rings = self.rings
+        ring_modes = buffers[self._buffer]
         return [
             *rings.product(source, ring_modes, rings.ones, maps, adjoint=False),
             *self._aliasing.launches(ring_modes, maps),
@@ -68,7 +69,8 @@ class WorkingRoundTrip:
 
     def __init__(self, changer: Changer, ring_weights: Floats) -> None:
         self.rings = working = changer.working
-        table, grid = changer.outer.table, working.problem.grid
+        table = changer.outer.table
+        grid = working.problem.grid
         ring = table.rings[:, 0]
         aliases = grid.lengths[ring] <= 2 * table.limits
         unaliased_weights = np.where(aliases, 0.0, ring_weights[ring])
@@ -126,7 +128,8 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
 
     With `band_pairs`, there is one for each band of so many pairs of rings.
     """
-    problem, grid = groups.problem, groups.problem.grid
+    problem = groups.problem
+    grid = problem.grid
     if not isinstance(grid, Healpix) or grid.weighted or LARGEST_L_OVER_NSIDE * grid.nside < problem.L:
         return []
     tolerance = _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE

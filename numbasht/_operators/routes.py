@@ -166,7 +166,8 @@ class SphereTables:
         return Changer(self._working_rings[chosen], rings, couplings, chosen.taps)
 
     def _unweighted_route(self) -> Route:
-        problem, grid = self.problem, self.problem.grid
+        problem = self.problem
+        grid = problem.grid
         if isinstance(grid, Scattered):
             resampling = sharpening(grid)
             working = Rings(self.groups, resampling.target.colatitudes())

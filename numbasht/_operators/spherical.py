@@ -176,7 +176,8 @@ class Harmonic(Operator):
 
     def _buffer_bytes(self, tables: SphereTables, maps: int) -> dict[str, int]:
         """Return the size of each buffer of the workspace."""
-        routes, trips = self._routes(tables), self._round_trips(tables)
+        routes = self._routes(tables)
+        trips = self._round_trips(tables)
         coefficient_bytes = tables.groups.map_bytes * maps
         sizes: Counter[str] = Counter()  # Its `|=` keeps the larger of two sizes.
         for route in routes:
@@ -198,7 +199,7 @@ class Harmonic(Operator):
             if trips:
                 sizes["all bands"] = coefficient_bytes
         if self.problem.nest:
-            sizes["ring order"] = tables.backend.real_bytes * self.problem.maps.parts * maps
+            sizes["ring order"] = tables.backend.real_bytes * self.problem.maps.real_size * maps
         if tables.interpolator:
             sizes["cells"] = tables.interpolator.cell_bytes * maps
         return sizes
@@ -223,7 +224,8 @@ class Harmonic(Operator):
 
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
-        coefficients, trips = tables.coefficients, self._round_trips(tables)
+        coefficients = tables.coefficients
+        trips = self._round_trips(tables)
         amplitudes = buffers["amplitudes"]
         first = buffers["first estimate"]
         estimate = buffers["estimate"]
@@ -354,7 +356,7 @@ def _measured_step(problem: Problem) -> float:
     tables = SphereTables(problem, backend)
     flm = np.zeros(problem.coefficients.shape, complex)
     flm_numbers = numbers(Memory(flm.ctypes.data, flm.nbytes, flm))
-    pixels = numbers(backend.allocate(8 * problem.maps.parts))
+    pixels = numbers(backend.allocate(8 * problem.maps.real_size))
     launches = [
         *Harmonic(problem, INVERSE).launches(tables, Ends(flm_numbers, pixels, 1)),
         *Harmonic(problem, FORWARD, knows_unseen=False).launches(tables, Ends(pixels, flm_numbers, 1)),
@@ -368,4 +370,6 @@ def _measured_step(problem: Problem) -> float:
             launch(backend.host_stream)
         return (flm * scales).ravel().view(float)
 
-    return damping.measured_step(multiply, problem.coefficients.parts, borderline=bool(problem.grid.nside))
+    return damping.measured_step(
+        multiply, problem.coefficients.real_size, borderline=bool(problem.grid.nside)
+    )

@@ -29,7 +29,8 @@ def by_pixel(grid: RingGrid, nest: bool, by_ring: Floats) -> Floats:
 def longitudes(grid: RingGrid, nest: bool) -> Floats:
     """Return each pixel's longitude in radians. Rows that all have the same ones give a single row."""
     circle = -2 * np.pi if grid.westward else 2 * np.pi
-    phi0, lengths = grid.phi0, grid.lengths
+    phi0 = grid.phi0
+    lengths = grid.lengths
     if len(grid.shape) == 2:
         first = phi0[:, None] if np.ptp(phi0) else phi0[0]
         return first + circle * np.arange(lengths[0]) / lengths[0]

@@ -71,8 +71,8 @@ class Program(NamedTuple):
 
 def _staging_bytes(operator: Operator, backend: Backend) -> int:
     """Return the size of the buffers that stage one map. A CPU writes its results where they lie."""
-    inputs = sum(space.parts for space in (operator.source, *operator.operands))
-    return 8 * (inputs if backend.is_cpu else inputs + operator.target.parts)
+    inputs = sum(space.real_size for space in (operator.source, *operator.operands))
+    return 8 * (inputs if backend.is_cpu else inputs + operator.target.real_size)
 
 
 def _needed_bytes(operator: Operator, tables: Tables, maps: int, staged: bool) -> int:
@@ -153,10 +153,10 @@ def _bind(operator: Operator, tables: Tables, maps: int, accesses: tuple[Access,
     arrays = []
     for space, name, (single, staged, shared) in zip(spaces, buffer_names, accesses, strict=True):
         # On a backend for double precision, a buffer is made large enough for either.
-        buffer_bytes = (4 if single and backend.single else 8) * space.parts * (1 if shared else maps)
+        buffer_bytes = (4 if single and backend.single else 8) * space.real_size * (1 if shared else maps)
         memory = backend.workspace(name, buffer_bytes) if staged else Parameter()
-        slots.append(_Slot(memory, space.parts * (4 if single else 8), shared))
-        arrays.append(Operand(numbers(memory, single), 0 if shared else space.parts))
+        slots.append(_Slot(memory, space.real_size * (4 if single else 8), shared))
+        arrays.append(Operand(numbers(memory, single), 0 if shared else space.real_size))
     source, *operands, target = arrays
     launches = launches_between(operator, tables, Ends(source.numbers, target.numbers, maps, tuple(operands)))
     target_memory, target_map_bytes, _ = slots[-1]

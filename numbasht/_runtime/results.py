@@ -75,7 +75,7 @@ def contiguous_target(
     """Return the place and form of a result in C order. A GPU stages one that is on the host."""
     if not on_host or backend.ordinal is None:
         return address, ACCESSES[single, False, False]
-    map_bytes = space.parts * (4 if single else 8)
+    map_bytes = space.real_size * (4 if single else 8)
 
     def download(buffer: Memory, first: int, maps: int, stream: int) -> None:
         backend.copy_out(address + first * map_bytes, buffer, maps * map_bytes, stream)

@@ -109,11 +109,11 @@ def scatterer(backend: Backend, space: Space, view: View) -> Callable[[Memory, i
     """Return the function that copies a chunk from a buffer to such a batch."""
     stride = map_stride(space, view)
     single = view.dtype.char in "fF"
-    gap = stride // (4 if single else 8) - space.parts
+    gap = stride // (4 if single else 8) - space.real_size
 
     def scatter(source: Memory, first: int, maps: int, stream: int) -> None:
         target = Memory(view.address + first * stride, 0)
-        args = vectors.Copy(numbers(target, single), numbers(source, single), space.parts, False, gap)
-        backend.each(vectors.copy, args, (space.parts, 1, maps), double=not single)(stream)
+        args = vectors.Copy(numbers(target, single), numbers(source, single), space.real_size, False, gap)
+        backend.each(vectors.copy, args, (space.real_size, 1, maps), double=not single)(stream)
 
     return scatter

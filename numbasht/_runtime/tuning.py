@@ -75,8 +75,8 @@ def launch_times(
     backend = tables.backend
     stream = backend.host_stream
     with backend.exclusive(stream):
-        source = backend.allocate(backend.real_bytes * operator.source.parts * maps)
-        target = backend.allocate(backend.real_bytes * operator.target.parts * maps)
+        source = backend.allocate(backend.real_bytes * operator.source.real_size * maps)
+        target = backend.allocate(backend.real_bytes * operator.target.real_size * maps)
         _fill_with_noise(backend, source, stream)
         launches = operator.launches(tables, Ends(numbers(source), numbers(target), maps))
         runs = [_one_run(backend, launches, stream) for _ in range(repeats + 1)][1:]

@@ -108,22 +108,27 @@ def least_squares(
 ) -> tuple[Any, Any, int]:
     """Do the work of `map2alm_lsq`. Temperature and polarisation are separate fits."""
     fields, weights = _read_maps(maps, weights, nest)
-    polarised, nside = is_polarised("maps", fields, pol), nside_of("maps", fields)
+    polarised = is_polarised("maps", fields, pol)
+    nside = nside_of("maps", fields)
     triangle = requested(analysis_limits(nside, lmax, None).lmax, mmax, 0)
-    setting, limits = make_setting(nside, triangle, nest, method, precision), _limits(tol, maxiter)
+    setting = make_setting(nside, triangle, nest, method, precision)
+    limits = _limits(tol, maxiter)
 
-    alms, reports = [], []
+    alms = []
+    reports = []
     for spin, chosen in [(0, slice(1)), (2, slice(1, 3))] if polarised else [(0, slice(None))]:
         terms = FitTerms(weights=_some_fields(weights, chosen))
         if spin > triangle.lmax:  # A prior of zero leaves all of Q and U as the residual.
-            spin, terms = 0, terms._replace(prior=np.zeros(1))
+            spin = 0
+            terms = terms._replace(prior=np.zeros(1))
         call = _fit_call("map2alm_lsq", setting, limits, spin)
         alm, report = fit_arrays(call, fields[..., chosen, :], terms)
         alms.append(alm)
         reports.append(report[..., None, :] if spin else report)
 
     report = join(reports)
-    xp, outcomes = namespace(report), outcomes_of(report)
+    xp = namespace(report)
+    outcomes = outcomes_of(report)
     largest = xp.amax(outcomes.data_norm, -1)[..., None]
     shares = (outcomes.data_norm / xp.where(largest == 0, 1, largest)) ** 2
     residual = xp.sqrt((shares * outcomes.residual**2).sum(-1) / shares.sum(-1).clip(1))
@@ -132,7 +137,8 @@ def least_squares(
 
 def _prior_terms(covariance: Covariance, polarised: bool, L: int) -> FitTerms:
     """Split E into a multiple of T and an independent rest, whose variance takes the place of EE."""
-    spectra, xp = covariance.spectra, namespace(covariance.first)
+    spectra = covariance.spectra
+    xp = namespace(covariance.first)
     if (
         (polarised and covariance.fields != 3)
         or covariance.fields not in (1, 3)
@@ -232,10 +238,13 @@ def wiener_filter(
         raise ValueError(
             f"maps must be one map, I, Q, U, or a batch (..., 1 or 3, npix); got {tuple(fields.shape)}"
         )
-    nside, covariance = nside_of("maps", fields), read_covariance(cls, True)
+    nside = nside_of("maps", fields)
+    covariance = read_covariance(cls, True)
     triangle = requested(lmax, None, min(covariance.first.shape[-1], 3 * nside) - 1)
-    setting, limits = make_setting(nside, triangle, nest, method, precision), _limits(tol, maxiter)
-    has_three, L = fields.shape[-2] == 3, triangle.lmax + 1
+    setting = make_setting(nside, triangle, nest, method, precision)
+    limits = _limits(tol, maxiter)
+    has_three = fields.shape[-2] == 3
+    L = triangle.lmax + 1
     polarised = has_three and L > 2
 
     terms = _prior_terms(covariance, polarised, L)._replace(weights=weights)

@@ -81,7 +81,8 @@ def host_argument(name: str, value: Any, lonlat: bool) -> NDArray[Any]:
 
 def without_masks(arguments: dict[str, Any], lonlat: bool, beside: Array | None) -> tuple[list[Any], Any]:
     """Return the arguments with a valid value in each masked entry, and their joint mask or None."""
-    values, joint_mask = [], None
+    values = []
+    joint_mask = None
     for name, value in arguments.items():
         mask = masked_entries(name, value) if first_foreign([value]) is None else None
         if mask is not None and np.any(mask):
@@ -182,7 +183,8 @@ def _run_on_host(
         host_argument(name, value, lonlat) for name, value in zip(kernel.arguments, values, strict=True)
     ]
     if lonlat and len(arrays) == 2 and any(array.dtype.itemsize < 8 for array in arrays):
-        arrays, lonlat = list(map(np.asarray, in_radians(*arrays))), False
+        arrays = list(map(np.asarray, in_radians(*arrays)))
+        lonlat = False
     if type(nside) is int or np.ndim(nside) == 0:
         return _run(function, nside, arrays, nest, lonlat)
 

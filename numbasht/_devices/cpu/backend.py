@@ -41,7 +41,8 @@ def default_config() -> CpuConfig:
 
 def check_config(config: CpuConfig) -> None:
     """Refuse any shape of vector that does not divide the tiles of the Legendre product."""
-    lanes, registers = config.vector_lanes, config.vector_registers
+    lanes = config.vector_lanes
+    registers = config.vector_registers
     if not (type(lanes) is type(registers) is int and lanes in (2, 4, 8) and registers in (16, 32)):
         raise ValueError(f"config must have 2, 4 or 8 lanes and 16 or 32 registers; got {config}")
 

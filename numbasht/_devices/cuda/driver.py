@@ -158,7 +158,9 @@ class Device:
 
     def _capture(self, stream: int) -> tuple[int, ctypes.c_void_p]:
         """Return the number and the graph of the capture that `stream` is in."""
-        status, number, graph = Word(), Word(), Word()
+        status = Word()
+        number = Word()
+        graph = Word()
         check_status(
             direct("cuStreamGetCaptureInfo")(ctypes.c_void_p(stream), status, number, graph, None, None)
         )

@@ -100,7 +100,8 @@ def checked_term(name: str, value: Any, shape: tuple[int, ...], meaning: str, dr
 
 
 def checked_terms(fit: Fit, f: Any, weights: Any, prior: Any, start: Any, draws: bool) -> FitTerms:
-    batch, shapes = fit.maps.batch_of(memory.shape_of(f)), term_shapes(fit)
+    batch = fit.maps.batch_of(memory.shape_of(f))
+    shapes = term_shapes(fit)
     if draws and prior is None:
         raise ValueError("prior must be given for a constrained realisation, which rng asks for; got None")
     meanings = {
@@ -141,19 +142,20 @@ def _white_noise(call: FitCall, rng: Any, batch: tuple[int, ...], count: int, li
 
 def _with_random_terms(call: FitCall, f: Any, terms: FitTerms, rng: Any) -> FitTerms:
     """A draw from the posterior is the fit to data with fresh noise, about a fresh draw from the prior."""
-    fit, batch = call.fit, call.fit.maps.batch_of(memory.shape_of(f))
+    fit = call.fit
+    batch = fit.maps.batch_of(memory.shape_of(f))
     if namespace(terms.prior) is np and not isinstance(terms.prior, np.ndarray):
         raise TypeError(
             f"prior must be a NumPy, CuPy, PyTorch or JAX array with rng; got {type(terms.prior).__name__}"
         )
-    normals = _white_noise(call, rng, batch, fit.maps.parts + fit.coefficients.parts, f)
+    normals = _white_noise(call, rng, batch, fit.maps.real_size + fit.coefficients.real_size, f)
     if namespace(terms.prior) not in (np, namespace(normals)):
         normals = constant(host_array("rng", normals), terms.prior)
     prior, slope = (constant(term, normals) if isinstance(term, np.ndarray) else term for term in terms[1:3])
     normals = normals.to(prior.device) if is_tensor(normals) else normals
     with device_of(normals):
         normals = normals * 0.5**0.5 if fit.maps.is_complex else normals  # Its two parts share a variance.
-        noise, white = normals[..., : fit.maps.parts], normals[..., fit.maps.parts :]
+        noise, white = normals[..., : fit.maps.real_size], normals[..., fit.maps.real_size :]
         noise = noise[..., ::2] + 1j * noise[..., 1::2] if fit.maps.is_complex else noise
         white = (white[..., ::2] + 1j * white[..., 1::2]).reshape(batch + fit.coefficients.shape)
         prior = in_precision(prior[None] if prior.ndim == 0 else prior, False)

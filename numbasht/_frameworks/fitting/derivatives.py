@@ -65,7 +65,8 @@ def _dot(left: Array, right: Array) -> Array:
 
 def descent_along(call: FitCall, direction: Array, flm: Array, f: Array, terms: FitTerms) -> Array:
     """Return how fast half the objective falls along `direction`, at `flm`. It is linear in `direction`."""
-    fit, xp = call.fit, namespace(flm)
+    fit = call.fit
+    xp = namespace(flm)
     assert call.synthesise is not None
     beam = 1 if terms.beam is None else _by_entry(fit, terms.beam)
     f = f.real if has_complex_dtype(f) and not fit.maps.is_complex else f

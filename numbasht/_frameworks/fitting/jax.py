@@ -57,7 +57,8 @@ def _buffer(buffer: Any, on_gpu: bool) -> Any:
 
 
 def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, terms: FitTerms) -> None:
-    (flm, report), f = (_buffer(each, on_gpu) for each in outputs), _buffer(f, on_gpu)
+    flm, report = (_buffer(each, on_gpu) for each in outputs)
+    f = _buffer(f, on_gpu)
     terms = FitTerms(*(None if term is None else _buffer(term, on_gpu) for term in terms))
     f = spread(f, report.shape[:-1] + call.fit.maps.shape)  # `vmap` may map the terms and not the maps
     stream = context.stream if on_gpu else None
@@ -76,7 +77,8 @@ def _callback(call: FitCall, on_gpu: bool, context: Any, outputs: Any, f: Any, t
 
 def _fit_later(call: FitCall, single: bool, f: Array, terms: FitTerms) -> tuple[Array, Array]:
     transforms.require_callbacks()
-    batch, target = call.fit.maps.batch_of(f.shape), call.fit.coefficients
+    batch = call.fit.maps.batch_of(f.shape)
+    target = call.fit.coefficients
     results = (
         jax.ShapeDtypeStruct(batch + target.shape, target.dtype(single)),
         jax.ShapeDtypeStruct((*batch, len(MapOutcome._fields)), jax.dtypes.canonicalize_dtype(float)),
@@ -100,7 +102,8 @@ def _differentiable(call: FitCall, single: bool) -> Any:
 
     @solve.defjvp
     def derivative(primals: Any, tangents: Any) -> Any:
-        (f, terms), (flm, report) = primals, solve(*primals)
+        f, terms = primals
+        flm, report = solve(*primals)
 
         # JAX's gradients are the conjugates of those over the reals, which makes these two maps symmetric.
         def descent(call: FitCall, flm: Array, f: Array, terms: FitTerms) -> Array:

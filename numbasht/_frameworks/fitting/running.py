@@ -104,7 +104,8 @@ def solution_of(flm: Any, report: Any) -> Solution:
 
 
 def _complaint(call: FitCall, report: Floats) -> str:
-    fit, rows = call.fit, report.reshape(-1, len(MapOutcome._fields))
+    fit = call.fit
+    rows = report.reshape(-1, len(MapOutcome._fields))
     failed = [outcome for row in rows if not (outcome := MapOutcome(*row)).converged]
     subject = call.title + (f" of {len(failed)} of the {len(rows)} maps" if len(rows) > 1 else "")
     if any(math.isnan(outcome.residual) for outcome in failed):
@@ -116,7 +117,8 @@ def _complaint(call: FitCall, report: Floats) -> str:
     error = f"about {worst.error:.0e}" if worst.error < 0.1 else "large"
     cures = ['use precision="double"'] * fit.problem.single
     if fit.most_iterations is not None and not worst.stalled:
-        cause, cures = "It ran out of iterations", ["raise maxiter", "leave it None"]
+        cause = "It ran out of iterations"
+        cures = ["raise maxiter", "leave it None"]
     elif not worst.is_bounded:
         cause = "The data barely fix some combinations of harmonics, such as those inside a wide hole"
         cures += ["lower the band limit", "give a finite prior", "narrow the range of the weights"]
@@ -158,7 +160,8 @@ def _progress_bar(call: FitCall) -> Iterator[Callable[[float], None]]:
     def report(error: float) -> None:
         nonlocal count, bar, waits
         if waits and time.monotonic() - began > _QUIET_SECONDS:
-            waits, bar = False, new_bar() if find_spec("tqdm") else None
+            waits = False
+            bar = new_bar() if find_spec("tqdm") else None
         count += 1
         if bar is not None:
             bar.set_postfix_str(f"estimated error {error:.1e}", refresh=False)
@@ -175,7 +178,8 @@ def _progress_bar(call: FitCall) -> Iterator[Callable[[float], None]]:
 
 def term_shapes(fit: Fit) -> FitTerms:
     """Return the shape that each term broadcasts to, after the axes of the batch."""
-    by_degree, coefficients = (*fit.field_axis, fit.problem.L), fit.coefficients.shape
+    by_degree = (*fit.field_axis, fit.problem.L)
+    coefficients = fit.coefficients.shape
     return FitTerms(
         fit.maps.shape, by_degree, (fit.problem.L,), by_degree, coefficients, coefficients, fit.maps.shape
     )

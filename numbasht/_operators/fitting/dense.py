@@ -35,7 +35,8 @@ def count_unknowns(equations: NormalEquations) -> int:
 
 def sharing_a_matrix(equations: NormalEquations, chosen: Flags) -> list[Flags]:
     """Divide the chosen maps into sets that have the same weights, prior and beam."""
-    objective, sets = equations.objective, dict[bytes, Flags]()
+    objective = equations.objective
+    sets = dict[bytes, Flags]()
     beams = np.broadcast_to(objective.beam, objective.moves.shape)
     for index in map(int, np.flatnonzero(chosen)):
         tables = objective.precision[index], equations.gains[index], beams[index]
@@ -50,15 +51,19 @@ def _images(
     equations: NormalEquations, index: int, places: Integers, kept: Integers, of_maps: bool
 ) -> Floats:
     """Apply one map's A, or `of_maps` its Y B, to each unit vector. Return the `kept` numbers as a row."""
-    given, objective = equations.vectors, equations.objective
+    given = equations.vectors
+    objective = equations.objective
     maps = max(1, min(len(places), 64, _BATCH_PIXELS // max(given.pixels, given.entries)))
     vectors = Vectors(given.tables, given.groups, maps, given.stream, "dense")
     vectors.beam = given.beam and part_of(given.beam, index * given.beam_stride * given.backend.real_bytes)
-    units, chosen_places = vectors.coefficients("units"), vectors.upload("places", np.zeros(maps), np.int64)
-    results, size = vectors.image(), vectors.pixels * vectors.pixel_parts
+    units = vectors.coefficients("units")
+    chosen_places = vectors.upload("places", np.zeros(maps), np.int64)
+    results = vectors.image()
+    size = vectors.pixels * vectors.pixel_parts
     product = vectors.observe(INVERSE, units, results)
     if not of_maps:
-        results, size = vectors.coefficients("columns"), 2 * vectors.entries
+        results = vectors.coefficients("columns")
+        size = 2 * vectors.entries
         product += [
             *vectors.weigh_image(equations.weights_of(index)),
             *vectors.observe(INVERSE_ADJOINT, results, vectors.image()),
@@ -132,8 +137,11 @@ class DenseInverse:
     name = "dense_inverse"
 
     def __init__(self, equations: NormalEquations, chosen: Flags) -> None:
-        self._equations, self._chosen = equations, np.flatnonzero(chosen)
-        objective, vectors, index = equations.objective, equations.vectors, int(self._chosen[0])
+        self._equations = equations
+        self._chosen = np.flatnonzero(chosen)
+        objective = equations.objective
+        vectors = equations.vectors
+        index = int(self._chosen[0])
         self._places, counts = vectors.places(objective.moves[index])
         field, entry = np.divmod(self._places // 2, vectors.entries)
         degree = (
@@ -149,7 +157,8 @@ class DenseInverse:
     def _factorise(self, index: int, prior_term: Floats) -> Solver:
         from scipy.linalg import cho_solve, lapack
 
-        equations, objective = self._equations, self._equations.objective
+        equations = self._equations
+        objective = equations.objective
         single = equations.vectors.problem.single
         noise = ROUNDING[single].relative
         matrix = _images(equations, index, self._places, self._places, of_maps=False)
@@ -172,14 +181,16 @@ class DenseInverse:
         return lambda rows: cho_solve((factor, False), rows, check_finite=False)
 
     def __call__(self, stream: int) -> None:
-        equations, where = self._equations, np.ix_(self._chosen, self._places)
+        equations = self._equations
+        where = np.ix_(self._chosen, self._places)
         residuals = equations.vectors.download_coefficients(equations.residual)
         result = np.zeros_like(residuals)
         result[where] = self._solve(np.nan_to_num(residuals[where] * self._before).T).T * self._after
         equations.vectors.write_coefficients(equations.preconditioned, result)
 
     def launches(self) -> list[Launch]:
-        equations, objective = self._equations, self._equations.objective
+        equations = self._equations
+        objective = equations.objective
         ends = equations.preconditioned, equations.residual
         return [
             self,

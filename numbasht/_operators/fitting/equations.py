@@ -51,7 +51,8 @@ class NormalEquations:
     def __init__(
         self, vectors: Vectors, maps: Numbers, terms: FitTerms, weight_count: int, uses_values: bool
     ) -> None:
-        self.vectors, self._terms = vectors, terms
+        self.vectors = vectors
+        self._terms = terms
         partition = vectors.partition_for_host(vectors.pixels)
         weights = terms.weights or Operand(maps, 0)
         self._inputs = input_kernels.MapInputs(
@@ -86,7 +87,8 @@ class NormalEquations:
         self._value_unit = np.where(np.isfinite(largest) & (largest > 0), largest.clip(1e-307), 1)
         self._value_scale = uses_values / self._value_unit
 
-        writes, layers = bool(self.is_weighted.any()), vectors.maps * vectors.fields
+        writes = bool(self.is_weighted.any())
+        layers = vectors.maps * vectors.fields
         self._all_weights = memory = vectors.reals("weights", vectors.pixels * layers if writes else 1)
         self.weights = [vectors.group_in(memory, group, vectors.pixels) for group in vectors.groups if writes]
         scales = vectors.upload("weight scales", np.c_[1 / self._weight_unit, self._value_scale], float)
@@ -120,14 +122,16 @@ class NormalEquations:
 
     def _by_degree(self, operand: Operand, shape: tuple[int, ...]) -> Floats:
         """Bring a few numbers for each degree to the host, where the tables are worked out."""
-        vectors, size = self.vectors, math.prod(shape)
+        vectors = self.vectors
+        size = math.prod(shape)
         maps = vectors.maps if operand.stride else 1
         memory = vectors.backend.workspace("fit spectra", 8 * size * maps)
         vectors.run([converter(vectors.backend, operand.numbers, numbers(memory), size, maps)])
         return vectors.download(memory, (maps, *shape), float)
 
     def _make_objective(self, statistics: WeightStatistics) -> Objective:
-        vectors, terms = self.vectors, self._terms
+        vectors = self.vectors
+        terms = self._terms
         shape = vectors.fields, vectors.problem.L
         prior = np.full(shape, np.inf) if terms.prior is None else self._by_degree(terms.prior, shape)
         check_prior_range(prior, terms.noise is not None)
@@ -135,7 +139,8 @@ class NormalEquations:
         beam = np.ones((1, *shape))
         if terms.beam is not None:
             beam = self._by_degree(terms.beam, shape)
-            vectors.beam, vectors.beam_stride = vectors.upload("beam", beam), terms.beam.stride
+            vectors.beam = vectors.upload("beam", beam)
+            vectors.beam_stride = terms.beam.stride
         self.is_finite &= np.isfinite(beam).all((1, 2)) & (slope is None or np.isfinite(slope).all(-1))
         spins = [group.problem.spin for group in vectors.groups for _ in range(group.fields)]
         variances = prior * self._weight_unit[:, None, None]
@@ -148,7 +153,8 @@ class NormalEquations:
 
     def _choose_units(self) -> None:
         """The unit of the solution is about the size to be expected of its largest coefficients."""
-        objective, terms = self.objective, self._terms
+        objective = self.objective
+        terms = self._terms
         self._forcing_scale = objective.gain / self._weight_unit
         density = objective.density.max(1) * abs(objective.beam).max((1, 2))
         unit = np.sqrt(self._energy * objective.gain * density) * self._value_unit
@@ -163,7 +169,8 @@ class NormalEquations:
         self.data_energy = self._energy * self._energy_scale
 
     def _converter(self, action: int, ours: Memory, callers: Operand, scales: Floats) -> Launch:
-        vectors, problem = self.vectors, self.vectors.problem
+        vectors = self.vectors
+        problem = vectors.problem
         width = 2 * problem.L - 1 if problem.real and not problem.packed else 0
         uploaded = vectors.upload(f"conversion scales {action}", scales, float)
         args = input_kernels.CoefficientCopy(
@@ -200,7 +207,8 @@ class NormalEquations:
         """
         if not self.objective.is_degenerate:
             return []
-        tie, fields = self.objective.tie, self.vectors.fields
+        tie = self.objective.tie
+        fields = self.vectors.fields
         matrices = np.eye(fields)[:, :, None] * np.ones_like(tie)[:, None, None]
         matrices[:, 0, 1] = tie
         matrices[:, 1, 1] = tie == 0
@@ -228,7 +236,9 @@ class NormalEquations:
 
     def _bind(self) -> None:
         """Binding costs more than a small transform, so a restart uses the transforms of an iteration."""
-        vectors, objective, terms = self.vectors, self.objective, self._terms
+        vectors = self.vectors
+        objective = self.objective
+        terms = self._terms
         excess = self._excess_launches()  # These need the most workspace, so the others can share theirs.
         image = vectors.image()
         synthesis = vectors.observe(INVERSE, self.direction, image)
@@ -289,7 +299,9 @@ class NormalEquations:
 
     def start(self) -> None:
         """A start that the data might not determine would stay in the answer, so it is passed over."""
-        vectors, objective, start = self.vectors, self.objective, self._terms.start
+        vectors = self.vectors
+        objective = self.objective
+        start = self._terms.start
         self.is_zero = start is None or not objective.is_determined.any()
         if self.is_zero:
             vectors.run([vectors.clear(self.solution)])

@@ -63,8 +63,12 @@ class ConjugateGradients:
         report: Callable[[float], None],
         is_inverse: bool,
     ) -> None:
-        self._equations, self._measures, self._report = equations, measures, report
-        objective, problem, maps = equations.objective, equations.vectors.problem, equations.vectors.maps
+        self._equations = equations
+        self._measures = measures
+        self._report = report
+        objective = equations.objective
+        problem = equations.vectors.problem
+        maps = equations.vectors.maps
         self._rounding = ROUNDING[problem.single]
         if problem.single and problem.grid.sampling == "points":
             # Interpolation errs by more than rounding, and alike in every round, so no round sees that.
@@ -147,7 +151,8 @@ class ConjugateGradients:
         self, active: Flags, most: int, gives_way: Callable[[int, float], bool]
     ) -> tuple[Flags, Floats]:
         """Iterate from a fresh residual. Return which maps met the tolerance, and how far each one moved."""
-        equations, maps = self._equations, len(active)
+        equations = self._equations
+        maps = len(active)
         # Where A may be singular, iterating on rounding errors would fill its null space.
         floor = np.where(equations.objective.is_determined, 0, self._noise())
         floor = np.maximum(floor, self._rounding.relative**2 * self._rho)
@@ -155,7 +160,9 @@ class ConjugateGradients:
         ceiling = np.where(
             equations.objective.is_determined, np.inf, self._most_rho / self._rounding.relative
         )
-        passed, moved, carried = np.zeros(maps, bool), np.zeros(maps), np.zeros(maps)
+        passed = np.zeros(maps, bool)
+        moved = np.zeros(maps)
+        carried = np.zeros(maps)
         diagonal: list[Floats] = []
         off_diagonal: list[Floats] = []
         self._share = np.where(active, 1, self._share)
@@ -166,7 +173,8 @@ class ConjugateGradients:
             before = self._rho
             self._read(scalars := equations.iterate(expects_more))
             self.count += 1
-            length, ratio = before / scalars[CURVATURE], self._rho / before
+            length = before / scalars[CURVATURE]
+            ratio = self._rho / before
             sound = active & (length > 0) & np.isfinite(length + ratio)
             diagonal.append(1 / length + carried)
             off_diagonal.append(np.sqrt(ratio) / length)
@@ -178,7 +186,8 @@ class ConjugateGradients:
             self._largest = np.where(sound, np.maximum(self._largest, diagonal[-1]), self._largest)
 
             # An eigenvalue that is out of date can only make the estimate too small.
-            estimate, ended = self._estimate(), sound & ((self._rho <= floor) | (self._rho > ceiling))
+            estimate = self._estimate()
+            ended = sound & ((self._rho <= floor) | (self._rho > ceiling))
             doubtful = sound & (estimate <= self._tolerance) | ended
             is_review = self.count % _REVIEW_INTERVAL == 0 or self.count == most
             worst = int(np.argmax(np.where(sound, estimate, -1)))
@@ -203,7 +212,8 @@ class ConjugateGradients:
 
         `gives_way(count, remaining)` says whether to leave the rest to a stronger preconditioner.
         """
-        equations, tolerance = self._equations, self._tolerance
+        equations = self._equations
+        tolerance = self._tolerance
         # The data may be at right angles to every harmonic, or the start may be the answer.
         self.converged = chosen & (self._norm == 0) & (self._rho * self._gap**2 <= self._noise())
         if (chosen & (self._norm > 0)).any():

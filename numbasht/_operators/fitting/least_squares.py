@@ -66,7 +66,9 @@ class _Strategy:
     def __init__(
         self, equations: NormalEquations, fit: Fit, has_prior: bool, report: Callable[[float], None]
     ) -> None:
-        self._equations, self._fit, self._report = equations, fit, report
+        self._equations = equations
+        self._fit = fit
+        self._report = report
         maps = equations.vectors.maps
         self._most = fit.most_iterations or MOST_ITERATIONS
         # A forcing can push the coefficients along a null space, which the maps would not show.
@@ -108,7 +110,8 @@ class _Strategy:
 
     def _factorise(self, chosen: Flags) -> None:
         """If even this fails where the data may not fix the answer, the tamer iterate from before is kept."""
-        equations, vectors = self._equations, self._equations.vectors
+        equations = self._equations
+        vectors = equations.vectors
         before = vectors.download_coefficients(equations.solution)
         is_determined = equations.objective.is_determined
         vectors.write_coefficients(
@@ -148,7 +151,8 @@ class _Strategy:
         if not is_small or self.count == self._most:
             return
 
-        counts, first_count = [self.count], self.count
+        counts = [self.count]
+        first_count = self.count
         for chosen in dense.sharing_a_matrix(equations, self._unfinished):
             self.count = first_count
             self._factorise(chosen)
@@ -167,7 +171,8 @@ class LeastSquares(Operator):
     `spaces` describes the terms that the call has, which are its operands. Each map adds to `outcomes`.
     """
 
-    name, key = "least squares", None
+    name = "least squares"
+    key = None
     fit: Fit
     spaces: FitTerms
     report: Callable[[float], None]
@@ -200,12 +205,12 @@ class LeastSquares(Operator):
         )
 
     def workspace_bytes(self, tables: SphereTables, maps: int) -> int:
-        parts = self.source.parts + self.source.size + 5 * self.target.parts
+        reals = self.source.real_size + self.source.size + 5 * self.target.real_size
         if self.spaces.prior and self.problem.L >= multilevel.SMALLEST_L:
-            fields = self.source.parts // self.problem.grid.size if self.problem.grid.size else 1
-            parts += 6 * fields * self.problem.L**2 + 5 * self.target.parts
+            fields = self.source.real_size // self.problem.grid.size if self.problem.grid.size else 1
+            reals += 6 * fields * self.problem.L**2 + 5 * self.target.real_size
         transforms = self._analysis.workspace_bytes(tables, maps)
-        return tables.backend.real_bytes * maps * parts + transforms * (1 + self.fit.polarised)
+        return tables.backend.real_bytes * maps * reals + transforms * (1 + self.fit.polarised)
 
     def missing_table_bytes(self, tables: SphereTables) -> int:
         synthesis = Harmonic(self.problem, INVERSE)
@@ -226,7 +231,9 @@ class _Solving:
 
     @np.errstate(all="ignore")
     def __call__(self, stream: int) -> None:
-        fit, spaces, operands = self.operator.fit, self.operator.spaces, iter(self.ends.operands)
+        fit = self.operator.fit
+        spaces = self.operator.spaces
+        operands = iter(self.ends.operands)
         vectors = Vectors(self.tables, field_groups(fit.problem, fit.polarised), self.ends.maps, stream)
         terms = FitTerms(*(space and next(operands) for space in spaces))
         weight_count = spaces.weights.size if spaces.weights else 0

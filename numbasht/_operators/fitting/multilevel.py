@@ -91,7 +91,8 @@ def _bump_precision(objective: Objective) -> tuple[Floats, Flags]:
 
 
 def could_help(equations: NormalEquations) -> bool:
-    objective, problem = equations.objective, equations.vectors.problem
+    objective = equations.objective
+    problem = equations.vectors.problem
     if problem.L < SMALLEST_L or objective.is_degenerate or not equations.weights:
         return False
     return bool((objective.worst_contrast > LEAST_CONTRAST).any())
@@ -101,7 +102,8 @@ class Multilevel:
     """The levels for one chunk. `contrast` is the most by which the diagonal overrates any bump."""
 
     def __init__(self, equations: NormalEquations) -> None:
-        self._equations, self._vectors = equations, equations.vectors
+        self._equations = equations
+        self._vectors = equations.vectors
         self._levels: list[Launch] = []
         self._count = 0
         self.contrast = 0.0
@@ -123,7 +125,8 @@ class Multilevel:
         return [family for family in families if np.isfinite(family.precision).any()]
 
     def _scales(self, family: Family) -> list[float]:
-        L, spin = self._vectors.problem.L, abs(family.group.problem.spin)
+        L = self._vectors.problem.L
+        spin = abs(family.group.problem.spin)
         scales = [L / 2**level for level in range(int(np.log2(L / 3)) + 1)]
         # Where the signal still exceeds the noise at L, the sharpest bumps must be sharper.
         share = self._share[:, family.first : family.first + family.fields, -1].min(1)
@@ -131,7 +134,8 @@ class Multilevel:
 
     def _analyse_weights(self, group: FieldGroup, weights: Memory) -> None:
         """Each field's weights are taken as a real map of their own."""
-        vectors, problem = self._vectors, self._vectors.problem
+        vectors = self._vectors
+        problem = vectors.problem
         scalar = Problem(
             problem.L, 0, problem.grid, True, 0, problem.mmax, True, problem.nest, problem.single
         )
@@ -150,7 +154,8 @@ class Multilevel:
         self, source: Memory, layout: solver.Unknowns, fields: range, coarse: Problem, window: Floats
     ) -> solver.Transfer:
         """Describe the copy of some `fields` of `source`, times a window, to the coefficients of `coarse`."""
-        vectors, L = self._vectors, layout.L
+        vectors = self._vectors
+        L = layout.L
         key = "entries", coarse.L, coarse.packed
         entries = vectors.kept(key, lambda: vectors.backend.upload(_entries_within(coarse, L)))
         table = np.zeros((vectors.maps, L + 1))
@@ -175,9 +180,12 @@ class Multilevel:
 
     def _factors(self, family: Family, rings: int, width: float, prior_term: Floats) -> Memory:
         """Return 1 / d for each pixel of the level's grid. A Gaussian stands for the square of the bump."""
-        vectors, objective, group = self._vectors, self._equations.objective, family.group
+        vectors = self._vectors
+        objective = self._equations.objective
+        group = family.group
         smoothing = _gauss_problem(vectors.problem, min(2 * rings, vectors.problem.L), rings, 0, True)
-        l, pixels = np.arange(smoothing.L), smoothing.grid.size
+        l = np.arange(smoothing.L)
+        pixels = smoothing.grid.size
         square = np.exp(-l * (l + 1) * (1 + family.derivatives) / (2 * width) ** 2)
         transfer = self._restriction(
             self._weights, self._weights_layout, range(group.fields), smoothing, square
@@ -202,14 +210,18 @@ class Multilevel:
         return factors
 
     def _add_level(self, family: Family, scale: float) -> None:
-        vectors, equations, problem = self._vectors, self._equations, family.group.problem
-        L, width = min(problem.L, int(scale) + 1), scale / _SCALES_PER_WIDTH
+        vectors = self._vectors
+        equations = self._equations
+        problem = family.group.problem
+        L = min(problem.L, int(scale) + 1)
+        width = scale / _SCALES_PER_WIDTH
         l = np.arange(L)
         bump = np.exp(-(((l + 0.5) / width) ** 2) / 2) * (l >= abs(problem.spin))
         for order in range(family.derivatives):
             bump *= np.sqrt(np.maximum(0, (l - order) * (l + order + 1.0))) / L
         # Degrees at which the prior outweighs the data are left to the diagonal.
-        beam, precision = equations.objective.beam[:, family.first, :L], family.precision[:, :L]
+        beam = equations.objective.beam[:, family.first, :L]
+        precision = family.precision[:, :L]
         density = equations.objective.density[:, family.first, None]
         window = np.nan_to_num(
             bump / bump.max() * np.sqrt(density / (density * beam**2 + precision)), posinf=0
@@ -224,7 +236,8 @@ class Multilevel:
         level = _gauss_problem(problem, L, L, 0 if family.derivatives else problem.spin, problem.packed)
         fields = range(family.first, family.first + family.fields)
         down = self._restriction(equations.residual, vectors.unknowns, fields, level, window)
-        pixels, parts = level.grid.size, vectors.pixel_parts
+        pixels = level.grid.size
+        parts = vectors.pixel_parts
         image = vectors.reals("level image", vectors.maps * family.fields * pixels * parts)
         self._levels += [
             self._launch_transfer(down),
@@ -239,11 +252,14 @@ class Multilevel:
 
         The inverse of a block of a matrix is a Schur complement of its inverse: M - M Z (Zᵀ M Z)⁻¹ Zᵀ M.
         """
-        vectors, equations = self._vectors, self._equations
+        vectors = self._vectors
+        equations = self._equations
         places, _ = vectors.places(self._excluded)
         if not (modes := len(places)):
             return []
-        backend, maps, size = vectors.backend, vectors.maps, 2 * vectors.entries
+        backend = vectors.backend
+        maps = vectors.maps
+        size = 2 * vectors.entries
         reals = maps * vectors.fields * size
         args = solver.Deflation(
             vector=equations.preconditioned,
@@ -271,7 +287,8 @@ class Multilevel:
         ]
 
     def launches(self) -> list[Launch]:
-        vectors, equations = self._vectors, self._equations
+        vectors = self._vectors
+        equations = self._equations
         levels = [vectors.clear(equations.preconditioned), *self._levels]
         deflation = self._bind_deflation([Repeated(vectors.backend.fused(levels), 1)])
         keep = equations.objective.moves / _DIAGONAL_SHARE

@@ -110,7 +110,8 @@ class Objective:
         slope: Floats | None,
         beam: Floats,
     ) -> None:
-        degrees, spin_of_field = np.arange(problem.L), np.abs(spins)
+        degrees = np.arange(problem.L)
+        spin_of_field = np.abs(spins)
         self.exists = degrees >= spin_of_field[:, None]
         self.beam = beam
         self.outliers = weights.outliers

@@ -64,7 +64,10 @@ class Vectors:
     def __init__(
         self, tables: SphereTables, groups: list[FieldGroup], maps: int, stream: int, prefix: str = "fit"
     ) -> None:
-        self.tables, self.groups, self.maps, self.stream = tables, groups, maps, stream
+        self.tables = tables
+        self.groups = groups
+        self.maps = maps
+        self.stream = stream
         self._prefix = prefix
         self.backend = tables.backend
         self.problem = problem = groups[0].problem
@@ -113,7 +116,8 @@ class Vectors:
         self, memory: Memory, shape: tuple[int, ...], dtype: Any = None, meanwhile: list[Launch] | None = None
     ) -> Floats:
         """A GPU goes straight on to the launches of `meanwhile`, which must not write `memory`."""
-        values, stream = np.empty(shape, dtype or self.dtype), self.stream
+        values = np.empty(shape, dtype or self.dtype)
+        stream = self.stream
         if meanwhile and isinstance(self.backend, CudaBackend):
             stream = self.backend.device.download_stream
             written = self.backend.device.new_event()
@@ -142,7 +146,8 @@ class Vectors:
 
     def places(self, chosen: NDArray[np.bool_]) -> tuple[Integers, Floats]:
         """Return the places in a row of the `chosen` [field, l], and how often each one counts."""
-        L, problem = chosen.shape[1], self.problem
+        L = chosen.shape[1]
+        problem = self.problem
         if problem.packed:
             orders, degrees = np.triu_indices(min(L, problem.mmax + 1), m=L)
             entries = orders * (2 * problem.L - 1 - orders) // 2 + degrees
@@ -229,7 +234,8 @@ class Vectors:
 
     def copier(self, out: Memory, source: Memory) -> Launch:
         """Copy a batch of coefficients."""
-        single, size = self.backend.single, 2 * self.entries * self.fields * self.maps
+        single = self.backend.single
+        size = 2 * self.entries * self.fields * self.maps
         return converter(self.backend, numbers(source, single), numbers(out, single), size)
 
     def unit_vectors(self, out: Memory, places: Memory) -> Launch:
@@ -292,7 +298,9 @@ class Vectors:
 
     def survey(self, inputs: input_kernels.MapInputs) -> Floats:
         """Return what the kernel `survey` finds, as [4, map]."""
-        maps, fields, threads = inputs.stack.maps, inputs.stack.fields, inputs.partition.threads
+        maps = inputs.stack.maps
+        fields = inputs.stack.fields
+        threads = inputs.partition.threads
         results = self.backend.workspace("fit results", 8 * 5 * maps * fields * threads)
         args = input_kernels.Survey(inputs, results)
         self.run([self.by_threads(input_kernels.survey, args, inputs.partition, maps * fields)])
@@ -303,5 +311,6 @@ class Vectors:
 
     def largest(self, values: Any, maps: int, count: int) -> Floats:
         """Return the largest magnitude among each map's `count` real `Numbers`."""
-        stack, partition = solver.Stack(maps, 1, 0), self.partition_for_host(count)
+        stack = solver.Stack(maps, 1, 0)
+        partition = self.partition_for_host(count)
         return self.survey(input_kernels.MapInputs(values, Operand(values, 0), 0, 1, stack, partition))[2]

@@ -95,13 +95,18 @@ def _is_hole(value: complex) -> bool:
 @inline
 def survey(args: Survey, thread: int, _row: int, layer: int) -> None:
     """Find any weight that is not allowed, the largest weight and value in use, and the number of holes."""
-    inputs, partition = args.inputs, args.inputs.partition
+    inputs = args.inputs
+    partition = inputs.partition
     map_index, field = divide(layer, inputs.stack.fields)
-    refused, heaviest, largest, holes = 0.0, 0.0, 0.0, 0.0
+    refused = 0.0
+    heaviest = 0.0
+    largest = 0.0
+    holes = 0.0
     for term in range(partition.terms):
         pixel = item_of(partition, thread, term)
         if pixel < partition.items:
-            weight, value = _given_weight(inputs, map_index, field, pixel), _value(inputs, layer, pixel)
+            weight = _given_weight(inputs, map_index, field, pixel)
+            value = _value(inputs, layer, pixel)
             if not 0.0 <= weight < math.inf:
                 refused = weight
             elif _is_hole(value):
@@ -124,10 +129,15 @@ def load_weights(args: WeightLoading, thread: int, _row: int, layer: int) -> Non
     Those are the sums of w and of w |f|², the number of positive w, the sum of their logarithms, and the
     least w.
     """
-    inputs, partition = args.inputs, args.inputs.partition
+    inputs = args.inputs
+    partition = inputs.partition
     map_index, field = divide(layer, inputs.stack.fields)
     origin = slot(inputs.stack, map_index, field) * partition.items
-    total, energy, count, logarithms, lightest = 0.0, 0.0, 0.0, 0.0, 1.0
+    total = 0.0
+    energy = 0.0
+    count = 0.0
+    logarithms = 0.0
+    lightest = 1.0
     for term in range(partition.terms):
         pixel = item_of(partition, thread, term)
         if pixel < partition.items:
@@ -155,10 +165,12 @@ def load_weights(args: WeightLoading, thread: int, _row: int, layer: int) -> Non
 @inline
 def weigh_misfit(args: Misfit, thread: int, _row: int, layer: int) -> None:
     """Replace the model by w (f - model) + √w noise, and add up w |f - model|²."""
-    inputs, partition = args.inputs, args.inputs.partition
+    inputs = args.inputs
+    partition = inputs.partition
     map_index, field = divide(layer, inputs.stack.fields)
     origin = slot(inputs.stack, map_index, field) * partition.items
-    scales, total = 5 * map_index, 0.0
+    scales = 5 * map_index
+    total = 0.0
     for term in range(partition.terms):
         pixel = item_of(partition, thread, term)
         if pixel < partition.items:
@@ -166,7 +178,8 @@ def weigh_misfit(args: Misfit, thread: int, _row: int, layer: int) -> None:
             weight = 0.0 if _is_hole(value) else _given_weight(inputs, map_index, field, pixel)
             weight *= args.scales[scales]
             for part in range(inputs.parts):
-                at, result = (origin + pixel) * inputs.parts + part, 0.0
+                at = (origin + pixel) * inputs.parts + part
+                result = 0.0
                 if weight > 0.0:
                     misfit = (value.imag if part else value.real) * args.scales[scales + 1]
                     if args.has_model:
@@ -188,9 +201,11 @@ def convert(args: CoefficientCopy, entry: int, _row: int, layer: int) -> None:
     A gradient is taken with respect to each number of the caller's array, so `ADD_GRADIENT` is the transpose
     of `STORE`, divided by the number of times that the entry counts.
     """
-    unknowns, size = args.unknowns, args.unknowns.partition.items
+    unknowns = args.unknowns
+    size = unknowns.partition.items
     map_index, field = divide(layer, unknowns.stack.fields)
-    code, scale = unknowns.codes[entry], args.scales[map_index]
+    code = unknowns.codes[entry]
+    scale = args.scales[map_index]
     ours = slot(unknowns.stack, map_index, field) * size + entry
     theirs = map_index * (args.callers.stride >> 1) + field * size + entry
     m = entry % args.width - (args.width >> 1) if args.width else 0

@@ -205,7 +205,8 @@ def weigh(args: Weighing, index: int, _row: int, layer: int) -> None:
 @inline
 def weigh_direction(args: DirectionWeighing, thread: int, _row: int, map_index: int) -> None:
     """Apply the weights to the direction's image, and add up the data's term of the curvature."""
-    partition, curvature = args.partition, args.curvature
+    partition = args.partition
+    curvature = args.curvature
     total = 0.0
     for field in range(args.stack.fields):
         origin = slot(args.stack, map_index, field) * partition.items
@@ -235,7 +236,9 @@ def _by_degree(
 
     A factor of zero hides `held`, which may be anything.
     """
-    stack, size, column = unknowns.stack, unknowns.partition.items, unknowns.L + 1
+    stack = unknowns.stack
+    size = unknowns.partition.items
+    column = unknowns.L + 1
     value = load(source, slot(stack, map_index, field) * size + entry)
     at = map_index * table.stride + field * (stack.fields + 1) * column + (unknowns.codes[entry] >> 1)
     keep = table.values[at + stack.fields * column]
@@ -249,8 +252,11 @@ def _by_degree(
 @inline
 def multiply(args: ByDegreeProduct, thread: int, _row: int, map_index: int) -> None:
     """Apply the table, and add up source · result and the result's squares."""
-    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
-    crossed, squared = 0.0, 0.0
+    unknowns = args.unknowns
+    partition = unknowns.partition
+    stack = unknowns.stack
+    crossed = 0.0
+    squared = 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
         entry, end = span_of(partition, thread)
@@ -274,18 +280,24 @@ def step(args: Step, thread: int, _row: int, map_index: int) -> None:
 
     The other two sums are rho and the squares of the preconditioned residual, for a diagonal preconditioner.
     """
-    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
+    unknowns = args.unknowns
+    partition = unknowns.partition
+    stack = unknowns.stack
     rho = args.scalars[RHO * stack.maps + map_index]
     curvature = args.scalars[CURVATURE * stack.maps + map_index]
     moves = args.scalars[ACTIVE * stack.maps + map_index] != 0.0 and curvature > 0.0
     length = rho / curvature if moves else 0.0
-    direction_squared, solution_squared, new_rho, preconditioned_squared = 0.0, 0.0, 0.0, 0.0
+    direction_squared = 0.0
+    solution_squared = 0.0
+    new_rho = 0.0
+    preconditioned_squared = 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
         row = (map_index * stack.fields + field) * (unknowns.L + 1)
         entry, end = span_of(partition, thread)
         while entry < end:
-            at, code = origin + entry, unknowns.codes[entry]
+            at = origin + entry
+            code = unknowns.codes[entry]
             solution, residual = load(args.solution, at), load(args.residual, at)
             count = 2.0 if code & 1 else 1.0
             if moves:
@@ -316,10 +328,13 @@ def redirect(args: Redirection, thread: int, _row: int, map_index: int) -> None:
 
     The direction of a map which did not move is its preconditioned residual.
     """
-    unknowns, partition, stack = args.unknowns, args.unknowns.partition, args.unknowns.stack
+    unknowns = args.unknowns
+    partition = unknowns.partition
+    stack = unknowns.stack
     previous = args.scalars[PREVIOUS_RHO * stack.maps + map_index]
     keep = args.scalars[RHO * stack.maps + map_index] / previous if previous > 0.0 else 0.0
-    column, total = unknowns.L + 1, 0.0
+    column = unknowns.L + 1
+    total = 0.0
     for field in range(stack.fields):
         origin = slot(stack, map_index, field) * partition.items
         row = (map_index * stack.fields + field) * column
@@ -365,7 +380,8 @@ def transfer(args: Transfer, index: int, _row: int, layer: int) -> None:
     entry = args.entries[index]
     factor = args.window[map_index * (unknowns.L + 1) + (unknowns.codes[entry] >> 1)]
     fine = slot(unknowns.stack, map_index, args.first_field + field) * unknowns.partition.items + entry
-    coarse, value = layer * args.size + index, load(args.fine, fine)
+    coarse = layer * args.size + index
+    value = load(args.fine, fine)
     if not args.to_fine:
         store(args.coarse, coarse, scaled(value, factor))
     elif factor != 0.0:
@@ -385,7 +401,8 @@ def bump_factors(args: BumpFactors, pixel: int, _row: int, map_index: int) -> No
 @inline
 def measure_modes(args: Deflation, mode: int, _row: int, map_index: int) -> None:
     """Multiply the vector's entries at `places` by the matrix."""
-    row, total = (map_index * args.modes + mode) * args.modes, 0.0
+    row = (map_index * args.modes + mode) * args.modes
+    total = 0.0
     for other in range(args.modes):
         field = 0
         index = args.places[other]
@@ -403,7 +420,8 @@ def remove_modes(args: Deflation, index: int, _row: int, layer: int) -> None:
     """Subtract the measured amount of each correction."""
     stack = args.stack
     map_index, field = divide(layer, stack.fields)
-    at, stride = slot(stack, map_index, field) * args.size + index, stack.maps * stack.fields * args.size
+    at = slot(stack, map_index, field) * args.size + index
+    stride = stack.maps * stack.fields * args.size
     value = args.vector[at]
     for mode in range(args.modes):
         value -= args.amounts[map_index * args.modes + mode] * args.corrections[mode * stride + at]

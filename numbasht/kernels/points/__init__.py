@@ -213,8 +213,8 @@ class Interpolator:
         for first_map in range(0, maps, maps_per_sort):
             for chunk in self.chunks:
                 points, sorting = self._sorted_chunk(chunk, positions, first_map)
-                origin = first_map * space.parts + chunk.start * point_stride
-                values = PointValues(f, origin, point_stride, part_stride, space.parts)
+                origin = first_map * space.real_size + chunk.start * point_stride
+                values = PointValues(f, origin, point_stride, part_stride, space.real_size)
                 cells = self.cells(memory, parts, first_map)
                 launches += sorting + self.chunk_launches(
                     cells, points, values, maps_per_sort, adjoint, slopes
