@@ -11,54 +11,53 @@ import numbasht
 import numbasht.healpy as hp
 from numbasht._threads import num_threads
 
-from .cases import array_module, imported, quick, synchronised
+from .cases import array_module, imported, synchronised
 from .transforms import sized
-
-_NSIDE = 32 if quick() else 2048
 
 
 class PixelFunctions:
-    """At nside 2048: 10⁸ random directions, every pixel's index, or a whole map."""
+    """Every pixel's index, a whole map, or as many random directions as pixels, but 10⁸ at nside 2048."""
 
-    param_names = ("function", "backend")
+    param_names = ("function", "nside", "backend")
     params = (
         sized(
             *("ang2pix", "vec2pix", "pix2ang", "pix2vec", "ring2nest", "nest2ring"),
-            *("get_interp_val", "reorder", "ud_grade", "rotate_map_pixel"),
+            *("get_interp_weights", "get_interp_val", "reorder", "ud_grade", "rotate_map_pixel"),
         ),
+        sized(32, 512, 2048),
         sized("cpu", "cuda", "healpy"),
     )
     timeout = 600
 
-    def setup(self, function: str, backend: str) -> None:
+    def setup(self, function: str, nside: int, backend: str) -> None:
         library = imported("healpy") if backend == "healpy" else hp
         device = "cuda" if backend == "cuda" else "cpu"
         xp = array_module(device)
         rng = xp.random.default_rng(0)
-        points = 10**4 if quick() else 10**8
-        pixels = 12 * _NSIDE**2
+        pixels = 12 * nside**2
+        points = 10**8 if nside == 2048 else pixels
 
         def directions() -> tuple[Any, Any]:
             return xp.arccos(2 * rng.random(points) - 1), 2 * np.pi * rng.random(points)
 
-        if function == "ang2pix":
-            call = partial(library.ang2pix, _NSIDE, *directions())
+        if function in ("ang2pix", "get_interp_weights"):
+            call = partial(getattr(library, function), nside, *directions())
         elif function == "vec2pix":
-            call = partial(library.vec2pix, _NSIDE, *rng.standard_normal((3, points)))
+            call = partial(library.vec2pix, nside, *rng.standard_normal((3, points)))
         elif function == "get_interp_val":
             call = partial(library.get_interp_val, rng.random(pixels), *directions())
         elif function == "reorder":
             call = partial(library.reorder, rng.random(pixels), r2n=True)
         elif function == "ud_grade":
-            call = partial(library.ud_grade, rng.random(pixels), _NSIDE // 4)
+            call = partial(library.ud_grade, rng.random(pixels), nside // 4)
         elif function == "rotate_map_pixel":
             call = partial(library.Rotator(coord="GC").rotate_map_pixel, rng.random(pixels))
         else:
-            call = partial(getattr(library, function), _NSIDE, xp.arange(pixels))
+            call = partial(getattr(library, function), nside, xp.arange(pixels))
         self.call = synchronised(call, device)
         self.call()
 
-    def time_call(self, function: str, backend: str) -> None:
+    def time_call(self, function: str, nside: int, backend: str) -> None:
         self.call()
 
 

@@ -139,6 +139,7 @@ GPU_CASES = [
     Case(4096, 2048, spin=2, packed=True),
     Case(4096, 2048, spin=100, packed=True),
     Case(4096, 2048, iter=3, packed=True),
+    Case(4096, 2048, spin=2, iter=3, packed=True),
     Case(6144, 2048, packed=True),
     Case(8192, 4096, packed=True),
     Case(1024, 512, packed=True),

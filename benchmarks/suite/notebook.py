@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 import numbasht
 
-from .cases import array_module, synchronised
+from .cases import array_module, imported, synchronised
 from .transforms import sized
 
 # The backend, and whether the arrays are on its device.
@@ -73,20 +74,26 @@ class HealpysDefaults:
     """The calls as most people type them, which have lmax = 3 nside - 1 and three iterations."""
 
     param_names = ("call", "nside", "arrays")
-    params = (["map2alm", "anafast IQU", "smoothing IQU"], sized(64, 512, 2048), sized("cpu", "CuPy"))
+    params = (
+        ["map2alm", "anafast IQU", "smoothing IQU"],
+        sized(64, 512, 1024, 2048),
+        sized("cpu", "CuPy", "healpy"),
+    )
     timeout = 600
 
     def setup(self, name: str, nside: int, place: str) -> None:
-        if place == "cpu" and nside > 1024:
+        if place != "CuPy" and nside > 1024 and (os.cpu_count() or 1) < 16:
             raise NotImplementedError("minutes on a small machine")
-        backend, _ = PLACES[place]
+        backend = "cuda" if place == "CuPy" else "cpu"
         function, _, fields = name.partition(" ")
         shape = (3, 12 * nside**2) if fields else 12 * nside**2
         maps = array_module(backend).random.default_rng(0).standard_normal(shape)
         beam = {"fwhm": 2 / nside} if function == "smoothing" else {}
-        self.call = synchronised(
-            partial(getattr(numbasht.healpy, function), maps, method=backend, **beam), backend
-        )
+        if place == "healpy":
+            call = partial(getattr(imported("healpy"), function), maps, **beam)
+        else:
+            call = partial(getattr(numbasht.healpy, function), maps, method=backend, **beam)
+        self.call = synchronised(call, backend)
         self.call()
         self.call()
 
