@@ -1,4 +1,4 @@
-"""Every notebook in the docs runs, at the small size that it takes on a CPU.
+"""Every notebook in the docs runs: at a small size on a CPU, and as a user with a GPU would run it.
 
 Its last cell asserts what its text claims, so that `make docs` checks that too.
 """
@@ -23,11 +23,12 @@ def test_stored_without_outputs_and_with_claims(notebook):
     assert any(line.startswith("assert ") for line in cells[-1]["source"])
 
 
-def test_it_runs(notebook, tmp_path):
+def test_it_runs(notebook, method, tmp_path):
     source = "\n".join("".join(cell["source"]) for cell in run_notebook.code_cells(notebook))
     for package in ["healpy", *re.findall(r"^import (\w+)$", source, re.MULTILINE)]:
         if package != "numbasht" and not find_spec(package):
             pytest.skip(f"it needs {package}")
     script = "import sys; from tests.helpers.run_notebook import main; main(*sys.argv[1:])"
-    run_script(script, notebook, tmp_path, NUMBASHT_METHOD="cpu", JAX_PLATFORMS="cpu")
+    environment = {"NUMBASHT_METHOD": "cpu", "JAX_PLATFORMS": "cpu"} if method == "cpu" else {}
+    run_script(script, notebook, tmp_path, **environment)
     assert len(list(tmp_path.glob("*.png"))) == source.count("plt.show()") > 0
