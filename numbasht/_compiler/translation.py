@@ -11,6 +11,7 @@ one source serves both precisions.
 from __future__ import annotations
 
 import gc
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -59,6 +60,32 @@ def narrowed(kind: Any) -> Any:
     if isinstance(kind, types.BaseTuple) and (parts := tuple(map(narrowed, kind))) != tuple(kind):
         return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
     return getattr(kind, "in_single", kind)
+
+
+class _Lowering(lowering.Lower):
+    """Numba's lowering, with the schoolbook product of complex numbers.
+
+    From Python 3.14 on, Numba's own product tests each result for NaN and tries to recover an infinity. Those
+    branches keep loops from being unrolled or vectorised.
+    """
+
+    def lower_binop(self, resty: Any, expr: Any, op: Any) -> Any:
+        kind = self.fndesc.calltypes[expr].return_type
+        if op is not operator.mul or not isinstance(kind, types.Complex):
+            return super().lower_binop(resty, expr, op)
+        context, builder = self.context, self.builder
+        z, w = (
+            context.make_complex(
+                builder, kind, context.cast(builder, self.loadvar(name), self.typeof(name), kind)
+            )
+            for name in (expr.lhs.name, expr.rhs.name)
+        )
+        a, b, c, d = z.real, z.imag, w.real, w.imag
+        ac, bd, ad, bc = (builder.fmul(*pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
+        product = context.make_complex(builder, kind)
+        product.real = builder.fsub(ac, bd)
+        product.imag = builder.fadd(ad, bc)
+        return context.cast(builder, product._getvalue(), kind, resty)
 
 
 class Translator:
@@ -166,7 +193,7 @@ class Function:
             noalias=False,
             abi_tags=(),
         )
-        lower = lowering.Lower(context, self, descriptor, self.code, metadata={})
+        lower = _Lowering(context, self, descriptor, self.code, metadata={})
         with lower.context.push_code_library(self):
             lower.lower()
         return descriptor
