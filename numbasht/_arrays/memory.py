@@ -286,7 +286,10 @@ def _unless_contiguous(shape: tuple[int, ...], strides: Any, dtype: np.dtype[Any
 
 def is_instance(array: object, package: str, name: str) -> bool:
     """Return whether `array` is of the class `package.name`, without importing that package."""
-    return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get(package), name, ()))
+    # `torch.compile` refuses to test a tensor against a class with its own `__instancecheck__`, as JAX's has.
+    if type(array) is np.ndarray or (package == "jax" and is_tensor(array)):
+        return False
+    return isinstance(array, getattr(sys.modules.get(package), name, ()))
 
 
 def is_cupy(array: object) -> bool:

@@ -251,7 +251,7 @@ class Healpix(RingGrid):
 
     @property
     def nside(self) -> int:
-        return math.isqrt(self.size // 12)
+        return round(math.sqrt(self.size // 12))
 
     @property
     def description(self) -> dict[str, Any]:

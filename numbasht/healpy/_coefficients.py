@@ -6,7 +6,6 @@ holds its degrees from l = m to `lmax`, so the stored (l, m) form a triangle.
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from numbasht.healpy._inputs import (
     resized,
     truth,
 )
+from numbasht.kernels.arithmetic import integer_root
 
 # Limits
 
@@ -73,7 +73,7 @@ def held_by(name: str, alms: Array, lmax: Any, mmax: Any) -> Triangle:
     size = alms.shape[-1]
     given_lmax = _optional_limit("lmax", lmax)
     given_mmax = _optional_limit("mmax", mmax)
-    implied_lmax = (math.isqrt(8 * size + 1) - 3) // 2
+    implied_lmax = (integer_root(8 * size + 1) - 3) // 2
     if given_mmax is not None and given_mmax < implied_lmax:
         implied_lmax = (size + given_mmax * (given_mmax + 1) // 2) // (given_mmax + 1) - 1
     triangle = requested(given_lmax, given_mmax, implied_lmax)

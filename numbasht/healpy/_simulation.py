@@ -36,6 +36,7 @@ from numbasht.healpy._transforms import (
     run_on_one_device,
     transform_fields,
 )
+from numbasht.kernels.arithmetic import integer_root
 
 # An array [..., l] for each pair of fields.
 ByPair = dict[tuple[int, int], Array]
@@ -159,7 +160,7 @@ def read_covariance(cls: Any, by_diagonal: bool) -> Covariance:
         # CuPy would take longer to launch the factor's dozens of operations than a small sky takes to draw.
         cls = _cupy_to_host(cls)
     rows, lone = _split_spectra(cls)
-    field_count = 3 if len(rows) == 4 else (math.isqrt(8 * len(rows) + 1) - 1) // 2
+    field_count = 3 if len(rows) == 4 else (integer_root(8 * len(rows) + 1) - 1) // 2
     pairs = by_diagonals(field_count)[: len(rows)]  # Four spectra leave out EB and TB.
     if len(pairs) != len(rows):
         raise ValueError(f"cls must hold 4 spectra, or n (n + 1) / 2 for n fields; got {len(rows)}")

@@ -21,7 +21,7 @@ def alternating(n: int) -> float:
 
 @inline
 def integer_root(n: int) -> int:
-    """Return `math.isqrt(n)`, for n < 2**44."""
+    """Return `math.isqrt(n)` for n < 2**44. Neither kernels nor `torch.compile` can always call that."""
     root = int(math.sqrt(float(n)))  # in single precision, this may be one off
     return root - (root * root > n) + ((root + 1) * (root + 1) <= n)
 
