@@ -73,6 +73,13 @@ def arguments_for(path, name, rng):
     return {key: values.get(key, default) for key, default in order.items()}
 
 
+def need_backend(name):
+    """s2fft's C backends are other packages, which have no wheels for the newest Python."""
+    for word, package in ("ssht", "pyssht"), ("healpy", "healpy"):
+        if word in name:
+            pytest.importorskip(package)
+
+
 def from_s2fft(path, name, arguments):
     """Compiling a `_jax` or `_torch` function takes seconds, so its NumPy twin gets the same keywords."""
     twin = re.sub("_(jax|torch)$", "" if "transform" in name else "_numpy", name)
@@ -86,6 +93,7 @@ def from_s2fft(path, name, arguments):
 
 @pytest.mark.parametrize(("path", "name"), TRANSFORMS)
 def test_each_transform_is_s2ffts_by_position_and_by_keyword(path, name, rng):
+    need_backend(name)
     (ours, theirs), arguments = both(path, name), arguments_for(path, name, rng)
     assert list(defaults(ours)) == list(defaults(theirs))
     assert defaults(ours) | {"method": None} == defaults(theirs) | {"method": None}
@@ -201,6 +209,7 @@ def test_a_replacement_gives_double_precision_in_the_library_of_the_method(metho
 
 
 def test_the_replacements_for_jax_healpy_and_rotation(rng):
+    need_backend("jax_healpy")
     flm, options = generate_flm(rng, L, reality=True), {"nside": NSIDE, "sampling": "healpix"}
     for name, arguments, more in (
         ("inverse", (flm, L), options | {"method": "jax_healpy"}),
@@ -230,6 +239,7 @@ def test_the_replacements_for_jax_healpy_and_rotation(rng):
     ],
 )
 def test_a_valid_call_that_numbasht_cannot_serve_is_not_implemented(options, case, rng, runs):
+    need_backend(options.get("method", ""))
     f = rng.normal(size=s2_samples.f_shape(L, options.get("sampling", "mw"), NSIDE))
     assert s2fft.forward(f, L, **options).shape == (L, 2 * L - 1)
     with pytest.raises(NotImplementedError, match=case):

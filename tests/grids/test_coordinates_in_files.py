@@ -89,7 +89,7 @@ def test_any_global_latitudes_are_exact_up_to_their_limit(seed):
 
 
 def test_lobatto_latitudes_get_all_that_they_allow():
-    inner = np.polynomial.legendre.Legendre.basis(23).deriv().roots()
+    inner = np.polynomial.legendre.Legendre.basis(23).deriv().roots().real
     assert stated_limit(grids.latlon(np.degrees(np.arcsin(np.r_[-1, inner, 1])), LON), 40) == 23
 
 

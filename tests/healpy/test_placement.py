@@ -53,6 +53,8 @@ def as_arrays(result):
 @pytest.mark.parametrize("batch", [(), (3,)])
 @pytest.mark.parametrize("name", CASES)
 def test_only_results_come_down(device, rng, monkeypatch, name, batch):  # noqa: F811
+    if name == "rotate_map_alms":
+        pytest.importorskip("healpy")
     function, fields, size = CASES[name]
     values, down, to_host = (
         noise(rng, (*batch, fields, size), real=size == NPIX),

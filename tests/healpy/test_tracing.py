@@ -78,6 +78,8 @@ def recorded(torch, how, rng):
 
 @pytest.mark.parametrize("how", ["export", "make_fx", "trace", "vmap"])
 def test_pytorch_refuses_exactly_where_a_sky_would_repeat_unasked(torch, how):
+    if how == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no jit.trace")
     with pytest.raises(ValueError, match=r"^rng must be a torch\.Generator"):
         recorded(torch, how, None)
     assert torch.equal(*recorded(torch, how, 0))
