@@ -10,7 +10,6 @@ from typing import Any
 
 from numbasht._patching.stand_ins import Function
 from numbasht._runtime.selection import takes_gpu
-from numbasht.ducc0 import sht
 
 # On a CPU, a smaller transform is over before our time in Python has been made up.
 _LOWEST_L = 256
@@ -61,6 +60,8 @@ def _where_it_pays(function: Function) -> Function:
 def replacements() -> dict[Any, dict[str, Function]]:
     """Return the replacements by name, for each of ducc0's modules."""
     import ducc0
+
+    from numbasht.ducc0 import sht
 
     # The quadrature weights are no transform, so nothing is gained by replacing them.
     transforms = {

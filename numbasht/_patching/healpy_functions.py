@@ -13,6 +13,7 @@ from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import namespace
 from numbasht._patching.stand_ins import Function
 from numbasht.healpy import sphtfunc
+from numbasht.healpy._inputs import is_nested
 
 # With fewer entries than this, healpy's own pixel functions are the quicker, and they compile nothing.
 _FEWEST_ENTRIES = 100_000
@@ -80,7 +81,7 @@ _PIXEL_FUNCTIONS: dict[str, Function] = {
 def _needs_numbasht(value: Any) -> bool:
     """Say whether this is, or lists, an array that `_as_healpy_reads` had to leave in another library."""
     if isinstance(value, list | tuple):
-        return bool(value) and _needs_numbasht(value[0])
+        return is_nested(value) and any(map(_needs_numbasht, value))
     return namespace(value) is not np
 
 

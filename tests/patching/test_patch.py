@@ -189,6 +189,12 @@ def test_healpy_decides_what_a_pixel_function_refuses(jax):
         assert jax.jit(lambda angle: healpy.ang2pix(4, angle, angle))(1.0) == expected[1]
 
 
+def test_a_list_with_one_traced_map_comes_to_numbasht(jax):
+    with numbasht.patch("healpy"):
+        found = jax.jit(lambda traced: healpy.ud_grade([np.ones(48), traced], 1))(np.full(48, 2.0))
+    np.testing.assert_array_equal(found, np.outer([1, 2], np.ones(12)))
+
+
 def test_healpy_still_answers_jax_and_pytorch_in_numpy(rng, jax):
     torch, alm = pytest.importorskip("torch"), random_alms(rng, 3)
 
