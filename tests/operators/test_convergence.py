@@ -230,6 +230,13 @@ def test_a_start_changes_the_cost_and_not_the_answer(method, rng):
         assert not warm.flm[plan.degrees < 2].any() and not warm.flm[:32].imag.any()
 
 
+def test_a_start_does_not_delay_a_map_of_zeros(method, rng):
+    solution = packed_plan(8, grids.healpix(4), method).solve(
+        np.zeros(192), prior=1, start=random_alm(rng, 8)
+    )
+    assert solution.iterations == 0 and not solution.flm.any()
+
+
 def test_a_start_leaves_the_least_norm(method, rng):
     plan, f = packed_plan(6, grids.healpix(1), method), noise(rng, 12, real=True)
     assert error(plan.solve(f, weights=1, start=random_alm(rng, 6)).flm, exact_fit(6, 0, plan.grid, f)) < 1e-9

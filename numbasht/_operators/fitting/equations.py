@@ -310,6 +310,7 @@ class NormalEquations:
             raise ValueError("start must be finite; got NaN or infinity")
         # One that is far too large would only cost digits. Correlated fields must begin in the prior's range.
         is_useful = objective.is_determined & (largest < 1e4 * self._unit) & (not objective.is_degenerate)
+        is_useful &= (self.data_energy > 0) | self.is_forced  # Otherwise the answer is zero.
         identity = np.eye(vectors.fields)[:, :, None] * objective.moves[:, None]
         vectors.run(
             [
