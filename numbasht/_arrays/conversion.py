@@ -190,6 +190,12 @@ def host_array(name: str, value: Any) -> NDArray[Any]:
     return filled(host_values(name, value))
 
 
+def in_native_order(array: Any) -> Any:
+    """Return any array in the machine's byte order. JAX and PyTorch refuse the order of FITS files."""
+    is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
+    return array.astype(array.dtype.newbyteorder("=")) if is_swapped else array
+
+
 def is_real_to_rounding(values: NDArray[Any]) -> bool:
     """Return whether the imaginary part of a complex array is no more than its real part's rounding."""
     rounding = 1e-5 if values.dtype.char == "F" else 1e-11

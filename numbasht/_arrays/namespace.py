@@ -79,6 +79,13 @@ def narrowed_if(single: bool, array: Array) -> Array:
     return in_precision(array, True) if single else array
 
 
+def without_gradient(array: Array) -> Array:
+    """Return `array` as a constant, through which no derivative passes."""
+    if _belongs_to("torch", array):
+        return array.detach()
+    return sys.modules["jax"].lax.stop_gradient(array) if _belongs_to("jax.numpy", array) else array
+
+
 def take(array: Array, index: Array) -> Array:
     """Return `array[..., index]` in C order. `index` is an integer array of that library, within bounds."""
     if _belongs_to("torch", array):

@@ -1,9 +1,11 @@
-"""Tests of whether PyTorch tracks a tensor. If it does not, the kernels read its memory directly."""
+"""Tests of whether a framework tracks an array. If it does not, the kernels read its memory directly."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
+
+from numbasht._arrays.memory import is_instance, is_tensor
 
 
 def is_transformed() -> bool:
@@ -36,3 +38,8 @@ def needs_gradient(arrays: tuple[Any, ...]) -> bool:
 def is_tracked(arrays: tuple[Any, ...]) -> bool:
     """Say whether a call on this source and these operands has to go through PyTorch."""
     return needs_gradient(arrays) or is_watched(arrays[0])
+
+
+def is_followed(array: Any) -> bool:
+    """Say whether this is an array that JAX traces or PyTorch tracks."""
+    return is_tracked((array,)) if is_tensor(array) else is_instance(array, "jax.core", "Tracer")

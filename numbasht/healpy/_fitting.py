@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbasht._arrays.memory import is_instance
-from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
+from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, without_gradient, zeros
 from numbasht._frameworks.fitting.arguments import (
     checked_limits,
     checked_term,
@@ -18,6 +18,7 @@ from numbasht._frameworks.fitting.arguments import (
 )
 from numbasht._frameworks.fitting.running import FitCall, outcomes_of, solution_of
 from numbasht._frameworks.labels import maps_and_weights_in_grid_order
+from numbasht._frameworks.tracking import is_followed
 from numbasht._geometry.problem import PRECISIONS, make_problem
 from numbasht._operators.base import INVERSE
 from numbasht._operators.fitting.equations import FitTerms
@@ -26,9 +27,11 @@ from numbasht._runtime.call import DTYPES, cached_call
 from numbasht.healpy._coefficients import analysis_limits, requested
 from numbasht.healpy._filters import beam
 from numbasht.healpy._inputs import (
+    alike,
     as_array,
     as_maps,
     bound,
+    first_foreign,
     is_nested,
     is_polarised,
     nside_of,
@@ -155,7 +158,9 @@ def _prior_terms(covariance: Covariance, polarised: bool, L: int) -> FitTerms:
         return FitTerms(prior=tt[..., None, :])
     with device_of(tt):
         ee, bb, te = (each * constant(np.arange(L) >= 2, tt) for each in (ee, bb, te))
-        slope = te / xp.where(tt == 0, 1, tt)
+        # The derivative of te / tt divides by the square of tt, which can underflow in single precision.
+        unit = without_gradient(xp.where(tt == 0, 1, tt))
+        slope = (te / unit) / xp.where(tt == 0, 1, tt / unit)
         rest = xp.where((tt == 0) & (te != 0), -1, ee - slope * te)
         rest = xp.where((rest >= -1e-6 * ee) & (rest <= 1e-12 * ee), 0, rest)  # a full correlation, rounded
         if xp is np and (rest < 0).any():
@@ -250,6 +255,9 @@ def wiener_filter(
     terms = _prior_terms(covariance, polarised, L)._replace(weights=weights)
     by_degree = (*fields.shape[:-1], L)
     checked_term("cls", terms.prior, by_degree, "for these maps")
+    # A beam that is being fitted keeps its library, as the spectra and the weights do beside NumPy's maps.
+    if namespace(fields) is np and is_followed(fitted := first_foreign(beam_window)):
+        fields = alike("maps", fields, fitted)
     if (window := beam(fields, triangle.lmax, has_three, 0.0, None, beam_window)) is not None:
         terms = terms._replace(beam=checked_term("beam_window", window, by_degree, "for these maps"))
     if has_three and not polarised:

@@ -15,12 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.conversion import as_supported_array, host_array, is_masked, real_part
+from numbasht._arrays.conversion import as_supported_array, host_array, in_native_order, is_masked, real_part
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, zeros
 from numbasht._checks import MAX_L, MAX_NSIDE, angle, flag, integer, supported
 from numbasht._frameworks.labels import in_grid_order
+from numbasht._frameworks.tracking import needs_gradient
 from numbasht._geometry.problem import make_problem
+from numbasht.kernels.arithmetic import integer_root
 from numbasht.kernels.arrays import UNSEEN, UNSEEN_TOLERANCE
 
 # Scalars
@@ -140,6 +142,11 @@ def alike(name: str, value: Any, beside: Array) -> Array:
     xp = namespace(beside)
     if namespace(array) is xp:
         return array.to(beside.device) if is_tensor(array) and array.is_cpu else array
+    if is_tensor(array) and needs_gradient((array,)):
+        raise TypeError(
+            f"{name} needs a gradient, which a {xp.__name__} result would lose; pass the data that it goes "
+            "with as a tensor too, or detach it"
+        )
     try:
         values = host_array(name, array)
     except (TypeError, ValueError):
@@ -147,7 +154,7 @@ def alike(name: str, value: Any, beside: Array) -> Array:
             f"{name} must be a host array or a {xp.__name__} array, like the data that it goes with; "
             f"got a {namespace(array).__name__} array"
         ) from None
-    return constant(values.astype(values.dtype.newbyteorder("="), copy=False), beside)
+    return constant(in_native_order(values), beside)
 
 
 def in_one_library(name: str, first: Array, second: Array) -> tuple[Array, Array]:
@@ -199,7 +206,7 @@ def check_field_count(name: str, fields: Array, count: int) -> None:
 
 
 def nside_of(name: str, maps: Array) -> int:
-    nside = math.isqrt(maps.shape[-1] // 12)
+    nside = integer_root(maps.shape[-1] // 12)
     if 12 * nside * nside != maps.shape[-1]:
         raise ValueError(f"{name} must have 12 * nside**2 pixels on its last axis; got {maps.shape[-1]}")
     return nside

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_tensor
-from numbasht._arrays.namespace import Array, as_double, device_of, namespace
+from numbasht._arrays.namespace import Array, as_double, device_of, namespace, without_gradient
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._frameworks.tracking import is_watched, needs_gradient
 from numbasht._operators.pixels import LARGEST_NSIDE
 from numbasht._runtime.call import cached_call
-from numbasht.healpy._inputs import alike, first_foreign, has_unit, truth, whole
+from numbasht.healpy._inputs import alike, first_foreign, has_unit, is_nested, truth, whole
 from numbasht.kernels.healpix.lookups import PIXEL_FUNCTIONS, look_up_uncompiled
 
 # Up to this many entries on the host, the kernels run as plain Python, so that nothing has to be compiled.
@@ -79,15 +79,25 @@ def host_argument(name: str, value: Any, lonlat: bool) -> NDArray[Any]:
     return array
 
 
+def refuse_masked(name: str, value: Any) -> None:
+    """Refuse masked entries in a call whose result is not NumPy's, and so could not be masked in turn."""
+    if is_nested(value):
+        for item in value:
+            refuse_masked(name, item)
+        return
+    may_have_mask = first_foreign([value]) is None or is_instance(value, "torch.masked", "MaskedTensor")
+    if may_have_mask and masked_entries(name, value) is not None:
+        raise ValueError(f"{name} has masked entries, which only a NumPy result can carry; drop or fill them")
+
+
 def without_masks(arguments: dict[str, Any], lonlat: bool, beside: Array | None) -> tuple[list[Any], Any]:
     """Return the arguments with a valid value in each masked entry, and their joint mask or None."""
     values = []
     joint_mask = None
     for name, value in arguments.items():
-        mask = masked_entries(name, value) if first_foreign([value]) is None else None
-        if mask is not None and np.any(mask):
-            if beside is not None:
-                raise ValueError(f"{name} has masked entries, which only a NumPy result can carry; drop them")
+        if beside is not None:
+            refuse_masked(name, value)
+        elif (mask := masked_entries(name, value)) is not None:
             value = np.where(mask, 1, host_argument(name, value, lonlat))
             joint_mask = mask if joint_mask is None else joint_mask | mask
         values.append(value)
@@ -120,12 +130,6 @@ def _indices_as_floats(ipix: Array) -> Array:
     return ipix.view(xp.float64 if ipix.dtype.itemsize == 8 else xp.float32)
 
 
-def _without_gradient(array: Array) -> Array:
-    if is_tensor(array):
-        return array.detach()
-    return sys.modules["jax"].lax.stop_gradient(array) if is_instance(array, "jax", "Array") else array
-
-
 def _launch(function: str, nside: int, arrays: list[Array], nest: bool, lonlat: bool) -> tuple[Array, Array]:
     """Return the results that are indices and those that are numbers, each as ``[result, entry]``."""
     kernel = PIXEL_FUNCTIONS[function]
@@ -136,7 +140,7 @@ def _launch(function: str, nside: int, arrays: list[Array], nest: bool, lonlat: 
 
     with device_of(arrays[0]):
         # A call needs at least one entry, so an empty array goes in as an empty batch.
-        flat = [_without_gradient(array).reshape((size,) if size else (0, 1)) for array in arrays]
+        flat = [without_gradient(array).reshape((size,) if size else (0, 1)) for array in arrays]
         if kernel.arguments == ("ipix",):
             flat = [_indices_as_floats(flat[0])]
     options = {"nside": nside, "nest": nest, "lonlat": lonlat, "dtype": "float64"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +33,11 @@ from numbasht.healpy._pixel_lookups import (
     in_radians,
     is_readable,
     look_up,
+    refuse_masked,
     with_mask,
     without_masks,
 )
+from numbasht.kernels.arithmetic import integer_root
 from numbasht.kernels.arrays import UNSEEN
 
 _NEGLIGIBLE_WEIGHT = 1e-10  # rounding leaves less than this on the neighbours of a pixel's centre
@@ -48,7 +49,7 @@ class PixelCountError(ValueError, TypeError):
 
 def _nside_of(name: str, maps: Array) -> int:
     pixels = maps.shape[-1] if maps.ndim else 0
-    nside = math.isqrt(pixels // 12)
+    nside = integer_root(pixels // 12)
     if not pixels or 12 * nside * nside != pixels:
         raise PixelCountError(
             f"{name} must have 12 * nside**2 pixels on its last axis; got shape {tuple(maps.shape)}"
@@ -314,6 +315,7 @@ def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: boo
         maps = _host_maps(m)
         angles = [host_argument("theta", theta, lonlat), host_argument("phi", phi, lonlat)]
     else:
+        refuse_masked("m", m)
         maps = in_library_of("m", m, beside)
         angles = [foreign_argument("theta", theta, beside), foreign_argument("phi", phi, beside)]
     nside = checked_resolution("the nside of m", _nside_of("m", maps), nest)
@@ -330,7 +332,11 @@ def get_interp_val(m: Any, theta: Any, phi: Any, nest: bool = False, lonlat: boo
 def rotated_by_pixels(m: Any, matrix: Any) -> Any:
     """Return RING maps as seen after a rotation. Of several fields, the last two are Q and U."""
     m = in_pixel_order("m", m, False)
-    maps = _host_maps(m) if first_foreign(m) is None else as_array("m", m)
+    if first_foreign(m) is None:
+        maps = _host_maps(m)
+    else:
+        refuse_masked("m", m)
+        maps = as_array("m", m)
     nside = _nside_of("m", maps)
     to_old_frame = constant(np.asarray(matrix, float).T.reshape(9), maps)
     options = {"size": maps.shape[-1], "nside": nside, "nest": False, "lonlat": False, "dtype": "float64"}

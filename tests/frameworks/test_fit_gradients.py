@@ -94,6 +94,59 @@ def test_jax_maps_and_differentiates_twice(jax, rng):
     assert jax.grad(power)(1.0) == pytest.approx(difference(power, [1.0], [1.0]), rel=1e-7)
 
 
+def gradient_with(framework, function):
+    """Return the derivative at 1 of a function of a number and of what makes that framework's arrays."""
+    if framework.__name__ == "jax":
+        return float(framework.grad(function)(1.0, framework.numpy.asarray))
+    one = framework.ones((), dtype=framework.float64, requires_grad=True)
+    return float(framework.autograd.grad(function(one, framework.as_tensor), one)[0])
+
+
+@pytest.fixture(params=["jax", "torch"])
+def framework(request):
+    return request.getfixturevalue("jax") if request.param == "jax" else pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("fitted", ["beam", "spectrum"])
+def test_one_term_is_fitted_to_fixed_data_from_a_fits_file(framework, rng, fitted):
+    maps, weights = rng.normal(size=48).astype(">f8"), rng.uniform(1, 2, 48).astype(">f4")
+
+    def power(factor, convert):
+        terms = {"beam": np.linspace(1, 0.5, 4), "spectrum": np.ones(4)}
+        terms[fitted] = factor * convert(terms[fitted])
+        alm = hp.wiener_filter(maps, terms["spectrum"], weights, beam_window=terms["beam"], tol=1e-13)
+        return (alm.real**2).sum()
+
+    expected = difference(partial(power, convert=np.asarray), [1.0], [1.0])
+    assert gradient_with(framework, power) == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_frameworks_generator_takes_a_prior_from_a_fits_file(framework, rng):
+    plan, f = numbasht.Plan(**PLANS["real"], method="cpu"), noise(rng, 48, real=True)
+
+    def draw(dtype):
+        source = (
+            framework.random.key(0) if framework.__name__ == "jax" else framework.Generator().manual_seed(0)
+        )
+        return np.asarray(plan.solve(f, prior=np.ones(4, dtype), rng=source).flm)
+
+    np.testing.assert_array_equal(draw(">f8"), draw("f8"))
+
+
+def test_gradients_in_single_precision_do_not_depend_on_the_units(framework, rng):
+    maps, cls = rng.normal(size=(3, 48)), np.outer([1, 0.1, 0.01, 0.2], np.ones(4))
+
+    def power(factor, convert, unit, dtype):
+        data, spectra, weights = (
+            convert(np.asarray(each, dtype)) for each in (maps * unit**0.5, cls * unit, 1 / unit)
+        )
+        return ((hp.wiener_filter(data, factor * spectra, weights).real / unit**0.5) ** 2).sum()
+
+    expected = difference(partial(power, convert=np.asarray, unit=1, dtype="f8"), [1.0], [1.0], 1e-2)
+    found = gradient_with(framework, partial(power, unit=1e-28, dtype="f4"))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_traced_solution_has_all_its_fields_and_never_hides_a_failure(jax, rng):
     plan, f = numbasht.Plan(**PLANS["real"], method="cpu"), noise(rng, (2, 48), real=True)
     found, expected = jax.jit(plan.solve)(f), plan.solve(f)

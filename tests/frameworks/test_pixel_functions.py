@@ -190,3 +190,14 @@ def test_the_transpose_adds_each_pixels_terms_in_one_order(any_method, rng, monk
     first, second = (dispatch(call, values, theta, phi) for _ in range(2))
     assert_allclose(first, expected, rtol=0, atol=1e-12)
     assert_array_equal(first, second)
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_a_masked_map_is_refused_where_the_result_could_not_be_masked():
+    torch = pytest.importorskip("torch")
+    masked, angles = np.ma.MaskedArray(np.ones(48), np.arange(48) < 4), torch.tensor([0.1, 2.0])
+    masked_tensor = torch.masked.masked_tensor(torch.ones(48), torch.arange(48) >= 4)
+    for maps in masked, [torch.ones(48), masked], masked_tensor:
+        with pytest.raises(ValueError, match=r"^m has masked entries"):
+            hp.get_interp_val(maps, angles, 0.3)
+    np.testing.assert_allclose(hp.get_interp_val(np.ma.MaskedArray(np.ones(48)), angles, 0.3), 1, rtol=1e-14)

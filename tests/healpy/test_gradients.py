@@ -77,3 +77,30 @@ def test_torch_compiles_and_maps_them(method, name):
     )
     for found, wanted in zip((*compiled, mapped[1]), (*expected, expected[-1]), strict=True):
         torch.testing.assert_close(found, wanted, rtol=1e-12, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("fl", lambda tracked: hp.almxfl(np.ones(6, complex), tracked[:3])),
+        ("beam_window", lambda tracked: hp.smoothing(np.ones(12), beam_window=tracked)),
+        ("pixwin", lambda tracked: hp.alm2map(np.ones(6, complex), 1, pixwin=tracked)),
+        ("alms2", lambda tracked: hp.alm2cl(np.ones(6, complex), tracked[:6] + 0j)),
+        ("map2", lambda tracked: hp.anafast(np.ones(12), tracked)),
+    ],
+)
+def test_a_gradient_is_never_dropped_beside_numpys_data(name, call):
+    torch = pytest.importorskip("torch")
+    tracked = torch.ones(12, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(TypeError, match=f"^{name} needs a gradient"):
+        call(tracked)
+    with torch.no_grad():
+        np.testing.assert_array_equal(call(tracked), call(np.ones(12)))
+
+
+def test_a_compiled_function_takes_a_second_size(rng):
+    torch = pytest.importorskip("torch")
+    compiled = torch.compile(lambda maps: hp.map2alm(maps, iter=0), fullgraph=True, backend="eager")
+    for pixels in 12, 48:
+        maps = rng.normal(size=pixels)
+        np.testing.assert_array_equal(compiled(torch.tensor(maps)), hp.map2alm(maps, iter=0))

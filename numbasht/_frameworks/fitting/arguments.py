@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from numbasht._arrays import memory
-from numbasht._arrays.conversion import as_supported_array, host_array, real_part
+from numbasht._arrays.conversion import as_supported_array, host_array, in_native_order, real_part
 from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, constant, device_of, in_precision, namespace
@@ -169,16 +169,17 @@ def fit_arrays(
     """Return the coefficients and the report, for checked terms. A plan brings its own `tables`."""
     if call.fit.maps.must_be_real:
         f = real_part(call.fit.maps.name, f) if namespace(f) is not np else f
+    terms = FitTerms(*map(in_native_order, terms))
     terms = terms if rng is None else _with_random_terms(call, f, terms, rng)
     arrays = f, *terms
     if any(is_instance(array, "jax.core", "Tracer") for array in arrays):
         from numbasht._frameworks.fitting.jax import fit_traced
 
-        return fit_traced(call, f, terms)
+        return fit_traced(call, in_native_order(f), terms)
     if any(is_tensor(array) and is_tracked((array,)) for array in arrays):
         from numbasht._frameworks.fitting.torch import fit_tracked
 
-        return fit_tracked(call, f, terms)
+        return fit_tracked(call, in_native_order(f), terms)
     terms = FitTerms(
         *(host_array("a term", term) if is_tensor(term) and term.is_cpu else term for term in terms)
     )

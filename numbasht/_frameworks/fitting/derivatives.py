@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, take
+from numbasht._arrays.namespace import Array, constant, device_of, join, namespace, take, without_gradient
 from numbasht._checks import has_complex_dtype
 from numbasht._frameworks.fitting.running import FitCall, term_shapes
 from numbasht._geometry.layouts import degrees_and_orders
@@ -33,7 +33,9 @@ def _power(values: Array, exponent: float) -> Array:
     """Return a power of the positive, finite values, and zero with no slope for the others."""
     xp = namespace(values)
     usable = (values > 0) & xp.isfinite(values)
-    return xp.where(usable, xp.where(usable, values, 1) ** exponent, 0)
+    values = xp.where(usable, values, 1)
+    unit = without_gradient(values)  # The plain power's derivative can overflow in single precision.
+    return xp.where(usable, (values / unit) ** exponent * unit**exponent, 0)
 
 
 def _root_precision(fit: Fit, prior: Array) -> Array:
