@@ -105,11 +105,11 @@ def test_one_pixel_that_outweighs_all_the_others(method, rng):
 
 
 def test_half_the_sky_far_deeper_in_single_precision(method, rng):
-    plan, cl = packed_plan(24, grids.healpix(12), method, precision="single"), (1.0 + np.arange(24)) ** -2
+    plan, cl = packed_plan(32, grids.healpix(16), method, precision="single"), (1.0 + np.arange(32)) ** -2
     weights = np.where(plan.grid.theta < np.pi / 2, 1e6, 1)
     f = plan.inverse(hp.synalm(cl, rng=rng)) + rng.normal(size=weights.shape) / weights**0.5
     assert (
-        error(plan.solve(f, weights=weights, prior=cl).flm, exact_fit(24, 0, plan.grid, f, weights, cl))
+        error(plan.solve(f, weights=weights, prior=cl).flm, exact_fit(32, 0, plan.grid, f, weights, cl))
         < 1e-3
     )
 
