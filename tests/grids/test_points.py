@@ -8,7 +8,6 @@ import xarray
 from astropy.table import Column
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import sph_harm_y
 
 import numbasht
 from numbasht import grids
@@ -115,6 +114,7 @@ def test_a_fit_with_fewer_points_than_unknowns_is_dense_algebra(method, rng):
         numbasht.Plan(8, sampling=grids.points(theta, phi, epsilon=1e-13), method=method),
         (1.0 + l) ** -3,
     )
+    sph_harm_y = pytest.importorskip("scipy", minversion="1.15").special.sph_harm_y
     harmonics = np.where(abs(m) <= l, sph_harm_y(l, m, theta[:, None, None], phi[:, None, None]), 0).reshape(
         40, -1
     )
