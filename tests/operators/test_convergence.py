@@ -17,6 +17,7 @@ from tests.helpers.references import error, noise, random_alm
 from tests.helpers.surveys import exact_fit, survey
 
 FEW_PIXELS = 475, 481, 1115  # seeds whose weak prior alone fixes most modes, far below those of the data
+NULL_SPACES = 467, 598, 958, 1345  # seeds in single precision whose rounding fills a null space
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -120,7 +121,7 @@ def test_no_converged_result_is_outside_its_bound(method, monkeypatch, factorise
     if not factorises:
         monkeypatch.setattr(dense, "MOST_UNKNOWNS", 0)
         monkeypatch.setattr(least_squares, "MOST_ITERATIONS", 400)
-    seeds, converged = [*range(40 * factorises, 40 * factorises + 40), *FEW_PIXELS], 0
+    seeds, converged = [*range(40 * factorises, 40 * factorises + 40), *FEW_PIXELS, *NULL_SPACES], 0
     for seed in seeds:
         options, arguments = surveys.random_fit(seed)
         with suppress(numbasht.ConvergenceError):

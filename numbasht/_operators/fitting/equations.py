@@ -69,6 +69,7 @@ class NormalEquations:
         self._has_product = False
         self.is_forced = terms.forcing is not None
         self.forcing_energy = np.zeros(vectors.maps)  # its rho, once a preconditioner has measured it
+        self.drift = np.zeros(vectors.maps)  # how far rounding may have moved the solution along a null space
         self.objective = self._make_objective(self._load_weights(uses_values))
         self._choose_units()
         self._bind()

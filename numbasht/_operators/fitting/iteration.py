@@ -8,6 +8,9 @@ The host sees a few scalars for each map, and judges the error of the coefficien
   until the residual is so small that such a mode would have shown.
 - Rounding limits what any residual can say. So the iteration goes in rounds, each from a residual that is
   worked out afresh, and the distance that a late round moves the solution measures what rounding has left.
+
+Where the data may leave a null space, no residual shows the error along it. The iteration takes the rounding
+errors there for a mode with an eigenvalue of zero, and the steps' coefficients say how far it has moved that.
 """
 
 from __future__ import annotations
@@ -45,6 +48,7 @@ _DEEP = 1e-8  # an estimate this small would have been spoilt by any mode that m
 _GAP_ALLOWED_FOR = 1e4  # by that depth, below the eigenvalues that have been met
 _LEAST_REDUCTION = 1e-4  # of the residual, before such an estimate is believed after a warm start
 _TIGHTNESS = 0.5  # The estimate takes all the error to lie in the slowest mode, which overrates it.
+_DRIFT_TIGHTNESS = 0.1  # About this share of a residual's rounding error lies along a null space.
 _REVIEW_INTERVAL = 10
 
 
@@ -85,6 +89,7 @@ class ConjugateGradients:
         self._stretch = np.zeros(maps)  # the most that a direction's L2 norm has been, over its norm in M⁻¹
         self._share = np.ones(maps)  # rho over the direction's squared norm in M⁻¹
         self._read(equations.restart())
+        equations.drift = np.where(self._norm > 0, equations.drift, 0)
         self._first_rho = self._rho
         self._most_rho = 100 * np.maximum(self._rho, self._norm**2)
         if equations.is_forced:
@@ -163,6 +168,8 @@ class ConjugateGradients:
         passed = np.zeros(maps, bool)
         moved = np.zeros(maps)
         carried = np.zeros(maps)
+        # This is the direction's part along a null space, which starts as the residual's rounding error.
+        null_residual = null_direction = np.sqrt(floor) * ~equations.objective.is_determined
         diagonal: list[Floats] = []
         off_diagonal: list[Floats] = []
         self._share = np.where(active, 1, self._share)
@@ -182,6 +189,8 @@ class ConjugateGradients:
             direction = np.where(sound, np.sqrt(scalars[DIRECTION_SQUARED]), 0)
             moved += np.where(sound, length * direction, 0)
             self._stretch = np.fmax(self._stretch, direction * np.sqrt(self._share / before))
+            equations.drift += np.where(sound, length * null_direction * self._stretch, 0)
+            null_direction = null_residual + ratio * null_direction
             self._share = np.where(sound, self._share / (self._share + ratio), self._share)
             self._largest = np.where(sound, np.maximum(self._largest, diagonal[-1]), self._largest)
 
@@ -247,3 +256,14 @@ class ConjugateGradients:
             last_change = change
             if self.count >= most or self._gave_way:
                 break
+        self._reject_drifted(chosen)
+
+    def _reject_drifted(self, chosen: Flags) -> None:
+        """A solution that may have drifted along a null space fits as well, but is not that of least norm."""
+        equations = self._equations
+        error = _DRIFT_TIGHTNESS * equations.drift / self._norm
+        allowed = max(ROUNDING[equations.vectors.problem.single].acceptable, self._tolerance)
+        drifted = chosen & self.converged & (self._measures == COEFFICIENTS) & (error > allowed)
+        self.converged &= ~drifted
+        self.stalled |= drifted
+        self.errors = np.where(drifted, error, self.errors)

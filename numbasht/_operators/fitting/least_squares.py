@@ -113,6 +113,7 @@ class _Strategy:
         equations = self._equations
         vectors = equations.vectors
         before = vectors.download_coefficients(equations.solution)
+        drift_before = equations.drift.copy()
         is_determined = equations.objective.is_determined
         vectors.write_coefficients(
             equations.solution, np.where((chosen & ~is_determined)[:, None], 0, before)
@@ -129,6 +130,7 @@ class _Strategy:
         if (failed := failed & ~equations.objective.is_bounded).any():
             after = vectors.download_coefficients(equations.solution)
             vectors.write_coefficients(equations.solution, np.where(failed[:, None], before, after))
+            equations.drift[failed] = drift_before[failed]
             equations.restart()
 
     def run(self) -> None:
