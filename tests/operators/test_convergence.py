@@ -17,7 +17,7 @@ from tests.helpers.references import error, noise, random_alm
 from tests.helpers.surveys import exact_fit, survey
 
 FEW_PIXELS = 475, 481, 1115  # seeds whose weak prior alone fixes most modes, far below those of the data
-NULL_SPACES = 467, 598, 958, 1345  # seeds in single precision whose rounding fills a null space
+NULL_SPACES = 467, 598, 958, 1345, 2827  # seeds in single precision whose rounding blurs a null space
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -81,12 +81,12 @@ def _images(
     return matrix
 
 
-def _pseudo_inverse(matrix: Floats, noise: float, gap: float) -> Solver | None:
+def _pseudo_inverse(matrix: Floats, least_pivot: float, gap: float) -> Solver | None:
     """Return the solver of least norm, if the matrix is singular and its rank is beyond doubt."""
     from scipy.linalg import lapack, qr, solve_triangular
 
     largest = matrix.diagonal().max()
-    factor, pivots, rank, _ = lapack.dpstrf(matrix.T, tol=100 * noise * largest, lower=True)
+    factor, pivots, rank, _ = lapack.dpstrf(matrix.T, tol=least_pivot * largest, lower=True)
     if not 0 < rank < len(matrix) or factor[rank - 1, rank - 1] ** 2 < gap * largest:
         return None
     basis, triangle = qr(np.tril(factor[:, :rank])[np.argsort(pivots)], mode="economic", overwrite_a=True)
@@ -112,23 +112,21 @@ def _cholesky(matrix: Floats, noise: float) -> tuple[Floats, bool]:
         shift *= 10
 
 
-def _factor_by_qr(
-    equations: NormalEquations, index: int, places: Integers, scales: Floats, damping: Floats
+def _weighted_harmonics(
+    equations: NormalEquations, index: int, places: Integers, scales: Floats
 ) -> Floats | None:
-    """Return the same factor from the weighted harmonics themselves, which keeps twice the digits.
+    """Return the rows whose products give the data's term of the matrix. They hold twice as many digits.
 
     Give None if there are too many pixels for that.
     """
-    from scipy.linalg import qr
-
     weights = equations.download_weights(index).repeat(equations.vectors.pixel_parts)
-    if np.count_nonzero(weights) * len(places) > MOST_UNKNOWNS**2:
+    if len(equations.vectors.groups) > 1 or np.count_nonzero(weights) * len(places) > MOST_UNKNOWNS**2:
         return None
-    kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]  # Heavy rows must come first.
+    kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]  # QR needs heavy pixels first.
     design = _images(equations, index, places, kept, of_maps=True)
     design *= np.sqrt(equations.objective.gain[index] * weights[kept])
     design *= scales[:, None]
-    return qr(np.hstack([design, np.diag(damping)]).T, mode="raw", overwrite_a=True, check_finite=False)[1]
+    return design
 
 
 class DenseInverse:
@@ -154,8 +152,19 @@ class DenseInverse:
         self.is_inverse = False  # whether the factorisation resolves every mode
         self._solve = self._factorise(index, scales**2 * diagonals(objective.precision)[index, field, degree])
 
+    def _least_norm(self, index: int, matrix: Floats, prior_term: Floats, gap: float) -> Solver | None:
+        single = self._equations.vectors.problem.single
+        noise = 100 * ROUNDING[single].relative
+        if not single:
+            return _pseudo_inverse(matrix, noise, gap)
+        # A matrix from single precision cannot tell a weak mode from a null one, but the harmonics can.
+        design = _weighted_harmonics(self._equations, index, self._places, self._after)
+        if design is None:
+            return None
+        return _pseudo_inverse(design @ design.T + np.diag(prior_term), noise**2, gap)
+
     def _factorise(self, index: int, prior_term: Floats) -> Solver:
-        from scipy.linalg import cho_solve, lapack
+        from scipy.linalg import cho_solve, lapack, qr
 
         equations = self._equations
         objective = equations.objective
@@ -167,17 +176,17 @@ class DenseInverse:
         gap = _GAP[single] * objective.outliers[index]
         # A prior that is lost in rounding would pass for a null space.
         may_be_singular = not objective.is_determined[index] and objective.worst_contrast[index] * gap < 1
-        if may_be_singular and (solver := _pseudo_inverse(matrix, noise, gap)):
+        if may_be_singular and (solver := self._least_norm(index, matrix, prior_term, gap)):
             return solver
         largest = matrix.diagonal().max()
         damping = np.sqrt(prior_term + noise**2 * largest)
         factor, self.is_inverse = _cholesky(matrix, noise)
         del matrix
-        if not self.is_inverse and len(equations.vectors.groups) == 1:
-            better = _factor_by_qr(equations, index, self._places, self._after, damping)
-            if better is not None:
-                factor = np.asfortranarray(better)
-                self.is_inverse = lapack.dpocon(factor, 1.0)[0] > (100 * noise) ** 2 * largest
+        design = None if self.is_inverse else _weighted_harmonics(equations, index, self._places, self._after)
+        if design is not None:
+            damped = np.hstack([design, np.diag(damping)]).T
+            factor = np.asfortranarray(qr(damped, mode="raw", overwrite_a=True, check_finite=False)[1])
+            self.is_inverse = lapack.dpocon(factor, 1.0)[0] > (100 * noise) ** 2 * largest
         return lambda rows: cho_solve((factor, False), rows, check_finite=False)
 
     def __call__(self, stream: int) -> None:
