@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbasht._arrays.conversion import is_masked
 from numbasht._arrays.holes import masked_entries
 from numbasht._arrays.memory import is_instance, is_tensor
 from numbasht._arrays.namespace import Array, as_double, device_of, namespace, without_gradient
@@ -81,6 +82,8 @@ def host_argument(name: str, value: Any, lonlat: bool) -> NDArray[Any]:
 
 def refuse_masked(name: str, value: Any) -> None:
     """Refuse masked entries in a call whose result is not NumPy's, and so could not be masked in turn."""
+    if isinstance(value, np.ndarray) and not is_masked(value):
+        return  # `torch.compile` could not trace the tests below on a plain array.
     if is_nested(value):
         for item in value:
             refuse_masked(name, item)
