@@ -155,6 +155,16 @@ def test_healpy_gives_its_own_results(rng, runs):
     assert runs
 
 
+def check_who_serves(calls, runs, tolerance):
+    """Each call gives healpy's result under the patch, and runs on numbasht only if it is marked so."""
+    for is_ours, call in calls:
+        expected = call()
+        runs.clear()
+        with numbasht.patch("healpy"):
+            assert_same(call(), expected, tolerance)
+        assert bool(runs) == is_ours
+
+
 def test_only_large_calls_of_the_pixel_functions_leave_healpy(rng, runs):
     coarse, fine = rng.normal(size=48), rng.normal(size=12 * 128**2)
     theta, phi = rng.uniform(0, 3, (2, 100_000))
@@ -171,12 +181,7 @@ def test_only_large_calls_of_the_pixel_functions_leave_healpy(rng, runs):
         (False, lambda: rotator.rotate_map_pixel(coarse)),
         (True, lambda: rotator.rotate_map_pixel(fine)),
     ]
-    for is_ours, call in calls:
-        expected = call()
-        runs.clear()
-        with numbasht.patch("healpy"):
-            assert_same(call(), expected, 1e-11)
-        assert bool(runs) == is_ours
+    check_who_serves(calls, runs, 1e-11)
 
 
 def test_healpy_decides_what_a_pixel_function_refuses(jax):
@@ -221,12 +226,7 @@ def test_healpy_keeps_plain_calls_on_few_coefficients(rng, runs):
         (True, lambda: healpy.alm2cl(many)),
         (True, lambda: healpy.alm2cl(few, lmax=8)),
     ]
-    for is_ours, call in calls:
-        expected = call()
-        runs.clear()
-        with numbasht.patch("healpy"):
-            assert_same(call(), expected, 1e-13)
-        assert bool(runs) == is_ours
+    check_who_serves(calls, runs, 1e-13)
     with numbasht.patch("healpy"):
         assert healpy.almxfl(np.stack([few, few]), window).shape == (2, few.size)
 
