@@ -82,8 +82,10 @@ def host_argument(name: str, value: Any, lonlat: bool) -> NDArray[Any]:
 
 def refuse_masked(name: str, value: Any) -> None:
     """Refuse masked entries in a call whose result is not NumPy's, and so could not be masked in turn."""
-    if isinstance(value, np.ndarray) and not is_masked(value):
-        return  # `torch.compile` could not trace the tests below on a plain array.
+    torch = sys.modules.get("torch")
+    is_compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+    if is_compiling and isinstance(value, np.ndarray) and not is_masked(value):
+        return  # `torch.compile` cannot read a NumPy array's dtype, and traces only arrays of numbers.
     if is_nested(value):
         for item in value:
             refuse_masked(name, item)

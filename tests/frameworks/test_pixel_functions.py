@@ -197,7 +197,8 @@ def test_a_masked_map_is_refused_where_the_result_could_not_be_masked():
     torch = pytest.importorskip("torch")
     masked, angles = np.ma.MaskedArray(np.ones(48), np.arange(48) < 4), torch.tensor([0.1, 2.0])
     masked_tensor = torch.masked.masked_tensor(torch.ones(48), torch.arange(48) >= 4)
-    for maps in masked, [torch.ones(48), masked], masked_tensor:
+    objects = np.fromiter([np.ones(48), masked], object)
+    for maps in masked, [torch.ones(48), masked], masked_tensor, objects:
         with pytest.raises(ValueError, match=r"^m has masked entries"):
             hp.get_interp_val(maps, angles, 0.3)
     np.testing.assert_allclose(hp.get_interp_val(np.ma.MaskedArray(np.ones(48)), angles, 0.3), 1, rtol=1e-14)
