@@ -17,6 +17,8 @@ ComplexNumbers = NDArray[np.complex128]
 # The rings that are needed grow without bound as L approaches 3.51 nside. Here there are about 400.
 LARGEST_L_OVER_NSIDE = 3.25
 _MOST_TERMS = 160
+# These are the spacings that are tried, in units of the widest step between HEALPix's rings.
+_SPACINGS = 0.44, 0.46, 0.48, 0.5
 # These margins are empirical. They allow for a frequency that changes under the window of `alias_shares`.
 _USABLE_FREQUENCY = 0.7
 _AIRY_MARGIN = 1.2
@@ -68,16 +70,9 @@ def _real_rule(
     return nodes, weights.mean(axis=1)
 
 
-def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
-    """Return the colatitudes and weights of the northern rings. The southern ones are their mirror images.
-
-    For a product g of two harmonics of one order, Σ weight g(θ) is HEALPix's sum of g less its integral.
-    `tolerance` is relative to the weight of one of HEALPix's own rings nearby. On a tiny grid,
-    θ may lie beyond a pole or the equator.
-    """
+def _rings_at_spacing(nside: int, L: int, tolerance: float, spacing: float) -> tuple[Floats, Floats]:
     z, factors = _abel_plana_rule()
     pixel_area = np.pi / (3 * nside**2)
-    spacing = 1 / (np.sqrt(5) * nside)  # half of the widest step between HEALPix's rings
     band = 2 * L * spacing
 
     # Ring i of a cap has 4 i pixels, and sin(θ / 2) = i / (√6 nside).
@@ -95,6 +90,25 @@ def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     junction_theta = np.arccos(2 / 3) + spacing * nodes
     junction_weights = 4 * nside * pixel_area * weights
     return np.r_[pole_theta, junction_theta], np.r_[pole_weights, junction_weights]
+
+
+def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
+    """Return the colatitudes and weights of the northern rings. The southern ones are their mirror images.
+
+    For a product g of two harmonics of one order, Σ weight g(θ) is HEALPix's sum of g less its integral.
+    `tolerance` is relative to the weight of one of HEALPix's own rings nearby. On a tiny grid,
+    θ may lie beyond a pole or the equator.
+
+    The closer the rings are, the fewer it takes, but the larger their weights, which cancel. So this takes
+    the closest whose weights are small enough to cost no digits.
+    """
+    widest_step = 2 / (np.sqrt(5) * nside)
+    belt_ring_weight = 4 * np.pi / (3 * nside)
+    for spacing in _SPACINGS:
+        theta, weights = _rings_at_spacing(nside, L, tolerance, spacing * widest_step)
+        if abs(weights).max() < belt_ring_weight / 2:
+            break
+    return theta, weights
 
 
 def alias_shares(nside: int, L: int, tolerance: float) -> Floats:

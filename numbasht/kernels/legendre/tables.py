@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
@@ -71,6 +72,22 @@ def highest_orders(problem: Problem, cos: Floats, sin: Floats) -> Integers:
     return np.minimum((bound + max(map(abs, problem.spins))).astype(np.int64), problem.mmax)
 
 
+def _largest_from_here_on(values: NDArray[Any]) -> NDArray[Any]:
+    return np.maximum.accumulate(values[::-1])[::-1]
+
+
+def _order_from_equator(sin: Floats, alias_lengths: Integers | None) -> Integers:
+    """Sort the rings by their distance from the equator.
+
+    A tile runs every order that any of its rings holds. So if only some rings hold all the orders, those of
+    them within 45° of the equator stay together.
+    """
+    rank = sin.copy()
+    if alias_lengths is not None and (together := (alias_lengths == 0) & (sin**2 >= 0.5)).any():
+        rank[together] = np.median(sin[together])
+    return np.lexsort((-sin, -rank))
+
+
 class PairTable:
     """The pairs of rings, from the equator to the poles, and the range of orders that each one holds.
 
@@ -105,7 +122,7 @@ class PairTable:
             second = np.where(2 * first + 1 == count, -1, count - 1 - first)
             limits = np.full(len(first), problem.mmax)
         else:
-            from_equator = np.argsort(-colatitudes.sin, kind="stable")
+            from_equator = _order_from_equator(colatitudes.sin, alias_lengths)
             leads_a_pair = (colatitudes.partners < 0) | (colatitudes.cos > 0)
             first = from_equator[leads_a_pair[from_equator]]
             first = first if band is None else first[band]
@@ -114,7 +131,7 @@ class PairTable:
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
-        self.limits: Integers = np.maximum.accumulate(limits[::-1])[::-1]
+        self.limits: Integers = _largest_from_here_on(limits)
         self.half_width = half_width(problem.mmax)
         if not resampled and any(self._loses_digits(problem.L, run) for run in runs):
             self._fill_last_equatorial_run(math.lcm(*runs))
@@ -178,7 +195,8 @@ def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[I
     The length is -1 if no ring of the tile holds any of the group's orders.
     """
     tile_starts = np.arange(0, len(pairs), tiling.pairs)
-    sin, cos = pairs.sin[tile_starts], pairs.cos[tile_starts]
+    sin = _largest_from_here_on(pairs.sin)[tile_starts]
+    cos = -_largest_from_here_on(-abs(pairs.cos))[tile_starts]
     bases, steps = groups.bases[:, None], groups.steps[:, None]
     # Solve the bound on m for the degree. It is a cubic in t^(1/3), and this is Cardano's root.
     half_constant = np.maximum(bases - _MARGIN, 0.0) / 2
@@ -189,7 +207,7 @@ def tile_ranges(groups: GroupTable, pairs: PairTable, tiling: Tiling) -> tuple[I
     firsts = np.clip((lowest_degree - bases) // 2 - 1, 0, steps).astype(np.int64)
     firsts = np.maximum.accumulate(firsts, axis=1)
     lengths = -((firsts - steps) // (tiling.stretches * tiling.step_multiple)) * tiling.step_multiple
-    limits = np.maximum.accumulate(pairs.limits[::-1])[::-1][tile_starts]  # A tile may start with no rings.
+    limits = _largest_from_here_on(pairs.limits)[tile_starts]  # A tile may start with no rings.
     floors = np.minimum.reduceat(pairs.floors, tile_starts)
     held = (groups.lowest_orders[:, None] <= limits) & (groups.highest_orders[:, None] >= floors)
     return firsts, np.where(held, lengths, -1)
