@@ -36,6 +36,7 @@ _UNITS = {  # The CF conventions allow these spellings.
     "latitude": re.compile(r"degrees?[_ ]?n(orth)?", re.IGNORECASE),
     "longitude": re.compile(r"degrees?[_ ]?e(ast)?", re.IGNORECASE),
 }
+_SERIES = re.compile(r"(.*_)?(time|date|step|p?lev(el)?|depth|height|member)s?(_.*|\d*)", re.IGNORECASE)
 _HEALPIX_INDICES = "cell", "cells", "cell_ids", "healpix_index"
 _HEALPIX_ORDERS = "healpix_order", "indexing_scheme"
 
@@ -212,7 +213,8 @@ def _reordered(array: DataArray, dimensions: list[Hashable], order: Any, shape: 
     array = array.transpose(..., *dimensions)
     batch = array.shape[: -len(dimensions)]
     values = array.data.reshape(*batch, math.prod(shape))[..., order].reshape(*batch, *shape)
-    return sys.modules["xarray"].DataArray(values)
+    point_axes = [f"point_axis_{axis}" for axis in range(len(shape))]
+    return sys.modules["xarray"].DataArray(values, dims=[*array.dims[: len(batch)], *point_axes])
 
 
 def _point_by_point(
@@ -286,6 +288,25 @@ def in_grid_order(
         return array if all(map(operator.is_, items, array)) else items
     if not _is_labelled(array):
         return array
+    ordered = _points_in_order(name, array, problem, positions, exact_size)
+    if problem.components and exact_size and ordered.ndim > len(problem.grid.shape):
+        _check_components(name, array, ordered.dims[-1 - len(problem.grid.shape)])
+    return ordered
+
+
+def _check_components(name: str, array: DataArray, dimension: Hashable) -> None:
+    """Refuse times or levels in the place of a spin field's components. Two of them would fit its shape."""
+    is_dates = dimension in array.coords and array[dimension].dtype.kind in "mM"
+    if is_dates or _SERIES.fullmatch(str(dimension)):
+        raise ValueError(
+            f"{name} must have the field's two components on the last axis before the grid's; got "
+            f'{dimension!r} there. Join them as in xarray.concat([u, v], "part").transpose(..., "part")'
+        )
+
+
+def _points_in_order(
+    name: str, array: DataArray, problem: Problem, positions: Sequence[Floats], exact_size: bool
+) -> DataArray:
     grid = problem.grid
     named = _with_indexes_named(array, problem)
     coordinates = _coordinates(named)

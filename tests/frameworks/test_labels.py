@@ -59,6 +59,25 @@ def test_any_order_gives_the_right_coefficients(seed):
     assert error(plan.forward(f), alm) < 1e-13
 
 
+@pytest.mark.parametrize("axis", ["time", "plev", "when"])
+@pytest.mark.parametrize("flat", [False, True])
+def test_two_times_are_not_taken_for_the_components_of_a_spin_field(rng, axis, flat):
+    plan, values = numbasht.Plan(L, 1, sampling=GRID, layout="packed"), rng.normal(size=(2, 2, 12, 14))
+    u, v = (labelled(part).rename(time=axis) for part in values)
+    if axis == "when":
+        u, v = (part.assign_coords(when=np.arange(2).astype("M8[D]").astype("M8[ns]")) for part in (u, v))
+    if flat:
+        u, v = (part.stack(point=("lon", "lat")) for part in (u, v))
+    joined = xarray.concat([u, v], "part")
+    for winds in [u, v], joined:
+        for call in plan.forward, plan.solve:
+            with pytest.raises(ValueError, match=f"two components.*got '{axis}'"):
+                call(winds)
+    expected = plan.forward(values.swapaxes(0, 1))
+    np.testing.assert_array_equal(plan.forward(joined.transpose(..., "part")), expected)
+    np.testing.assert_array_equal(plan.forward([u[0], v[0]]), expected[0])
+
+
 def test_other_ways_to_hold_the_same_points(method, rng):
     plan, alm = packed(L, GRID, method=method), random_alm(rng, L)
     f = labelled(true_map(alm, L, 0, LAT, 14))[::-1].roll(lon=3, roll_coords=True)
