@@ -78,7 +78,7 @@ def has_complex_dtype(value: Any) -> bool:
 
 def angle(name: str, value: Any) -> float:
     """Return `value` as a finite float. It may come as an array with no axes."""
-    if type(value) is float and math.isfinite(value):
+    if type(value) is float and abs(value) < math.inf:  # torch.compile cannot trace `isfinite`.
         return value
     try:
         if getattr(value, "ndim", 0) or isinstance(value, str | bytes | bool):

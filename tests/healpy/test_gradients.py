@@ -104,3 +104,10 @@ def test_a_compiled_function_takes_a_second_size(rng):
     for pixels in 12, 48:
         maps = rng.normal(size=pixels)
         np.testing.assert_array_equal(compiled(torch.tensor(maps)), hp.map2alm(maps, iter=0))
+
+
+def test_synthesis_compiles_with_symbolic_floats(rng):
+    torch = pytest.importorskip("torch")
+    compiled = torch.compile(lambda alm: hp.alm2map(alm, 2), dynamic=True, fullgraph=True, backend="eager")
+    alm = rng.normal(size=10) + 0j
+    np.testing.assert_array_equal(compiled(torch.tensor(alm)), hp.alm2map(alm, 2))
