@@ -30,9 +30,11 @@ from numbasht._operators import damping
 from numbasht._operators.base import FORWARD, INVERSE, Direction, Ends, Operator, Repeated
 from numbasht._operators.round_trips import RoundTrip, WorkingRoundTrip
 from numbasht._operators.routes import Route, SphereTables, in_order
-from numbasht.kernels import refinement, ring_fft
+from numbasht.kernels import ring_fft
 from numbasht.kernels.arrays import Numbers, numbers
 from numbasht.kernels.legendre import BOTH_DIRECTIONS
+from numbasht.kernels.sweeps.common import Correction
+from numbasht.kernels.sweeps.packing import PackingLayout
 
 
 @dataclass(frozen=True)
@@ -219,9 +221,12 @@ class Harmonic(Operator):
         total += sum(route.missing_table_bytes(self.direction.analyses) for route in self._routes(tables))
         return total + sum(trip.missing_table_bytes() for trip in self._round_trips(tables))
 
-    def _refinement(self, tables: SphereTables, buffers: dict[str, Memory], maps: int) -> list[Launch]:
-        """Repeat a += step * (first - forward(inverse(a))), from the "first estimate" to the "estimate".
+    def _refinement(
+        self, tables: SphereTables, buffers: dict[str, Memory], layout: PackingLayout, maps: int
+    ) -> list[Launch]:
+        """Repeat a += step * (first - forward(inverse(a))), starting from the "first estimate".
 
+        The result goes to the caller's array in analysis, and otherwise to the "estimate".
         forward(inverse(·)) is its own adjoint, so the adjoint of `forward` refines in the same way.
         """
         coefficients = tables.coefficients
@@ -232,20 +237,23 @@ class Harmonic(Operator):
         total = buffers.get("all bands", amplitudes)
         shares = [partial(trip.launches, amplitudes, buffers=buffers, maps=maps) for trip in trips]
         round_trip = _summed(tables, shares, total, buffers, maps)
-        round_trip.append(
-            coefficients.sweep(amplitudes, total, maps, trips[0].rings.slabs(maps), adjoint=True)
-        )
-        excess_only = trips[0].rings.table.aliases_only
+        slabs = trips[0].rings.slabs(maps)
         step = refinement_step(self.problem, self.iterations)
-        size = tables.groups.table.channel_size
 
-        def improve(current: Memory) -> list[Launch]:
-            sweep = coefficients.sweep(current, amplitudes, maps, 1, adjoint=False)
-            args = refinement.Correction(estimate, current, first, amplitudes, excess_only, step, size)
-            box = size, 1, maps * self.problem.signs
-            return [sweep, *round_trip, tables.backend.each(refinement.correct, args, box)]
+        def improve(current: Memory, is_last: bool) -> list[Launch]:
+            launches = [coefficients.sweep(current, amplitudes, maps, 1, adjoint=False), *round_trip]
+            if trips[0].rings.table.aliases_only:  # Reading `first` twice costs less than a second array.
+                correction = Correction(first, first, estimate_share=0.0, step=1.0)
+            else:
+                correction = Correction(first, current, estimate_share=1.0, step=step)
+            if is_last and self.direction.analyses:
+                return launches + coefficients.pack(layout, total, maps, True, slabs, correction)
+            return [*launches, coefficients.sweep(estimate, total, maps, slabs, True, correction)]
 
-        return [*improve(first), Repeated(tables.backend.fused(improve(estimate)), self.iterations - 1)]
+        if self.iterations == 1:
+            return improve(first, is_last=True)
+        middle = Repeated(tables.backend.fused(improve(estimate, is_last=False)), self.iterations - 2)
+        return [*improve(first, is_last=False), middle, *improve(estimate, is_last=True)]
 
     def _through_rings(
         self, tables: SphereTables, buffers: dict[str, Memory], pixels: Numbers, maps: int
@@ -292,16 +300,17 @@ class Harmonic(Operator):
         layout = coefficients.layout(flm, self.direction, window, self.curl, self.square)
         slabs = self._routes(tables)[0].legendre.slabs(maps) if adjoint else 1
 
-        if self.iterations:  # Refinement comes between packing and the sweeps, which are otherwise one stage.
-            first, last = buffers["first estimate"], buffers["estimate"]
-            packed, swept = (last, first) if adjoint else (first, last)
-            stages = [
-                coefficients.pack(layout, packed, maps, adjoint),
-                self._refinement(tables, buffers, maps),
-                [coefficients.sweep(swept, amplitudes, maps, slabs, adjoint)],
-            ]
-        else:
+        if not self.iterations:
             stages = [coefficients.pack(layout, amplitudes, maps, adjoint, slabs)]
+        elif adjoint:
+            first_sweep = coefficients.sweep(buffers["first estimate"], amplitudes, maps, slabs, adjoint)
+            stages = [self._refinement(tables, buffers, layout, maps), [first_sweep]]
+        else:
+            stages = [
+                coefficients.pack(layout, buffers["first estimate"], maps, adjoint),
+                self._refinement(tables, buffers, layout, maps),
+                [coefficients.sweep(buffers["estimate"], amplitudes, maps, slabs, adjoint)],
+            ]
         stages += [self._through_rings(tables, buffers, pixels, maps), to_callers_map]
         return in_order(stages, adjoint)
 

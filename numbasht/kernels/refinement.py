@@ -1,4 +1,4 @@
-"""The two small kernels of `iter`: the aliasing of a ring's orders, and the update of the estimate.
+"""The aliasing of a ring's orders, which stands in for the ring FFTs in a step of `iter`.
 
 A ring's FFT followed by its adjoint leaves each order as it was, but for adding to it the orders that differ
 from it by a multiple of the ring's length. So a step of `iter` needs no FFT.
@@ -12,33 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numbasht._compiler.binding import Memory
-from numbasht._compiler.language import Complexes, Longs, advance, conj, divide, inline, load, scaled, store
+from numbasht._compiler.language import Complexes, Longs, advance, conj, divide, inline, load, store
 from numbasht._devices.base import Launch
 from numbasht._geometry.rings import Floats, Integers
 from numbasht.kernels.legendre import Rings
 from numbasht.kernels.legendre.common import column_of
-
-
-class Correction(NamedTuple):
-    """The arguments of `correct`. Each array is [channel, index]."""
-
-    out: Complexes
-    estimate: Complexes
-    first_estimate: Complexes
-    round_trip: Complexes  # forward(inverse(estimate)), or with `excess_only`, that less the estimate
-    excess_only: int
-    step: float  # 1 with `excess_only`
-    channel_size: int
-
-
-@inline
-def correct(args: Correction, index: int, _row: int, channel: int) -> None:
-    """Add a multiple of the analysed residual to one coefficient of the estimate."""
-    at = channel * args.channel_size + index
-    value = load(args.first_estimate, at) - load(args.round_trip, at)
-    if not args.excess_only:
-        value = load(args.estimate, at) + scaled(value, args.step)
-    store(args.out, at, value)
 
 
 class AliasedLine(NamedTuple):

@@ -18,7 +18,7 @@ from numbasht.kernels import vectors
 from numbasht.kernels.arrays import Numbers, Operand, numbers
 from numbasht.kernels.legendre import OrderGroups
 from numbasht.kernels.sweeps import cpu, cuda
-from numbasht.kernels.sweeps.common import Sweeps
+from numbasht.kernels.sweeps.common import NO_CORRECTION, Correction, Sweeps
 from numbasht.kernels.sweeps.packing import PackingLayout, UnusedOrders, clear_orders
 
 
@@ -42,7 +42,9 @@ class Coefficients:
         largest_spin = max(map(abs, self.problem.spins))
         return self._kernels.scratch_bytes(self.backend, len(self.groups.table), channels, largest_spin)
 
-    def _arguments(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int) -> Sweeps:
+    def _arguments(
+        self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int, correction: Correction
+    ) -> Sweeps:
         return Sweeps(
             groups=self.groups.record,
             coefficients=coefficients,
@@ -52,10 +54,17 @@ class Coefficients:
             L_lower=self.problem.L_lower,
             channels=maps * self.problem.signs,
             slabs=slabs,
+            correction=correction,
         )
 
     def pack(
-        self, layout: PackingLayout, grouped: Memory, maps: int, adjoint: bool, slabs: int | None = None
+        self,
+        layout: PackingLayout,
+        grouped: Memory,
+        maps: int,
+        adjoint: bool,
+        slabs: int | None = None,
+        correction: Correction = NO_CORRECTION,
     ) -> list[Launch]:
         """Return the launches from the caller's array to `grouped`, or for the adjoint, back.
 
@@ -63,19 +72,27 @@ class Coefficients:
         holds their amplitudes, as the sum of so many arrays.
         """
         L, mmax = self.problem.L, self.problem.mmax
-        args = self._arguments(grouped, grouped, maps, slabs or 1)
+        args = self._arguments(grouped, grouped, maps, slabs or 1, correction)
         launches = self._kernels.pack(self.backend, args, self._roots, layout, adjoint, slabs is not None)
         if adjoint and not layout.packed and mmax + 1 < L:
             box = L - mmax - 1, L, maps * layout.components
             launches.append(self.backend.each(clear_orders, UnusedOrders(layout, mmax + 1), box))
         return launches
 
-    def sweep(self, coefficients: Memory, amplitudes: Memory, maps: int, slabs: int, adjoint: bool) -> Launch:
+    def sweep(
+        self,
+        coefficients: Memory,
+        amplitudes: Memory,
+        maps: int,
+        slabs: int,
+        adjoint: bool,
+        correction: Correction = NO_CORRECTION,
+    ) -> Launch:
         """Return the launch from the groups' coefficients to their amplitudes, or for the adjoint, back.
 
         The two may be one buffer. The adjoint may overwrite `amplitudes` even if they are not.
         """
-        args = self._arguments(coefficients, amplitudes, maps, slabs)
+        args = self._arguments(coefficients, amplitudes, maps, slabs, correction)
         return self._kernels.sweep(self.backend, args, self._roots, adjoint)
 
     def _norm_window(self, square: Square, weighted: bool) -> Operand | None:

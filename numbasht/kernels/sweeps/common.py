@@ -17,8 +17,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numbasht._compiler.language import Complexes, inline, scaled
+from numbasht._compiler.language import Complexes, inline, load, scaled
 from numbasht.kernels.legendre.common import Groups, spin_of
+
+
+class Correction(NamedTuple):
+    """The end of a step of `iter`, which the adjoint sweeps apply to their result on its way to memory.
+
+    That result is a round trip of the last estimate. The arrays are laid out as the groups' coefficients.
+    """
+
+    first_estimate: Complexes
+    estimate: Complexes
+    estimate_share: float  # 1, or 0 if the round trip gives only its excess over the estimate
+    step: float  # its length, or 0 for no correction
+
+
+NO_CORRECTION = Correction(None, None, 0.0, 0.0)
 
 
 class Sweeps(NamedTuple):
@@ -30,6 +45,15 @@ class Sweeps(NamedTuple):
     L_lower: int  # the degrees below this are zero
     channels: int
     slabs: int  # the partial sums that analysis on a GPU leaves, which the adjoint adds up
+    correction: Correction
+
+
+@inline
+def corrected(correction: Correction, index: int, round_trip: complex) -> complex:
+    """Return one coefficient of the next estimate: the last one, plus a multiple of the analysed residual."""
+    residual = load(correction.first_estimate, index) - round_trip
+    kept = scaled(load(correction.estimate, index), correction.estimate_share)
+    return kept + scaled(residual, correction.step)
 
 
 @inline

@@ -30,7 +30,7 @@ from numbasht._devices.cpu.teams import Tasks
 from numbasht.kernels.legendre.common import NO_ORDER, PADDING_STEPS, orders_of, spin_of
 from numbasht.kernels.legendre.cpu import GROUP_SIZE
 from numbasht.kernels.sweeps import packing
-from numbasht.kernels.sweeps.common import Sweeps, lowest_degree, order_rotation, spin_sine_sign
+from numbasht.kernels.sweeps.common import Sweeps, corrected, lowest_degree, order_rotation, spin_sine_sign
 
 _ROTATIONS_AT_ONCE = 64  # their C and S are worked out together, in a loop that vectorises
 _ROW_REALS = 2 * GROUP_SIZE
@@ -232,6 +232,11 @@ def sweeps(adjoint: bool) -> Callable[[tuple[Sweeps, SquareRoots], int, int], No
             change_basis(amplitudes, factors, rows)
             sweep_orders(amplitudes, base, rows, base)
             sweep_spin(args, tables, amplitudes, rows, group, channel)
+            if args.correction.step:
+                for index in range(GROUP_SIZE * (args.L - base)):
+                    store(
+                        amplitudes, index, corrected(args.correction, origin + index, load(amplitudes, index))
+                    )
             _copy_degrees(args, amplitudes, coefficients, group, channel)
         else:
             _copy_degrees(args, coefficients, amplitudes, group, channel)

@@ -23,7 +23,7 @@ from numbasht._compiler.language import (
 )
 from numbasht.kernels.arrays import read_real, write_complex
 from numbasht.kernels.legendre.common import NO_ORDER, PADDING_STEPS, orders_of, spin_of
-from numbasht.kernels.sweeps.common import Sweeps, lowest_degree, spin_sine_sign
+from numbasht.kernels.sweeps.common import Sweeps, corrected, lowest_degree, spin_sine_sign
 from numbasht.kernels.sweeps.cuda_scan import shuffle_complex
 from numbasht.kernels.sweeps.packing import (
     PackingLayout,
@@ -209,6 +209,19 @@ def add_slabs(args: BlockSweeps, values: Complexes, l: int) -> None:
             terms[i] = load(source, i * stride) if mask & (1 << i) else 0j
         for i in range(SEGMENT):
             values[i] += terms[i]
+
+
+@inline
+def correct_segment(args: BlockSweeps, values: Complexes, l: int) -> None:
+    """Turn a round trip's coefficients, from degree l upwards, into those of the next estimate."""
+    sweeps = args.sweeps
+    column = column_at(thread_column(args.shape))
+    mask = _mask_upwards(l, column.lowest_degree, sweeps.L)
+    stride = as_uint32(1 << sweeps.groups.size_log2)
+    first = column.amplitude_origin + l * stride
+    # The other degrees are dropped later. They read entry 0, so that no branch keeps the loads apart.
+    for i in range(SEGMENT):
+        values[i] = corrected(sweeps.correction, first + i * stride if mask & (1 << i) else 0, values[i])
 
 
 @inline

@@ -39,6 +39,7 @@ from numbasht.kernels.sweeps.cuda_columns import (
     clear_entries,
     clear_padding,
     column_at,
+    correct_segment,
     describe_column,
     finish_reading,
     first_group_and_channel,
@@ -337,6 +338,8 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                     sweep_orders(args, values)
                 if with_spin and spin_sweeps:
                     sweep_spin(args, values, l, spin_sweeps, degrees_done > 0)
+                if args.sweeps.correction.step:
+                    correct_segment(args, values, simt.opaque(l))
                 write_entries(args, values, simt.opaque(l))
             else:
                 start_reading(args, values, l)
