@@ -166,6 +166,15 @@ def _add_to(context: Any, builder: Any, signature: Any, args: Any) -> None:
     )
 
 
+def prefetch(pointer: Any) -> None:
+    """Ask for a line of 128 bytes of global memory to be brought into the L2 cache, and do not wait."""
+
+
+@compiles(prefetch, lambda pointer: types.void(pointer))
+def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    _ptx(builder, ir.VoidType(), "prefetch.global.L2 [$0];", "l", [builder.ptrtoint(args[0], I64)])
+
+
 def less_u32(a: int, b: int) -> bool:
     """Return a < b for the lowest 32 bits, without signs. Comparing 64 bits takes two instructions."""
     return a & 0xFFFFFFFF < b & 0xFFFFFFFF
@@ -194,6 +203,19 @@ def keep_rolled() -> None:
 def _keep_rolled(context: Any, builder: Any, signature: Any, args: Any) -> None:
     # \22 is LLVM's escape for a double quote.
     _ptx(builder, ir.VoidType(), r".pragma \22nounroll\22;", "", args)
+
+
+def always() -> bool:
+    """Return True, in a way that the assembler cannot see. It then keeps the code under an `if` together.
+
+    This asks whether the block's second index is 0, as it is in any launch of one dimension.
+    """
+    return True
+
+
+@compiles(always, types.boolean)
+def _always(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.icmp_unsigned("==", _ptx(builder, I32, "mov.u32 $0, %ctaid.y;", "=r", args), I32(0))
 
 
 def rough_inverse_root(value: float) -> float:

@@ -94,6 +94,11 @@ def fft_classes(cells: Integers, maps: int, cell_bytes: int, threads: int, limit
     return classes
 
 
+def _pieces_ahead(kind: FftClass, limits: Limits) -> int:
+    """Prefetch half a wave of blocks ahead, unless a multiprocessor has enough to hide each other's waits."""
+    return kind.resident_blocks * limits.multiprocessors // 2 if kind.resident_blocks <= 3 else 0
+
+
 def _most_cells(backend: CudaBackend) -> int:
     return min(backend.config.fft_cells, backend.limits.shared_bytes // backend.complex_bytes)
 
@@ -138,6 +143,7 @@ def _upload_tables(backend: CudaBackend, table: PieceTable) -> FftTables:
             maps_per_block=1,
             threads_per_map=threads,
             threads_reciprocal=reciprocal(threads),
+            pieces_ahead=0,
         )
         backend.fill_tables([_bind(backend, fill_chirp, args, count, cells)])
     return tables
@@ -172,6 +178,7 @@ def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
             maps_per_block=kind.maps_per_block,
             threads_per_map=kind.threads_per_map,
             threads_reciprocal=reciprocal(kind.threads_per_map),
+            pieces_ahead=_pieces_ahead(kind, backend.limits),
         )
         return _bind(backend, analyse_piece if adjoint else synthesise_piece, args, blocks, int(cells[first]))
 

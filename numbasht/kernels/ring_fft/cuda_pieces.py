@@ -6,6 +6,9 @@ A block transforms one *piece* of a line, for one map or for a few side by side,
 2. `run_passes` transforms shared memory in place.
 3. `store_results` reads the results in natural order, applies phases, and writes them to global memory.
 
+A long piece has a multiprocessor to itself, which then idles while step 1 waits for memory. So before step 2,
+a block asks for the input of a later piece to be brought into the cache.
+
 Most lines are a single piece. One that is too long for shared memory is cut into `splits` independent pieces:
 piece r makes the results r, r + splits, …, from the whole input folded onto length / splits points.
 
@@ -27,6 +30,7 @@ from numbasht._compiler.language import (
     Complexes,
     Ints,
     Longs,
+    Reals,
     advance,
     conj,
     divide,
@@ -40,10 +44,21 @@ from numbasht._compiler.language import (
 from numbasht._compiler.unrolling import word
 from numbasht.kernels.arithmetic import exp_i_pi
 from numbasht.kernels.ring_fft import cuda_registers as registers
-from numbasht.kernels.ring_fft.common import LINE_FIELDS, Line, LinePixels, ModeRows, line_at, modes_of
+from numbasht.kernels.ring_fft.common import (
+    LINE_FIELDS,
+    Line,
+    LinePixels,
+    ModeRows,
+    line_at,
+    modes_of,
+    pixels_of,
+)
 from numbasht.kernels.ring_fft.cuda_passes import MIDDLE_RADIX, Padding, cell_of, quotient, run_passes
 from numbasht.kernels.ring_fft.cuda_registers import POINTS, Indices
 from numbasht.kernels.ring_fft.cuda_tables import PIECE_FIELDS, Piece
+
+_CACHE_LINE_COMPLEXES = 8
+_CACHE_LINE_REALS = 16
 
 
 class FftTables(NamedTuple):
@@ -67,6 +82,7 @@ class PieceFfts(NamedTuple):
     maps_per_block: int
     threads_per_map: int
     threads_reciprocal: int
+    pieces_ahead: int  # A block prefetches for the piece that is so many further on, or if 0, for none.
 
 
 class ThreadWork(NamedTuple):
@@ -282,9 +298,44 @@ def _transform_rows(tables: FftTables, piece: Piece, part: int, rows: int) -> No
     run_passes(simt.shared_complexes(), rows, _padding(piece), passes, tables.roots, spectrum)
 
 
+@inline
+def _prefetch_run(pointer: Complexes | Reals, count: int, step: int) -> None:
+    """Let the block prefetch `count` numbers, of which `step` fill a line of the cache."""
+    index = word(simt.thread() * step)
+    while index < count:
+        simt.keep_rolled()
+        simt.prefetch(advance(pointer, index))
+        index = word(index + simt.threads() * step)
+
+
+def _prefetcher(adjoint: bool) -> Callable[..., None]:
+    @inline
+    def prefetch_piece(args: PieceFfts, piece_number: int, first_map: int) -> None:
+        """Prefetch a piece's chirp and its spectrum, and its input from the first of the block's maps."""
+        work = _thread_work(args, piece_number, first_map, 0)
+        line, piece = work.line, work.piece
+        if piece.size != piece.bins:
+            chirp = advance(args.tables.chirps, piece.table)
+            _prefetch_run(chirp, word(piece.bins + piece.size), _CACHE_LINE_COMPLEXES)
+        if not adjoint:
+            modes = modes_of(args.mode_rows, line, first_map)
+            count = word((line.limit >> 1) + 1)
+            for parity in range(2):
+                _prefetch_run(advance(modes.plus, parity * modes.half_width), count, _CACHE_LINE_COMPLEXES)
+                _prefetch_run(advance(modes.minus, parity * modes.half_width), count, _CACHE_LINE_COMPLEXES)
+        elif not args.pixels.numbers.single:
+            pixels = pixels_of(args.pixels.numbers.reals, args.pixels, line, first_map)
+            _prefetch_run(pixels.real, word(pixels.stride * line.length), _CACHE_LINE_REALS)
+            if not args.pixels.interleaved:
+                _prefetch_run(pixels.imaginary, line.length, _CACHE_LINE_REALS)
+
+    return prefetch_piece
+
+
 def _piece_transform(adjoint: bool, name: str) -> Callable[..., int]:
     load_rows = _row_loader(adjoint)
     store_results = _result_storer(adjoint)
+    prefetch_piece = _prefetcher(adjoint)
 
     def transform_piece(args: PieceFfts, piece_number: int, first_map: int, part: int) -> int:
         """Run the three steps for one part of a piece, and return the number of its parts."""
@@ -299,6 +350,9 @@ def _piece_transform(adjoint: bool, name: str) -> Callable[..., int]:
                     break
             _pad_with_zeros(work, _cells_of_map(work))
 
+        if word(args.pieces_ahead) and word(piece_number + args.pieces_ahead) < word(args.piece_count):
+            prefetch_piece(args, word(piece_number + args.pieces_ahead), first_map)
+        work = _thread_work(args, piece_number, first_map, part)
         maps = min(word(args.maps_per_block), word(args.maps - first_map))
         _transform_rows(args.tables, work.piece, part, word(maps * work.piece.rows))
 
