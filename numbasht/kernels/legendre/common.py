@@ -153,11 +153,11 @@ def rows_from_rings(north: complex, south: complex, real: int) -> tuple[complex,
 
 
 @inline
-def rings_from_rows(first: complex, second: complex, real: int) -> tuple[complex, complex]:
-    """Undo `rows_from_rings`."""
+def rings_from_rows(first: complex, second: complex, real: int, scale: float) -> tuple[complex, complex]:
+    """Undo `rows_from_rings`, and multiply by `scale`."""
     if real:
-        return scaled(first + conj(second), 0.5), scaled(times_i(conj(second) - first), 0.5)
-    return first, second
+        first, second, scale = first + conj(second), times_i(conj(second) - first), 0.5 * scale
+    return scaled(first, scale), scaled(second, scale)
 
 
 @inline
@@ -195,10 +195,9 @@ def load_rows(pairs: Pairs, modes: Complexes, channel: int, pair: int, m: int) -
 @inline
 def parities_from_rows(args: Legendre, pair: int, first: complex, second: complex) -> tuple[complex, complex]:
     """Return what the even and odd degrees multiply in analysis: the adjoint of `rows_from_parities`."""
-    north, south = rings_from_rows(first, second, args.real)
+    north, south = rings_from_rows(first, second, args.real, args.pair_scales[pair])
     south = south if args.pairs.mirrored[pair] else scaled(north, 0.0)
-    scale = args.pair_scales[pair]
-    return scaled(north + south, scale), scaled(north - south, scale * args.pairs.cos[pair])
+    return north + south, scaled(north - south, args.pairs.cos[pair])
 
 
 class RingModes(NamedTuple):

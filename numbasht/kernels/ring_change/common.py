@@ -134,9 +134,9 @@ def sides_from_rows(
     args: RingChange, source: Source, scale: float, first: complex, second: complex
 ) -> tuple[complex, complex]:
     """Return a source's two sides, scaled, given the modes in its two rows."""
-    north, south = rings_from_rows(first, second, args.source.real)
-    # A pair with only one ring gets a south of zero.
-    north, south = scaled(north, scale), scaled(south if source.mirrored else north, scale * source.mirrored)
+    north, south = rings_from_rows(first, second, args.source.real, scale)
+    if not source.mirrored:
+        south = scaled(north, 0.0)
     if args.matrix.folded:
         return north + south, north - south
     return (south, north) if source.swapped else (north, south)

@@ -1,9 +1,11 @@
 """A change of rings on a GPU: a product of matrices, with both operands staged in shared memory.
 
 A block takes one tile of 64 target pairs, and 32 orders of one parity. It goes through the tile's sources in
-*rounds* of 8. Each of its four warps keeps the sums of 32 pairs and 16 orders in its registers. Lane 4 g + t
-has every 8th pair from g, and every 4th order from t. That is the layout of `kernels/legendre/cuda_tiles.py`,
-whose A is the matrix and whose B is the modes.
+*rounds* of 8. Each of its four warps keeps the sums of 32 pairs and 16 orders in its registers.
+
+Lane 4 g + t has the orders g and g + 8, and of every 8 pairs those at 2t and 2t + 1. That is the layout of
+`kernels/legendre/cuda_tiles.py`, whose B is the matrix, and whose A has the modes' real parts in its top rows
+and their imaginary parts in its bottom rows.
 """
 
 from collections.abc import Callable
@@ -44,11 +46,11 @@ from numbasht.kernels.ring_change.working_rings import Costs
 PAIRS = 64  # in a block
 ORDERS = 32
 THREADS = PAIRS * ORDERS // 16
-_WARPS_PER_ORDER = PAIRS // 32
+_WARP_PAIRS = 32
 # A staged source is a row of the matrix, and a row of modes as [side, order]. Their padding keeps a warp's
 # loads from four sources in different banks. A buffer has a round's rows of the matrix, and then its modes.
 _MATRIX_ROW = PAIRS + 2
-_MODE_ROW = 2 * ORDERS + 1
+_MODE_ROW = 2 * ORDERS + 2
 _MODES_ORIGIN = SOURCES_AT_ONCE * _MATRIX_ROW
 _BUFFER_SIZE = _MODES_ORIGIN + SOURCES_AT_ONCE * _MODE_ROW
 # In each round a thread stages so many values of the matrix, and one order of so many sources.
@@ -59,50 +61,57 @@ _PREFETCHED = _THREAD_VALUES + 2 * _THREAD_SOURCES
 
 @inline
 def _sum_at(row: int, column: int, side: int) -> int:
-    """Return the index of the real part of a lane's sum, for one of its 4 pairs and 4 orders.
+    """Return the index of the real part of a lane's sum, for one of its 8 pairs and 2 orders.
 
-    The sums are [set of 8 orders, set of 16 pairs, side, real or imaginary part, c[0:4] of the tile product].
+    The sums are [set of 8 pairs, order, side, c[0:4] of the tile product]. The imaginary part is 2 further.
     """
-    return 32 * (column >> 1) + 16 * (row >> 1) + 8 * side + 2 * (row & 1) + (column & 1)
+    return 16 * (row >> 1) + 8 * column + 4 * side + (row & 1)
+
+
+@inline
+def _pair_at(row: int) -> int:
+    """Return how far one of a lane's 8 pairs lies from its first."""
+    return 8 * (row >> 1) + (row & 1)
 
 
 @inline
 def _accumulate_by_lanes(sums: Reals, values: Complexes, modes: Complexes) -> None:
     """Add a round's terms to the sums, without tensor cores."""
     g, t = (simt.thread() >> 2) & 7, simt.thread() & 3
-    factors = local_complexes(4)
+    lane_modes = local_complexes(4)  # [order, side]
     for k in range(SOURCES_AT_ONCE):
-        for row in range(4):
-            factors[row] = load(values, _MATRIX_ROW * k + 8 * row + g)
-        for column in range(4):
-            for side in range(2):
-                mode = load(modes, _MODE_ROW * k + ORDERS * side + 4 * column + t)
-                for row in range(4):
-                    factor = factors[row].imag if side else factors[row].real
-                    at = _sum_at(row, column, side)
-                    sums[at] += factor * mode.real
-                    sums[at + 4] += factor * mode.imag
+        for index in range(4):
+            lane_modes[index] = load(modes, _MODE_ROW * k + ORDERS * (index & 1) + 8 * (index >> 1) + g)
+        for row in range(8):
+            factors = load(values, _MATRIX_ROW * k + _pair_at(row) + 2 * t)
+            for index in range(4):
+                factor = factors.imag if index & 1 else factors.real
+                at = _sum_at(row, index >> 1, index & 1)
+                sums[at] += factor * lane_modes[index].real
+                sums[at + 2] += factor * lane_modes[index].imag
 
 
 def _tensor_core_accumulator(multiply: Callable[..., None]) -> Callable[[Reals, Complexes, Complexes], None]:
     @inline
     def accumulate(sums: Reals, values: Complexes, modes: Complexes) -> None:
-        """Add a round's terms to the sums. The lane's columns 2t and 2t + 1 get the orders t and t + 4."""
+        """Add a round's terms to the sums."""
         g, t = (simt.thread() >> 2) & 7, simt.thread() & 3
-        factors = local_complexes(4)
-        for product in range(SOURCES_AT_ONCE // 4):
-            for row in range(4):
-                factors[row] = load(values, _MATRIX_ROW * (4 * product + t) + 8 * row + g)
-            lane_modes = advance(modes, _MODE_ROW * (4 * product + t) + (g >> 1) + 4 * (g & 1))
-            for order_set in range(2):
-                for side in range(2):
-                    mode = load(lane_modes, ORDERS * side + 8 * order_set)
-                    for half in range(2):
-                        top, bottom = factors[2 * half], factors[2 * half + 1]
-                        a = (top.imag, bottom.imag) if side else (top.real, bottom.real)
-                        at = _sum_at(2 * half, 2 * order_set, side)
-                        multiply(advance(sums, at), a[0], a[1], mode.real)
-                        multiply(advance(sums, at + 4), a[0], a[1], mode.imag)
+        lane_modes = local_complexes(8)  # [source t or t + 4, order, side]
+        for index in range(8):
+            source = 4 * (index >> 2) + t
+            lane_modes[index] = load(modes, _MODE_ROW * source + ORDERS * (index & 1) + 4 * (index & 2) + g)
+        factors = local_complexes(4)  # [source t or t + 4, set of 8 pairs]
+        for first_row in range(0, 8, 4):
+            for index in range(4):
+                row = first_row + 2 * (index & 1)
+                factors[index] = load(values, _MATRIX_ROW * (4 * (index >> 1) + t) + _pair_at(row) + g)
+            for index in range(4):
+                row = first_row + 2 * (index & 1)
+                for column in range(2):
+                    for side in range(2):
+                        mode = lane_modes[4 * (index >> 1) + 2 * column + side]
+                        factor = factors[index].imag if side else factors[index].real
+                        multiply(advance(sums, _sum_at(row, column, side)), mode.real, mode.imag, factor)
 
     return accumulate
 
@@ -144,19 +153,27 @@ def _stage(
 
 @inline
 def _store_sums(args: RingChange, sums: Reals, channel: int, first_pair: int, first_order: int) -> None:
-    """Write the modes of the lane's 4 pairs and 4 orders."""
+    """Write the modes of the lane's 8 pairs and 2 orders."""
     pairs = args.target.pairs
-    for row in range(4):
-        pair = min(first_pair + 8 * row, pairs.total)  # The first empty pair stands for all of them.
+    wanted = 0  # Bit 2 row + column says whether that pair holds that order.
+    for row in range(8):  # All the loads come before the stores, so that they overlap.
+        pair = min(first_pair + _pair_at(row), pairs.total)  # The first empty pair stands for all of them.
         limit = pairs.limits[pair]
+        wanted |= ((first_order <= limit) + 2 * (first_order + 16 <= limit)) << 2 * row
         scale = args.target_scales[pair]
-        modes = advance(args.target.modes, mode_index(pairs, channel, pair, first_order))
-        for column in range(4):
-            at = _sum_at(row, column, 0)
-            sides = complex(sums[at], sums[at + 4]), complex(sums[at + 8], sums[at + 12])
-            first, second = rows_from_sides(args, scale, sides[0], sides[1])
-            if first_order + 8 * column <= limit:
-                store_rows(args, advance(modes, 4 * column), first, second)
+        for column in range(2):
+            parts = advance(sums, _sum_at(row, column, 0))
+            first, second = rows_from_sides(
+                args, scale, complex(parts[0], parts[2]), complex(parts[4], parts[6])
+            )
+            parts[0], parts[2], parts[4], parts[6] = first.real, first.imag, second.real, second.imag
+    modes = advance(args.target.modes, mode_index(pairs, channel, first_pair, first_order))
+    for column in range(2):
+        for row in range(8):
+            parts = advance(sums, _sum_at(row, column, 0))
+            if wanted >> (2 * row + column) & 1:
+                target = advance(modes, 4 * pairs.half_width * _pair_at(row) + 8 * column)
+                store_rows(args, target, complex(parts[0], parts[2]), complex(parts[4], parts[6]))
 
 
 def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
@@ -175,7 +192,7 @@ def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
         tile = tile_at(args.matrix, tile_number)
         if first_order > last_order(args, tile):
             return
-        order_half, pair_half = divide(simt.thread() >> 5, _WARPS_PER_ORDER)  # The warp sums these.
+        order_half, pair_half = divide(simt.thread() >> 5, PAIRS // _WARP_PAIRS)  # The warp sums these.
         k, order = divide(simt.thread(), ORDERS)  # The thread stages this order of the sources 2k and 2k + 1.
         m = first_order + 2 * order
         sums = local_reals(64)
@@ -205,11 +222,11 @@ def change_rings(tile_product: str | None) -> Callable[[RingChange], None]:
             if sources_left:
                 scales = _prefetch(args, values, words, channel, m, prefetched)
             simt.barrier()
-            accumulate(
-                sums, advance(buffer, 32 * pair_half), advance(buffer, _MODES_ORIGIN + 16 * order_half)
-            )
-        pair = PAIRS * tile_number + 32 * pair_half + ((simt.thread() >> 2) & 7)
-        _store_sums(args, sums, channel, pair, first_order + 2 * (16 * order_half + (simt.thread() & 3)))
+            modes = advance(buffer, _MODES_ORIGIN + 16 * order_half)
+            accumulate(sums, advance(buffer, _WARP_PAIRS * pair_half), modes)
+        pair = PAIRS * tile_number + _WARP_PAIRS * pair_half + 2 * (simt.thread() & 3)
+        lane_order = 16 * order_half + ((simt.thread() >> 2) & 7)
+        _store_sums(args, sums, channel, pair, first_order + 2 * lane_order)
 
     return kernel
 

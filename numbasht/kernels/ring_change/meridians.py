@@ -67,7 +67,7 @@ class Poles(NamedTuple):
 def read_rings(source: RingModes, channel: int, pair: int, m: int) -> tuple[complex, complex]:
     """Return an order's modes on a pair's north and south rings."""
     first, second = load_rows(source.pairs, source.modes, channel, pair, m)
-    north, south = rings_from_rows(first, second, source.real)
+    north, south = rings_from_rows(first, second, source.real, 1.0)
     return north, south if source.pairs.mirrored[pair] else 0j
 
 
