@@ -67,7 +67,7 @@ def half_products(capability: tuple[int, int]) -> list[str]:
 
 def analysis_shared_bytes(warps: int) -> int:
     """Return the shared memory that a block of analysis takes in double precision, for its two buffers."""
-    return 2 * 16 * cuda_analysis.buffer_size(False, warps)
+    return 2 * 16 * cuda_analysis.buffer_size(warps)
 
 
 def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
@@ -78,25 +78,29 @@ def _sweep_threads(L: int, blocks_per_multiprocessor: float) -> int:
     return min(widest, max(32, 1 << (L - 1).bit_length()))
 
 
-def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_batch: bool) -> tuple[Blocks, Blocks]:
-    """Return the shapes of the blocks of synthesis and of analysis.
+def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_full: bool) -> tuple[Blocks, Blocks]:
+    """Return the shapes of the blocks of synthesis and of analysis. `is_full` says that they fill the card.
 
-    Larger tiles of rings add to memory less often, but compute more terms that are negligible.
+    Larger tiles of rings add to memory less often, but compute more terms that are negligible. Two channels
+    share a recurrence in synthesis, unless that would leave many columns empty.
     """
-    tile_product = tile_products(capability)[0]
+    is_hopper = capability == (9, 0)  # The assemblers for other cards need more registers.
+    shares = is_hopper and is_full and sizes.pairs > 128 and (sizes.channels % 2 == 0 or sizes.channels > 16)
     if sizes.single:
-        is_hopper = capability == (9, 0)  # The assemblers for other cards need more registers.
         resident_warps = 12 if is_hopper else 8
-        synthesis = Blocks(64, 2, resident_warps // 2)
-        if is_batch and sizes.pairs <= 128:
+        synthesis = Blocks(32, 4, 3, column_sets=2) if shares else Blocks(64, 2, resident_warps // 2)
+        if is_full and sizes.pairs <= 128:
             warps = -(-sizes.pairs // 32)
             analysis = Blocks(32, warps, resident_warps // warps)
             return analysis if warps == 1 else synthesis, analysis
         return synthesis, Blocks(48 if is_hopper else 32, 4, resident_warps // 4)
-    if tile_product == "shuffle":  # Larger tiles would not fit in the registers.
+    if tile_products(capability)[0] == "shuffle":  # Larger tiles would not fit in the registers.
         return Blocks(16, 4, 2), Blocks(4, 4, 2)
-    analysis_pairs = 40 if sizes.pairs >= 1536 and tile_product == "m16n8k4" else 32
-    return Blocks(32, 2, 6), Blocks(analysis_pairs, 4, 2)
+    if is_hopper and sizes.L > 3072 and sizes.pairs >= 1536:
+        synthesis = Blocks(32, 4, 2, column_sets=2) if shares else Blocks(48, 2, 4)
+    else:
+        synthesis = Blocks(16, 4, 3, column_sets=2) if shares else Blocks(32, 2, 6)
+    return synthesis, Blocks(32, 4, 2)
 
 
 def _group_size(sizes: Sizes) -> int:
@@ -119,7 +123,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     # A block of the Legendre product or of the sweeps takes 8 columns. A column is one order of a channel.
     column_sets = -(-sizes.orders // group_size) * -(-sizes.channels * group_size // 8)
     sets_per_multiprocessor = column_sets / limits.multiprocessors
-    synthesis, analysis = _legendre_blocks(sizes, limits.capability, sets_per_multiprocessor >= 8)
+    synthesis, analysis = _legendre_blocks(sizes, limits.capability, sets_per_multiprocessor >= 7)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
     return CudaConfig(
         tile_product=tile_products(limits.capability)[0],
@@ -137,12 +141,18 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
 
 def candidates(limits: Limits) -> dict[str, list[Any]]:
     """Return the values that the tuner tries for each field."""
-    analysis = Blocks(24, 4, 2), Blocks(32, 4, 2), Blocks(40, 4, 2), Blocks(40, 8, 1)
+    analysis = Blocks(24, 4, 2), Blocks(32, 2, 4), Blocks(32, 4, 2), Blocks(32, 8, 1)
     return {
         "analysis": [
             blocks for blocks in analysis if analysis_shared_bytes(blocks.warps) <= limits.shared_bytes
         ],
-        "synthesis": [Blocks(32, 1, 12), Blocks(32, 2, 6), Blocks(32, 4, 3), Blocks(48, 4, 2)],
+        "synthesis": [
+            Blocks(16, 4, 4),
+            Blocks(32, 2, 6),
+            Blocks(48, 2, 4),
+            Blocks(16, 4, 3, column_sets=2),
+            Blocks(32, 4, 2, column_sets=2),
+        ],
         "group_size": [8, 4, 2],
         "slabs": [1, 2, 4, 8],
         "sweep_threads": [64, 128, 256, 512],
@@ -178,6 +188,9 @@ def _check_fields(config: CudaConfig) -> None:
             raise ValueError(f"config.{name} must be one of {tuple(known)}; got {product!r}")
     _check_blocks("synthesis", config.synthesis, 16, range(1, 17))
     _check_blocks("analysis", config.analysis, 4, range(1, 9))
+    can_share = config.synthesis.warps > 1  # Each set of columns needs a warp to load it.
+    _check_field("synthesis.column_sets", config.synthesis.column_sets, (1, 2) if can_share else (1,))
+    _check_field("analysis.column_sets", config.analysis.column_sets, (1,))
     for name, allowed in _ALLOWED.items():
         _check_field(name, getattr(config, name), allowed)
 

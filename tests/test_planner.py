@@ -68,6 +68,15 @@ def test_slow_float64_never_resamples_by_matrices():
     assert configure(sizes._replace(single=True), CARDS["T4"]).dense_rings
 
 
+@pytest.mark.parametrize("single", [False, True])
+def test_channels_share_a_recurrence_only_if_they_fill_the_card_and_the_columns(single):
+    def column_sets(L, channels):
+        return configure(Sizes(L, L, L, channels, single), CARDS["H100"]).synthesis.column_sets
+
+    assert [column_sets(4096, channels) for channels in (1, 2, 3, 4, 33)] == [1, 2, 1, 2, 2]
+    assert [column_sets(512, channels) for channels in (2, 64)] == [1, 2]
+
+
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
     one, many = (configure(Sizes(512, 512, 512, channels), CARDS["H100"]) for channels in (1, 64))
     assert one.slabs > many.slabs == 1
@@ -122,6 +131,8 @@ UNFIT = {
         *(Blocks(pairs, 2, 6) for pairs in (0, 8, 24, 1 << 20, 32.0)),
         *(Blocks(32, warps, 1) for warps in (0, 33)),
         *(Blocks(32, 2, resident) for resident in (0, 99)),
+        *(Blocks(32, 2, 1, column_sets) for column_sets in (0, 3)),
+        Blocks(32, 1, 1, column_sets=2),
     ],
     "analysis": [
         None,
@@ -130,6 +141,7 @@ UNFIT = {
         Blocks(32, 0, 2),
         Blocks(32, 9, 1),
         Blocks(32, 4, -1),
+        Blocks(32, 4, 2, column_sets=2),
     ],
     "slabs": [0, -1, 1.5],
     "sweep_threads": [0, 16, 96, -32],

@@ -61,6 +61,27 @@ def test_group_sizes_share_columns_between_channels(configured, rng, group_size,
     check_both_directions(plan, rng, 9, spin, "healpix", False, batch)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("double", 1e-13), ("single", 3e-6)])
+@pytest.mark.parametrize(
+    ("blocks", "group_size", "batch"),
+    [
+        (Blocks(16, 4, 3, 2), 8, 3),
+        (Blocks(32, 4, 2, 2), 8, 2),
+        (Blocks(16, 2, 2, 2), 2, 9),
+        (Blocks(16, 3, 2, 2), 4, 1),
+    ],
+    ids=str,
+)
+def test_two_sets_of_columns_share_a_recurrence(
+    configured, rng, blocks, group_size, batch, precision, tolerance
+):
+    changes = {"synthesis": blocks, "group_size": group_size}
+    plan = configured(changes, 40, 0, 2, "healpix", layout="packed", mmax=9, precision=precision)
+    alm = references.random_alm(rng, 40, mmax=9, batch=(batch,))
+    expected = np.array([references.ducc_synthesis(one, 40, 0, "healpix", (48,), 9) for one in alm])
+    assert error(plan.inverse(alm), expected) < tolerance
+
+
 def test_several_tiles_and_slabs(configured, rng):
     plan = configured({"slabs": 2, **SMALL_TILES}, 60, 0, 36, "healpix", reality=True)
     check_both_directions(plan, rng, 60, 0, "healpix", True)

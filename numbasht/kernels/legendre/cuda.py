@@ -20,6 +20,7 @@ class Blocks(NamedTuple):
     warp_pairs: int  # the pairs of rings that a warp takes at once
     warps: int
     resident: int  # the blocks on a multiprocessor, which sets how many registers a thread may have
+    column_sets: int = 1  # the sets of 8 columns that share a recurrence: 1, or in synthesis 2
 
     @property
     def pairs(self) -> int:
@@ -39,9 +40,9 @@ def group_size(backend: CudaBackend) -> int:
     return int(backend.config.group_size)
 
 
-def _column_sets(backend: CudaBackend, groups: int, channels: int) -> int:
-    """Return how many sets of 8 columns the orders of all channels fill. A block takes one set."""
-    return groups * -(-channels * group_size(backend) // 8)
+def _column_blocks(backend: CudaBackend, blocks: Blocks, groups: int, channels: int) -> int:
+    """Return how many blocks it takes to cover the orders of all channels."""
+    return groups * -(-channels * group_size(backend) // (8 * blocks.column_sets))
 
 
 def _block_shape(backend: CudaBackend, adjoint: bool) -> Blocks:
@@ -62,22 +63,24 @@ def tiling(backend: CudaBackend, adjoint: bool) -> Tiling:
 def slabs(backend: CudaBackend, groups: int, pairs: int, channels: int) -> int:
     """Return how many separate sums analysis leaves, each over a share of the pairs."""
     blocks = _block_shape(backend, adjoint=True)
-    wanted = slabs_to_fill(backend.limits, blocks, _column_sets(backend, groups, channels))
+    wanted = slabs_to_fill(backend.limits, blocks, _column_blocks(backend, blocks, groups, channels))
     return min(backend.config.slabs, wanted, -(-pairs // blocks.pairs))
 
 
 def launch(backend: CudaBackend, args: Legendre, adjoint: bool) -> Launch:
     shape = _block_shape(backend, adjoint)
     product = backend.config.half_product if backend.single else backend.config.tile_product
-    column_sets = _column_sets(backend, args.groups.total, args.channels)
+    column_blocks = _column_blocks(backend, shape, args.groups.total, args.channels)
     if adjoint:
         kernel = backend.kernel(cuda_analysis.legendre_analysis, product, shape.warp_pairs, shape.warps)
-        blocks = column_sets * args.slabs
-        buffer_size = cuda_analysis.buffer_size(backend.single, shape.warps)
+        blocks = column_blocks * args.slabs
+        buffer_size = cuda_analysis.buffer_size(shape.warps)
     else:
-        kernel = backend.kernel(cuda_synthesis.legendre_synthesis, product, shape.warp_pairs, shape.warps)
-        blocks = column_sets * args.starts.tiles
-        buffer_size = cuda_synthesis.buffer_size(backend.single)
+        kernel = backend.kernel(
+            cuda_synthesis.legendre_synthesis, product, shape.warp_pairs, shape.warps, shape.column_sets
+        )
+        blocks = column_blocks * args.starts.tiles
+        buffer_size = cuda_synthesis.buffer_size(backend.single, shape.column_sets)
     threads = 32 * shape.warps
     shared_bytes = 2 * backend.complex_bytes * buffer_size
     return backend.device.bind(kernel, args, Bounds(threads, shape.resident), blocks, threads, shared_bytes)

@@ -10,19 +10,16 @@ Each warp keeps the modes of some of the tile's pairs in its registers. The step
 which are the rows of the warp's matrix product, while the pairs are its inner dimension: lane 4 g + t runs
 stretch g, for the t-th quarter of the warp's pairs.
 
-The loop goes in *rounds* of 2 steps of every stretch, and uses two buffers in shared memory in turn:
+The loop goes in *rounds* of 2 steps of every stretch. A round leaves each warp's partial sums in shared
+memory, as [warp, step, parity, part, lane (32, and 4 of padding)], each for two columns. After a barrier they
+are added over the warps, and sent to global memory. Two such buffers alternate, so one barrier is enough.
 
-    partial sums   [warp, step, parity, part, lane (32, and 4 of padding)], each for two columns
-    coefficients   [form, stretch, step]
-
-A round leaves each warp's partial sums in its buffer. They are added over the warps and sent to global memory
-during the next round, while the tensor cores are busy. `cuda_common.py` explains columns and stretches.
+`cuda_common.py` explains columns and stretches.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from numbasht._compiler import simt
 from numbasht._compiler.language import (
@@ -43,7 +40,6 @@ from numbasht.kernels.legendre.cuda_common import (
     block_task,
     column_at,
     column_scale,
-    fixed_offset,
     operand_column,
     recurrence_scale,
     recurrences,
@@ -55,33 +51,30 @@ ROUND_STEPS = 2
 _WARP_PARTIALS = 4 * PADDED_WARP * ROUND_STEPS  # complex numbers of shared memory, in a round
 
 
-def buffer_size(single: bool, warps: int) -> int:
+def buffer_size(warps: int) -> int:
     """Return how many complex numbers each of the two buffers in shared memory holds."""
-    return warps * _WARP_PARTIALS + 2 * STRETCHES * ROUND_STEPS * (1 + single)
-
-
-class Destination(NamedTuple):
-    """A thread writes the last round's sums here, in global memory."""
-
-    left: Reals  # for the first of its two columns
-    right: Reals
-    offset: int  # how far those two have advanced from the group's first step
-    stride: int  # from one of the stretches that the thread's warp adds up to the next
-    tile: int  # 0 for the block's first tile, which is stored; more for those that are added; -1 before any
+    return warps * _WARP_PARTIALS
 
 
 @inline
-def _first_destination(args: Legendre, group: int, channel: int, slab_origin: int, side: int) -> Reals:
-    """Point to the real number of the group's first round that the lane writes, in its left or right column.
+def _first_destination(args: Legendre, group: int, channel: int, slab_origin: int) -> Reals:
+    """Point to the real number of the group's first round that the lane writes, in its left column.
 
     From the lowest up, the lane's bits give the real or imaginary part, the column (two bits), the parity
     and the step.
     """
     groups = args.groups
     lane = simt.thread() & 31
-    origin = column_at(groups, args.channels, group, channel, 4 * side + ((lane >> 1) & 3)).origin
+    origin = column_at(groups, args.channels, group, channel, (lane >> 1) & 3).origin
     amplitude = slab_origin + origin + (lane >> 3 << groups.size_log2)
     return advance(args.amplitude_parts, 2 * amplitude + (lane & 1))
+
+
+@inline
+def _reals_to_right_column(groups: Groups) -> int:
+    """Return the distance from a lane's left column to its right one, which is 4 columns further on."""
+    slots = 4 & ((1 << groups.size_log2) - 1)
+    return 2 * slots + ((4 >> groups.size_log2) * groups.steps << (groups.size_log2 + 2))
 
 
 @inline
@@ -119,10 +112,9 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     lane_pairs = warp_pairs // 4
     width, coefficients_at, wake, next_state = recurrences(single, lane_pairs, STRETCHES)
     scale_of = column_scale(2 * lane_pairs, 1)
-    buffer_complexes = buffer_size(single, warps)
-    coefficients_origin = warps * _WARP_PARTIALS
+    buffer_complexes = buffer_size(warps)
     summed_stretches = -(-STRETCHES // warps)  # by each warp
-    loaded_coefficients = 2 if single and warps == 1 else 1  # by a thread, in a round
+    p_count = ROUND_STEPS * lane_pairs
 
     @inline
     def load_modes(args: Legendre, column: ProductColumn, pair: int, operands: Reals) -> None:
@@ -165,35 +157,30 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             encode(advance(operands, index))
 
     @inline
-    def run_round(
-        states: Complexes,
-        u: Reals,
-        operands: Reals,
-        inverse_scales: Complexes,
-        round_table: Complexes,
-        partials: Complexes,
-    ) -> None:
-        """Advance the lane's recurrences by a round, and write the warp's sums to `partials`."""
+    def first_step_of_round(states: Complexes, u: Reals, coefficients: Complexes, p: Reals) -> None:
+        """Take one step, which gives both of the round's values. `p` is [product, step, pair]."""
+        for first in range(0, lane_pairs, depth):
+            for term in range(depth):
+                r = first + term
+                p[2 * first + term] = states[r].imag
+                states[r] = next_state(states[r], u[r], coefficients)
+                p[2 * first + depth + term] = states[r].imag
+            encode(advance(p, 2 * first))
+            encode(advance(p, 2 * first + depth))
+
+    @inline
+    def multiply_round(p: Reals, operands: Reals, inverse_scales: Complexes, partials: Complexes) -> None:
+        """Write the warp's sums over its pairs to `partials`."""
         sums = local_reals(16)  # [parity, part, step, left or right column]
-        p = local_reals(8)  # [step, pair]
-        coefficients = local_complexes(4)
         for index in range(16):
             sums[index] = 0.0
-        for index in range(width * ROUND_STEPS):
-            coefficients[index] = load(round_table, index)
         # The pairs nearest the equator have the largest terms. They come last, to cost the others no digits.
         for first in range(lane_pairs - depth, -1, -depth):
-            for step in range(ROUND_STEPS):
-                for term in range(depth):
-                    r = first + term
-                    p[depth * step + term] = states[r].imag
-                    states[r] = next_state(states[r], u[r], advance(coefficients, width * step))
-                encode(advance(p, depth * step))
             for product in range(4):  # 2 * parity + part
                 multiply(
                     advance(sums, 4 * product),
-                    p,
-                    advance(p, depth),
+                    advance(p, 2 * first),
+                    advance(p, 2 * first + depth),
                     advance(operands, lane_pairs * product + first),
                 )
         for index in range(8):  # 2 * product + step
@@ -206,40 +193,35 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
     def add_partials(partials: Complexes, totals: Complexes) -> None:
         """Add the partial sums of all the warps. Warp w does that for the stretches w, w + warps, …."""
         for share in range(summed_stretches):
-            totals[share] = load(partials, 4 * warps * share)
-            for warp in range(1, warps):
-                totals[share] += load(partials, 4 * warps * share + warp * _WARP_PARTIALS)
+            if (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps):
+                totals[share] = load(partials, 4 * warps * share)
+                for warp in range(1, warps):
+                    totals[share] += load(partials, 4 * warps * share + warp * _WARP_PARTIALS)
 
     @inline
-    def write_totals(totals: Complexes, destination: Destination, columns_left: int) -> None:
+    def write_totals(
+        groups: Groups, totals: Complexes, destination: Reals, stride: int, columns_left: int, adds: bool
+    ) -> None:
         """Store or add a round's totals, whose real and imaginary parts are the left and right columns'.
 
-        `columns_left` counts from the thread's left column to the end of the channels. Columns beyond sum to
-        zero, and so may be added but not stored.
+        `stride` leads to the warp's next stretch. `columns_left` counts from the thread's left column to the
+        end of the channels. Columns beyond sum to zero, and so may be added anywhere but not stored.
         """
         for share in range(summed_stretches):
-            if (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps):
-                left = advance(destination.left, share * destination.stride)
-                right = advance(destination.right, share * destination.stride)
-                if destination.tile > 0:
-                    simt.add_to(left, totals[share].real)
-                    simt.add_to(right, totals[share].imag)
-                elif destination.tile == 0:
-                    if columns_left > 0:
-                        left[0] = totals[share].real
-                    if columns_left > 4:
-                        right[0] = totals[share].imag
-
-    @inline
-    def thread_coefficient(groups: Groups, group: int, first_step: int, length: int) -> Complexes:
-        """Point to the thread's entry in the first round's coefficients[form, stretch, step, width]."""
-        entry = simt.thread() >> width
-        of_stretch = coefficients_at(groups, group, (entry >> 3) & 1, first_step + (entry & 7) * length)
-        return advance(of_stretch, simt.thread() & (ROUND_STEPS * width - 1))
+            for side in range(2):
+                exists = simt.less_u32(4 * side, columns_left)
+                offset = _reals_to_right_column(groups) if side and exists else 0
+                target = advance(destination, share * stride + offset)
+                total = totals[share].imag if side else totals[share].real
+                if (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps):
+                    if adds:
+                        simt.add_to(target, total)
+                    elif exists:
+                        target[0] = total
 
     def kernel(args: Legendre) -> None:
         groups, starts = args.groups, args.starts
-        group, channel, slab = block_task(groups, args.channels, args.slabs)
+        group, channel, slab = block_task(groups, args.channels, args.slabs, 1)
         lane = simt.thread() & 31
         warp = simt.thread() >> 5
         stretch = lane >> 2
@@ -248,11 +230,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         first_tile = _tile_with_work(args, group, slab)
         _clear_other_steps(args, group, channel, first_tile, slab_origin)
 
-        left = _first_destination(args, group, channel, slab_origin, 0)
-        right = _first_destination(args, group, channel, slab_origin, 1)
-        destination = Destination(left, right, 0, 0, -1)
-        totals = local_complexes(summed_stretches)
-        columns_left = simt.opaque((min(args.channels - channel, 8) << groups.size_log2) - ((lane >> 1) & 3))
+        columns = min(args.channels - channel, 8) << groups.size_log2
+        columns_left = simt.opaque(max(columns - ((lane >> 1) & 3), 0))
         # These are the places in a buffer from which the lane adds partial sums, and to which it writes them.
         partials_from = simt.opaque(
             PADDED_WARP * (2 * (lane >> 3) + (lane & 1)) + ((lane >> 1) & 3) + 4 * warp
@@ -261,65 +240,53 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
 
         states = local_complexes(lane_pairs)
         u = local_reals(lane_pairs)  # cos²θ or sin²θ
+        p = local_reals(p_count)
         operands = local_reals(warp_pairs)
         inverse_scales = local_complexes(2)
-        prefetched = local_complexes(2)
-        shared = simt.shared_complexes()
+        coefficients = local_complexes(4)  # of the round's two steps
+        totals = local_complexes(summed_stretches)
         buffer_offset = 0
         tile = first_tile
         while tile < starts.tiles:
             first_step = starts.firsts[group * starts.tiles + tile]
             length = starts.lengths[group * starts.tiles + tile]
             pair = tile * starts.tile_pairs + warp * warp_pairs + (lane & 3) * lane_pairs
-            load_modes(
-                args, column_at(groups, args.channels, group, channel, operand_column(lane)), pair, operands
-            )
-            coefficient = thread_coefficient(groups, group, first_step, length)
-            for form in range(loaded_coefficients):
-                prefetched[form] = load(coefficient, form * width * groups.steps)
+            column = column_at(groups, args.channels, group, channel, operand_column(lane))
+            load_modes(args, column, pair, operands)
+            table = coefficients_at(groups, group, pair >= starts.polar_from, first_step + stretch * length)
+            for index in range(width):
+                coefficients[index] = load(table, index)
             for r in range(lane_pairs):
                 states[r] = 0j
                 u[r] = starts.variables[pair + r]
             step = 0
             next_wake = wake(args, states, group, pair, stretch, length, 0)
             make_operands(args, group, pair, operands, inverse_scales)  # By now the modes have arrived.
-            read_stretch = STRETCHES * (pair >= starts.polar_from) + stretch
-            coefficients_from = fixed_offset(coefficients_origin + ROUND_STEPS * width * read_stretch, width)
-            offset = as_uint32((first_step + warp * length) * step_reals)
+            destination = _first_destination(args, group, channel, slab_origin)
+            destination = advance(destination, as_uint32((first_step + warp * length) * step_reals))
             stride = as_uint32(warps * length * step_reals)
             while simt.less_u32(step, length):
                 if not simt.less_u32(step, next_wake):
                     next_wake = wake(args, states, group, pair, stretch, length, step)
-                buffer = advance(shared, buffer_offset)
-                coefficient = advance(coefficient, width * ROUND_STEPS)
-                if simt.thread() < 32 * width:  # Share this round's coefficients, and load the next round's.
-                    for form in range(loaded_coefficients):
-                        store(buffer, coefficients_origin + 32 * form + simt.thread(), prefetched[form])
-                        prefetched[form] = load(coefficient, form * width * groups.steps)
+                first_step_of_round(states, u, coefficients, p)
+                for index in range(width):  # These loads for the next two steps overlap with the products.
+                    coefficients[width + index] = load(table, width + index)
+                    coefficients[index] = load(table, ROUND_STEPS * width + index)
+                table = advance(table, ROUND_STEPS * width)
+                buffer = advance(simt.shared_complexes(), buffer_offset)
+                if single or simt.always():
+                    multiply_round(p, operands, inverse_scales, advance(buffer, partials_to))
                 simt.barrier()
-                buffer_offset = as_uint32(
-                    buffer_complexes - buffer_offset
-                )  # It now names the last round's buffer.
-                add_partials(advance(shared, buffer_offset + partials_from), totals)
-                run_round(
-                    states,
-                    u,
-                    operands,
-                    inverse_scales,
-                    advance(buffer, coefficients_from),
-                    advance(buffer, partials_to),
-                )
-                write_totals(totals, destination, columns_left)
-                moved = simt.opaque(offset - destination.offset)
-                left, right = advance(destination.left, moved), advance(destination.right, moved)
-                destination = Destination(left, right, offset, stride, tile - first_tile)
+                add_partials(advance(buffer, partials_from), totals)
+                for r in range(lane_pairs):
+                    states[r] = next_state(states[r], u[r], advance(coefficients, width))
+                if simt.less_u32(first_tile, tile):  # Each branch is compiled with its flag as a constant.
+                    write_totals(groups, totals, destination, stride, columns_left, True)
+                else:
+                    write_totals(groups, totals, destination, stride, columns_left, False)
+                destination = advance(destination, ROUND_STEPS * step_reals)
+                buffer_offset = as_uint32(buffer_complexes - buffer_offset)
                 step = as_uint32(step + ROUND_STEPS)
-                offset = as_uint32(offset + ROUND_STEPS * step_reals)
             tile = _tile_with_work(args, group, tile + args.slabs)
-
-        # The sums of the very last round are still in shared memory.
-        simt.barrier()
-        add_partials(advance(shared, buffer_complexes - buffer_offset + partials_from), totals)
-        write_totals(totals, destination, columns_left)
 
     return kernel

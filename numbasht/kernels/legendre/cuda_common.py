@@ -7,6 +7,10 @@ and real and imaginary parts are multiplied apart, so each set of p takes four m
 A recurrence is serial in k, so it is cut into *stretches* that start from stored values. Neighbouring lanes
 run different stretches, in the layout that the tensor cores want (`cuda_tiles.py`). So each p goes from the
 register in which it was made straight into the product.
+
+In double precision the recurrence and the products use the same arithmetic unit, and a step of the recurrence
+waits long behind any product. So the kernels take their steps in one batch and their products in another,
+and `simt.always` stops the assembler from mixing the two.
 """
 
 from __future__ import annotations
@@ -32,12 +36,12 @@ class ProductColumn(NamedTuple):
 
 
 @inline
-def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int]:
+def block_task(groups: Groups, channels: int, parts: int, column_sets: int) -> tuple[int, int, int]:
     """Return the block's group, its first channel, and which of the `parts` of the rings it takes.
 
     The groups with the longest recurrences come first, so that the short ones fill the gaps at the end.
     """
-    channels_log2 = 3 - groups.size_log2  # So many channels fill 8 columns.
+    channels_log2 = 2 + column_sets - groups.size_log2  # So many channels fill one or two sets of 8 columns.
     rest, part = divide(simt.block(), parts)
     group, channel_set = divide(rest, ((channels - 1) >> channels_log2) + 1)
     return group, channel_set << channels_log2, part
@@ -45,7 +49,7 @@ def block_task(groups: Groups, channels: int, parts: int) -> tuple[int, int, int
 
 @inline
 def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> ProductColumn:
-    """Return one of the block's 8 columns.
+    """Return one of the block's columns.
 
     A column past the last channel has no order. It points to the first channel, which is safe to read.
     """

@@ -6,17 +6,18 @@ A *pair* is a ring and its mirror image, and *modes* are a ring's Fourier coeffi
 orders m that share one Legendre recurrence p[k], whose step k covers one even and one odd degree. The
 *amplitudes* are the harmonic coefficients, rewritten by the sweeps so that they multiply p[k].
 
-A block takes one tile of pairs of rings, for 8 columns of one group. Each warp keeps the sums of some of
-those pairs in its registers. The sum over k is cut into 4 stretches, which are the inner dimension of the
-warp's matrix product: lane 4 g + t runs stretch t, for the g-th eighth of the warp's pairs.
+A block takes one tile of pairs of rings, for a *set* of 8 columns of one group. In a batch it may take two
+sets, which then share each value of the recurrence. Each warp keeps the sums of some of the tile's pairs in
+its registers. The sum over k is cut into 4 stretches, which are the inner dimension of the warp's matrix
+product: lane 4 g + t runs stretch t, for the g-th eighth of the warp's pairs.
 
 The loop goes in *rounds* of 4 steps of every stretch. In a round, all warps need the same amplitudes, and the
-same coefficients of the recurrence. So two warps load these a round ahead, and put them into one of two
-buffers in shared memory:
+same coefficients of the recurrence. So two warps for each set load these a round ahead, and put them into one
+of two buffers in shared memory:
 
-    amplitudes     [stretch t, column (8, and 1 of padding)], in entries of 4 complex words for each parity.
-                   One word of padding follows in double precision. In single, two words follow, which hold
-                   for each parity the inverse scales of columns t and t + 4.
+    amplitudes     [set, stretch t, column (8, and 1 of padding)], in entries of 4 complex words for each
+                   parity. One word of padding follows in double precision. In single, two words follow, which
+                   hold for each parity the inverse scales of columns t and t + 4.
     coefficients   [form, stretch, step (4, and 1 of padding)]. Form 0 of the recurrence is in cos²θ, and
                    form 1, for rings near the poles, is in sin²θ.
 
@@ -61,11 +62,11 @@ _PREFETCHED = ROUND_STEPS + 1  # A loading lane holds a round's amplitudes, and 
 _BOTH_PREFETCHED = 2 * _PREFETCHED
 
 
-def buffer_size(single: bool) -> int:
+def buffer_size(single: bool, column_sets: int) -> int:
     """Return how many complex numbers each of the two buffers in shared memory holds."""
     width = 1 + single
     entry_size = 8 + width
-    return STRETCHES * _PADDED_COLUMNS * entry_size + 2 * STRETCHES * _PADDED_STEPS * width
+    return column_sets * STRETCHES * _PADDED_COLUMNS * entry_size + 2 * STRETCHES * _PADDED_STEPS * width
 
 
 @inline
@@ -78,7 +79,9 @@ def _sums_of(sums: Reals, r: int, side: int) -> Reals:
     return advance(sums, 16 * (r >> 1) + 2 * (r & 1) + side)
 
 
-def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
+def legendre_synthesis(
+    tile_product: str, warp_pairs: int, warps: int, column_sets: int
+) -> Callable[[Legendre], None]:
     """Make the kernel for blocks of so many `warps`, each of which takes `warp_pairs` pairs.
 
     `tile_product` names one of the matrix instructions in `cuda_tiles.PRODUCTS`.
@@ -87,16 +90,22 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
     # splits float32 numbers into float16 terms and their remainders, and does nothing in double.
     single, depth, encode, multiply = PRODUCTS[tile_product]
     lane_pairs = warp_pairs // 8
-    sum_count = 8 * lane_pairs  # A lane has 2 columns, of 2 parities and 2 parts.
+    set_sums = 8 * lane_pairs  # In each set a lane has 2 columns, of 2 parities and 2 parts.
+    sum_count = column_sets * set_sums
+    burst = max(2, depth)  # A lane takes so many steps, and then multiplies all their values.
+    p_count = burst * lane_pairs
+    keeps_products_together = not single and lane_pairs > 2
     # A step's coefficients are `width` complex words: 1 in double precision, and 2 in single.
     width, coefficients_at, wake, next_state = recurrences(single, lane_pairs, STRETCHES)
     scale_of = column_scale(8, 8)
-    buffer_complexes = buffer_size(single)
+    buffer_complexes = buffer_size(single, column_sets)
     entry_size = 8 + width  # of one stretch and column, in the buffer
-    coefficients_origin = STRETCHES * _PADDED_COLUMNS * entry_size
+    set_entries = STRETCHES * _PADDED_COLUMNS * entry_size
+    coefficients_origin = column_sets * set_entries
     stretch_coefficients = _PADDED_STEPS * width
     form_coefficients = STRETCHES * stretch_coefficients
-    loaded_parities = 2 if warps == 1 else 1  # by each loading warp
+    loaded_parities = 2 if warps < 2 * column_sets else 1  # by each loading warp
+    loaders = 2 * column_sets // loaded_parities
 
     @inline
     def prefetch(
@@ -138,40 +147,51 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
             product = local_reals(4)
             for index in range(4):
                 product[index] = 0.0
-            multiply(product, p, advance(p, depth), amplitudes)
+            multiply(product, p, advance(p, burst), amplitudes)
             for index in range(4):
                 sums[index] += product[index] * (inverse_scales.imag if index & 1 else inverse_scales.real)
         else:
-            multiply(sums, p, advance(p, depth), amplitudes)
+            multiply(sums, p, advance(p, burst), amplitudes)
 
     @inline
-    def run_round(sums: Reals, states: Complexes, u: Reals, entry: Complexes, round_table: Complexes) -> None:
-        """Advance the lane's recurrences by a round, and add their products with the amplitudes to `sums`."""
+    def multiply_burst(sums: Reals, p: Reals, entry: Complexes) -> None:
+        """Add the products of p[pair, step] with one set of columns to `sums`."""
         amplitudes = local_reals(16)  # [parity, part, step]
-        p = local_reals(8)  # [one of two pairs, step]
-        coefficients = local_complexes(8)
         inverse_scales = (load(entry, 8), load(entry, 9)) if single else (0j, 0j)
-        for first in range(0, ROUND_STEPS, depth):
+        for first in range(0, burst, depth):
             for index in range(2 * depth):
                 two_words = load(entry, 4 * (index // depth) + first + index % depth)
                 amplitudes[2 * index], amplitudes[2 * index + 1] = two_words.real, two_words.imag
-            for index in range(width * depth):
-                coefficients[index] = load(round_table, width * first + index)
             # A matrix product has 16 rows, so it takes two pairs from each lane.
             for couple in range(lane_pairs // 2):
-                for half in range(2):
-                    r = 2 * couple + half
-                    for term in range(depth):
-                        p[depth * half + term] = states[r].imag
-                        states[r] = next_state(states[r], u[r], advance(coefficients, width * term))
-                    encode(advance(p, depth * half))
                 for component in range(4):  # 2 * parity + part
                     add_product(
                         advance(sums, 16 * couple + 4 * component),
-                        p,
+                        advance(p, 2 * burst * couple + first),
                         advance(amplitudes, depth * component),
                         inverse_scales[1] if component > 1 else inverse_scales[0],
                     )
+
+    @inline
+    def run_burst(sums: Reals, states: Complexes, u: Reals, entry: Complexes, table: Complexes) -> None:
+        """Advance the lane's recurrences by a burst of steps, and add their products to `sums`."""
+        p = local_reals(p_count)
+        coefficients = local_complexes(8)
+        for index in range(width * burst):
+            coefficients[index] = load(table, index)
+        for r in range(lane_pairs):
+            p[burst * r] = states[r].imag
+            for step in range(1, burst):
+                states[r] = next_state(states[r], u[r], advance(coefficients, width * (step - 1)))
+                p[burst * r + step] = states[r].imag
+            encode(advance(p, burst * r))
+        if not keeps_products_together or simt.always():
+            for column_set in range(column_sets):
+                multiply_burst(
+                    advance(sums, set_sums * column_set), p, advance(entry, set_entries * column_set)
+                )
+        for r in range(lane_pairs):
+            states[r] = next_state(states[r], u[r], advance(coefficients, width * (burst - 1)))
 
     @inline
     def store_modes(args: Legendre, group: int, channel: int, pair: int, sums: Reals) -> None:
@@ -198,7 +218,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
 
     def kernel(args: Legendre) -> None:
         groups, starts = args.groups, args.starts
-        group, channel, tile = block_task(groups, args.channels, starts.tiles)
+        group, channel, tile = block_task(groups, args.channels, starts.tiles, column_sets)
         lane = simt.thread() & 31
         stretch = simt.thread() & 3
         pair = tile * starts.tile_pairs + (simt.thread() >> 2) * lane_pairs
@@ -213,9 +233,10 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
         # The optimiser must not see that this is a power of 2, or it fills registers with its multiples.
         group_size = as_uint32(simt.opaque(1 << groups.size_log2))
         role = divide((simt.thread() >> 5) + simt.block(), warps)[1]
-        parity = role & 1
+        loaded_set = (role * loaded_parities >> 1) & (column_sets - 1)
+        parity = role * loaded_parities & 1
         form = parity  # The two have nothing in common, but the loaders split both jobs in the same way.
-        origin = column_at(groups, args.channels, group, channel, lane & 7).origin
+        origin = column_at(groups, args.channels, group, channel, 8 * loaded_set + (lane & 7)).origin
         amplitudes = advance(args.amplitudes, origin + group_size * (2 * first_step + parity))
         coefficient = lane & (ROUND_STEPS * width - 1)
         coefficients = advance(coefficients_at(groups, group, form, first_step), coefficient)
@@ -230,7 +251,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
 
         # These are the places in a buffer that the lane writes as a loader, and that it reads.
         inverse_p_scale = recurrence_scale(groups, group).imag if single else 1.0
-        loaded_entry = entry_size * (lane + (lane >> 3))
+        loaded_entry = set_entries * loaded_set + entry_size * (lane + (lane >> 3))
         amplitudes_to = fixed_offset(loaded_entry + 4 * parity, width)
         scales_to = fixed_offset(loaded_entry + 8 + parity, 1)
         loaded_stretch = STRETCHES * form + (lane >> 3)
@@ -258,7 +279,7 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
                 next_wake = wake(args, states, group, pair, stretch, length, step)
             # The two buffers alternate, so one barrier in a round is enough.
             buffer = advance(simt.shared_complexes(), buffer_complexes if step & ROUND_STEPS else 0)
-            if warps <= 2 or role < 2:
+            if warps == loaders or role < loaders:
                 amplitudes = advance(amplitudes, 2 * group_size * ROUND_STEPS)
                 coefficients = advance(coefficients, width * ROUND_STEPS)
                 for odd in range(loaded_parities):
@@ -277,8 +298,12 @@ def legendre_synthesis(tile_product: str, warp_pairs: int, warps: int) -> Callab
                         advance(coefficients, odd * width * groups.steps),
                     )
             simt.barrier()
-            run_round(sums, states, u, advance(buffer, amplitudes_from), advance(buffer, coefficients_from))
+            for first in range(0, ROUND_STEPS, burst):
+                entry = advance(buffer, amplitudes_from + first)
+                run_burst(sums, states, u, entry, advance(buffer, coefficients_from + width * first))
             step = as_uint32(step + ROUND_STEPS)
-        store_modes(args, group, channel, pair, sums)
+        for column_set in range(column_sets):
+            first_channel = channel + (8 * column_set >> groups.size_log2)
+            store_modes(args, group, first_channel, pair, advance(sums, set_sums * column_set))
 
     return kernel
