@@ -61,9 +61,15 @@ def add_aliases(args: AliasedModes, index: int, line_number: int, map_index: int
         store(_mode(args, modes, line, order), 0, 0j)
         store(modes, line.minus + column_of(order, args.half_width), 0j)
         return
-    lowest = order - divide(order + line.limit, line.length)[0] * line.length
     phase = load(args.phases, line_number)
+    if line.length > line.limit:  # There is one alias, as on all but the shortest rings. Both loads overlap.
+        lower, upper = _mode(args, modes, line, order - line.length), _mode(args, modes, line, order)
+        of_lower, of_upper = load(lower, 0), load(upper, 0)
+        store(lower, 0, phase * of_upper + (0j if args.excess_only else of_lower))
+        store(upper, 0, conj(phase) * of_lower + (0j if args.excess_only else of_upper))
+        return
 
+    lowest = order - divide(order + line.limit, line.length)[0] * line.length
     total = 0j
     m = lowest
     factor = complex(1.0, 0.0)
