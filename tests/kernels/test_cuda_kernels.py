@@ -87,14 +87,20 @@ def test_several_tiles_and_slabs(configured, rng):
     check_both_directions(plan, rng, 60, 0, "healpix", True)
 
 
-def test_sweeps_carry_from_tile_to_tile(configured, rng):
-    plan = configured(
-        {"sweep_threads": 64, "group_size": 8, **SMALL_TILES}, 150, 2, 2, "healpix", layout="packed", mmax=19
+@pytest.mark.parametrize(
+    ("threads", "L", "spin", "mmax", "tolerance"), [(64, 150, 2, 19, 1e-13), (512, 530, 0, 4, 3e-13)]
+)
+def test_sweeps_carry_from_tile_to_tile(configured, rng, threads, L, spin, mmax, tolerance):
+    changes = {"sweep_threads": threads, "group_size": 8, **SMALL_TILES}
+    plan = configured(changes, L, spin, 2, "healpix", layout="packed", mmax=mmax)
+    alm = references.random_alm(rng, L, spin, mmax=mmax)
+    assert (
+        error(plan.inverse(alm), references.ducc_synthesis(alm, L, spin, "healpix", (48,), mmax)) < tolerance
     )
-    alm = references.random_alm(rng, 150, 2, mmax=19)
-    assert error(plan.inverse(alm), references.ducc_synthesis(alm, 150, 2, "healpix", (48,), 19)) < 1e-13
-    maps = noise(rng, (2, 48), real=True)
-    assert error(plan.inverse_adjoint(maps), references.ducc_adjoint(maps, 150, 2, "healpix", 19)) < 1e-13
+    maps = noise(rng, (2, 48) if spin else 48, real=True)
+    assert (
+        error(plan.inverse_adjoint(maps), references.ducc_adjoint(maps, L, spin, "healpix", mmax)) < tolerance
+    )
 
 
 @pytest.mark.parametrize("nphi", [1, 2, 7, 30, 64, 77, 96, 101, 160, 236])

@@ -7,7 +7,7 @@ holds one segment of one column (`cuda_columns.py`). For each tile, the block
 2. runs the spin sweeps, the order sweeps, and the change of basis to the Legendre recurrence's functions;
 3. stores the amplitudes.
 
-The adjoint takes the same steps in the opposite order.
+The adjoint takes the same steps in the opposite order. Each prefetches the next tile into the cache.
 
 A sweep is serial, but linear in its carry. So all the segments run at once: the first takes the carry that
 left the previous tile, and the others start from zero. A scan (`cuda_scan.py`) then finds the carry that
@@ -43,6 +43,8 @@ from numbasht.kernels.sweeps.cuda_columns import (
     describe_column,
     finish_reading,
     first_group_and_channel,
+    prefetch_amplitudes,
+    prefetch_entries,
     read_amplitudes,
     shared_array,
     start_reading,
@@ -51,7 +53,7 @@ from numbasht.kernels.sweeps.cuda_columns import (
     write_amplitudes,
     write_entries,
 )
-from numbasht.kernels.sweeps.cuda_scan import buffer_index, carry_scan
+from numbasht.kernels.sweeps.cuda_scan import buffer_index, carry_scan, shift_carries
 
 # One step of a sweep takes a value, a carry and two factors. It returns the output, the next carry, and how
 # much of the incoming carry each of those two contains.
@@ -110,9 +112,8 @@ def _thread_table_row(args: BlockSweeps, table: int) -> Complexes:
     return _table_row(args, table, row)
 
 
-def _tile_sweep(chains: int, step: Step) -> Callable[..., None]:
+def _tile_sweep(chains: int, step: Step, scan: Callable[..., None]) -> Callable[..., None]:
     """Return a sweep over a tile. With two chains, each carry goes to the next degree but one."""
-    scan = carry_scan(chains)
 
     @inline
     def sweep_segment(
@@ -157,9 +158,9 @@ def _tile_sweep(chains: int, step: Step) -> Callable[..., None]:
     return sweep_tile
 
 
-def _tabulated_sweep(step: Step) -> Callable[..., None]:
+def _tabulated_sweep(step: Step, scan: Callable[..., None]) -> Callable[..., None]:
     """Return a sweep of two chains whose factors, and whose carries between tiles, are in shared memory."""
-    sweep_tile = _tile_sweep(2, step)
+    sweep_tile = _tile_sweep(2, step, scan)
 
     @inline
     def sweep(args: BlockSweeps, values: Complexes, table: int, active: bool) -> None:
@@ -174,8 +175,8 @@ def _tabulated_sweep(step: Step) -> Callable[..., None]:
     return sweep
 
 
-_spin_sweep = _tile_sweep(1, _rotation_step)
-_order_sweep = _tabulated_sweep(_rotation_step)
+_spin_sweep = _tile_sweep(1, _rotation_step, carry_scan(1))
+_order_sweep = _tabulated_sweep(_rotation_step, carry_scan(2))
 
 
 @inline
@@ -206,7 +207,7 @@ def _upper_root(degree: int, mu: float) -> float:
 def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
     """Return the kernel. The spin sweeps take so many registers that spin 0 is compiled without them."""
     direction = 1 if adjoint else -1  # along the degrees
-    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step)
+    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step, shift_carries)
 
     @inline
     def fill_tables(args: BlockSweeps, first_group: int, tile_start: int) -> None:
@@ -332,6 +333,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                 read_amplitudes(args, values, l)
                 fill_tables(args, first_group, tile_start)
                 add_slabs(args, values, l)
+                prefetch_amplitudes(args, l + (SEGMENT << shape.segments_log2))
                 simt.barrier()
                 if args.with_sweeps:
                     change_basis(args, values, _order_sweep_count(args), True)
@@ -344,6 +346,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
             else:
                 start_reading(args, values, l)
                 fill_tables(args, first_group, tile_start)
+                prefetch_entries(args, l - (SEGMENT << shape.segments_log2))
                 finish_reading(args, values, l)
                 if with_spin and spin_sweeps:
                     sweep_spin(args, values, l, spin_sweeps, degrees_done > 0)

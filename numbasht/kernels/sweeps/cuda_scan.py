@@ -29,8 +29,8 @@ RUN = 4
 
 @inline
 def _padded(index: int) -> int:
-    """Leave a gap after every 8 numbers, so that neighbouring columns fall in different banks."""
-    return as_uint32(index + (index >> 3))
+    """Leave gaps, so that neighbouring columns fall in different banks whether they have few runs or 16."""
+    return as_uint32(index + (index >> 3) + (index >> 6))
 
 
 @inline
@@ -129,7 +129,7 @@ def carry_scan(chains: int) -> Callable[..., None]:
         chain_stride = _padded(simt.threads() >> 2)
         for chain in range(chains):
             store(entries, chain * chain_stride, carries[chain])
-        store(entries, 2 * chain_stride, complex(gains[0], gains[chains - 1]))
+        store(entries, _padded(simt.threads() >> 1), complex(gains[0], gains[chains - 1]))
         simt.barrier()
         if simt.thread() & ~31 < chains * (simt.threads() >> 2):  # the warps that have a run
             scan_runs(buffer, runs_log2, tile_carries)
@@ -138,3 +138,23 @@ def carry_scan(chains: int) -> Callable[..., None]:
             carries[chain] = load(entries, chain * chain_stride)
 
     return scan
+
+
+@inline
+def shift_carries(
+    carries: Complexes, gains: Reals, buffer: Complexes, index: int, runs_log2: int, tile_carries: Complexes
+) -> None:
+    """Do what a scan of two chains does if all gains are zero: hand each segment's carries to the next."""
+    columns = simt.threads() >> (runs_log2 + 2)
+    simt.barrier()  # Other threads may still be reading the buffer.
+    for chain in range(2):
+        store(buffer, chain * simt.threads() + simt.thread(), carries[chain])
+    simt.barrier()
+    is_first_segment = simt.thread() < columns
+    earlier = as_uint32((simt.thread() - columns) & (simt.threads() - 1))  # The first segment reads the last.
+    for chain in range(2):
+        carries[chain] = load(buffer, chain * simt.threads() + earlier)
+        if is_first_segment:
+            store(tile_carries, chain * columns + simt.thread(), carries[chain])
+            carries[chain] = 0j
+    simt.barrier()
