@@ -233,12 +233,15 @@ class Rings:
         self._starts[tiling] = starts
         return starts, []
 
+    @cached_property
+    def _analysis_lengths(self) -> Integers:
+        return tile_ranges(self.groups.table, self.table, self._tiling(adjoint=True))[1].clip(0)
+
     def slabs(self, maps: int) -> int:
         """Return how many arrays of amplitudes analysis leaves, each a sum over some of the pairs."""
         if self.is_band:
             return 1
-        channels = maps * self.problem.signs
-        return self._kernels.slabs(self.backend, len(self.groups.table), self.table.pairs_per_order, channels)
+        return self._kernels.slabs(self.backend, self._analysis_lengths, maps * self.problem.signs)
 
     def product(
         self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool

@@ -15,6 +15,7 @@ from numbasht._compiler.simd import load_vector, multiply_add, prefetch, store_v
 from numbasht._devices.base import Launch
 from numbasht._devices.cpu.backend import CpuBackend
 from numbasht._devices.cpu.teams import Tasks
+from numbasht._geometry.rings import Integers
 from numbasht.kernels.legendre.common import (
     NEVER,
     PADDING_STEPS,
@@ -287,7 +288,7 @@ def tiling(backend: CpuBackend, adjoint: bool) -> Tiling:
     return Tiling(PAIRS, PAIRS, stretches=1, step_multiple=1, wake_interval=STEPS)
 
 
-def slabs(backend: CpuBackend, groups: int, pairs: int, channels: int) -> int:
+def slabs(backend: CpuBackend, lengths: Integers, channels: int) -> int:
     """A task sums over all the rings itself, so analysis leaves one sum."""
     return 1
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from numbasht._compiler.cuda import Bounds
 from numbasht._devices.base import Launch
 from numbasht._devices.cuda.backend import CudaBackend, Limits
+from numbasht._geometry.rings import Integers
 from numbasht.kernels.legendre import cuda_analysis, cuda_synthesis
 from numbasht.kernels.legendre.common import Legendre
 from numbasht.kernels.legendre.tables import Tiling
@@ -60,11 +61,18 @@ def tiling(backend: CudaBackend, adjoint: bool) -> Tiling:
     )
 
 
-def slabs(backend: CudaBackend, groups: int, pairs: int, channels: int) -> int:
-    """Return how many separate sums analysis leaves, each over a share of the pairs."""
+def slabs(backend: CudaBackend, lengths: Integers, channels: int) -> int:
+    """Return how many separate sums analysis leaves, each over a share of the pairs.
+
+    `lengths` is the work of each [group, tile]. There are enough slabs for the longest group to end with the
+    rest, and no more, as the sweeps must read them all.
+    """
     blocks = _block_shape(backend, adjoint=True)
-    wanted = slabs_to_fill(backend.limits, blocks, _column_blocks(backend, blocks, groups, channels))
-    return min(backend.config.slabs, wanted, -(-pairs // blocks.pairs))
+    by_group = lengths.sum(axis=1)
+    total = int(by_group.sum()) * _column_blocks(backend, blocks, 1, channels)
+    wanted = -(-int(by_group.max()) * backend.limits.multiprocessors * blocks.resident // max(total, 1))
+    tiles = -(-int(by_group.max()) // max(int(lengths.max()), 1))
+    return max(1, min(int(backend.config.slabs), wanted, tiles))
 
 
 def launch(backend: CudaBackend, args: Legendre, adjoint: bool) -> Launch:

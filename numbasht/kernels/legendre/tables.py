@@ -138,12 +138,9 @@ class PairTable:
 
         self.aliases_only = alias_lengths is not None
         self.floors: Integers = np.zeros_like(self.limits)
-        self.pairs_per_order = len(self)
         if alias_lengths is not None:
             floors = np.maximum(alias_lengths[self.rings[:, 0]] - self.limits, 0)
             self.floors = np.where(self.rings[:, 0] >= 0, floors, NO_ORDER)
-            orders_held = (self.limits + 1 - self.floors).clip(0)
-            self.pairs_per_order = max(int(orders_held.sum()) // (problem.mmax + 1), 1)
 
     def __len__(self) -> int:
         return len(self.rings)
