@@ -36,7 +36,12 @@ _UNITS = {  # The CF conventions allow these spellings.
     "latitude": re.compile(r"degrees?[_ ]?n(orth)?", re.IGNORECASE),
     "longitude": re.compile(r"degrees?[_ ]?e(ast)?", re.IGNORECASE),
 }
-_SERIES = re.compile(r"(.*_)?(time|date|step|p?lev(el)?|depth|height|member)s?(_.*|\d*)", re.IGNORECASE)
+# Files give these names to their axes of times, levels and members of an ensemble.
+_SERIES = re.compile(
+    r"(.*_)?(t|time|date|step|day|month|year|z|[np]?lev(el)?|isobaric\w*|pressure|depth|height|altitude"
+    r"|member|number|realization|ensemble)s?(_.*|\d*)",
+    re.IGNORECASE,
+)
 _HEALPIX_INDICES = "cell", "cells", "cell_ids", "healpix_index"
 _HEALPIX_ORDERS = "healpix_order", "indexing_scheme"
 
@@ -290,17 +295,20 @@ def in_grid_order(
         return array
     ordered = _points_in_order(name, array, problem, positions, exact_size)
     if problem.components and exact_size and ordered.ndim > len(problem.grid.shape):
-        _check_components(name, array, ordered.dims[-1 - len(problem.grid.shape)])
+        _check_components(name, array, ordered.dims[: -len(problem.grid.shape)])
     return ordered
 
 
-def _check_components(name: str, array: DataArray, dimension: Hashable) -> None:
+def _check_components(name: str, array: DataArray, other_axes: tuple[Hashable, ...]) -> None:
     """Refuse times or levels in the place of a spin field's components. Two of them would fit its shape."""
+    dimension = other_axes[-1]
     is_dates = dimension in array.coords and array[dimension].dtype.kind in "mM"
     if is_dates or _SERIES.fullmatch(str(dimension)):
+        grid_axes = ", ".join(repr(axis) for axis in array.dims if axis not in other_axes)
         raise ValueError(
             f"{name} must have the field's two components on the last axis before the grid's; got "
-            f'{dimension!r} there. Join them as in xarray.concat([u, v], "part").transpose(..., "part")'
+            f"{dimension!r} there. Join them as in "
+            f"xarray.concat([u, v], 'part').transpose(..., 'part', {grid_axes})"
         )
 
 

@@ -59,7 +59,7 @@ def test_any_order_gives_the_right_coefficients(seed):
     assert error(plan.forward(f), alm) < 1e-13
 
 
-@pytest.mark.parametrize("axis", ["time", "plev", "when"])
+@pytest.mark.parametrize("axis", ["time", "plev", "isobaricInhPa", "when"])
 @pytest.mark.parametrize("flat", [False, True])
 def test_two_times_are_not_taken_for_the_components_of_a_spin_field(rng, axis, flat):
     plan, values = numbasht.Plan(L, 1, sampling=GRID, layout="packed"), rng.normal(size=(2, 2, 12, 14))
@@ -76,6 +76,12 @@ def test_two_times_are_not_taken_for_the_components_of_a_spin_field(rng, axis, f
     expected = plan.forward(values.swapaxes(0, 1))
     np.testing.assert_array_equal(plan.forward(joined.transpose(..., "part")), expected)
     np.testing.assert_array_equal(plan.forward([u[0], v[0]]), expected[0])
+
+
+def test_the_advice_on_components_names_the_axes_of_the_grid():
+    u = xarray.DataArray(np.ones((2, 12)), dims=("time", "cell"))
+    with pytest.raises(ValueError, match=r"transpose\(\.\.\., 'part', 'cell'\)"):
+        numbasht.Plan(3, 1, 1, "healpix", layout="packed").forward([u, u])
 
 
 def test_other_ways_to_hold_the_same_points(method, rng):
