@@ -6,6 +6,7 @@ shapes within their own limits.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -137,6 +138,13 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
         fft_threads=_fft_threads(sizes, limits.capability),
         dense_rings=_DENSE_RINGS if limits.float64_slowdown == 1 or sizes.single else 0,
     )
+
+
+def every_block_shape(limits: Limits, single: bool) -> list[CudaConfig]:
+    """Return a configuration for each pair of Legendre kernels that `configure` may choose on a card."""
+    sizes = itertools.product((128, 4096), (32, 64, 96, 128, 4096), (1, 4096))
+    configs = (configure(Sizes(L, L, pairs, channels, single), limits) for L, pairs, channels in sizes)
+    return list({(config.synthesis, config.analysis): config for config in configs}.values())
 
 
 def candidates(limits: Limits) -> dict[str, list[Any]]:

@@ -13,7 +13,7 @@ from numbasht._compiler import disk_cache
 from numbasht._devices.cpu.backend import CpuConfig
 from numbasht._devices.cuda import devices
 from numbasht._geometry.problem import make_problem
-from numbasht._planner import CudaConfig, Sizes, candidates, check_config, configure
+from numbasht._planner import CudaConfig, Sizes, candidates, check_config, configure, every_block_shape
 from numbasht._runtime import selection, tuning
 from numbasht.kernels.legendre.cuda import Blocks
 from numbasht.kernels.legendre.tables import PairTable
@@ -75,6 +75,15 @@ def test_channels_share_a_recurrence_only_if_they_fill_the_card_and_the_columns(
 
     assert [column_sets(4096, channels) for channels in (1, 2, 3, 4, 33)] == [1, 2, 1, 2, 2]
     assert [column_sets(512, channels) for channels in (2, 64)] == [1, 2]
+
+
+@each_card
+@pytest.mark.parametrize("single", [False, True])
+def test_every_shape_that_is_planned_is_compiled_ahead_of_time(card, single, rng):
+    listed = {(config.synthesis, config.analysis) for config in every_block_shape(CARDS[card], single)}
+    for L, pairs, channels in (2 ** rng.uniform(0, 13, (3000, 3))).astype(int).tolist():
+        config = configure(Sizes(L, L, pairs, channels, single), CARDS[card])
+        assert (config.synthesis, config.analysis) in listed
 
 
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():

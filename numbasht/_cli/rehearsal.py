@@ -21,6 +21,7 @@ from numbasht._compiler.batch import Capability
 from numbasht._compiler.binding import Build, Kernel, Memory, Parameter
 from numbasht._devices.cpu import teams
 from numbasht._devices.cuda import devices
+from numbasht._devices.cuda.backend import limits_of
 from numbasht._frameworks.dispatch import dispatch
 from numbasht._geometry.problem import PRECISIONS, in_single, make_problem
 from numbasht._operators import routes
@@ -31,6 +32,7 @@ from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.pixels import Bilinear, Lookup, Regrade
 from numbasht._operators.spherical import Harmonic
 from numbasht._plan import Plan
+from numbasht._planner import every_block_shape
 from numbasht._runtime import strided
 from numbasht._runtime.call import Call
 from numbasht.healpy import _transforms
@@ -79,8 +81,9 @@ def notebook(**options: Any) -> None:
         Plan(2, 0, 16, "healpix", **options).inverse(np.ones((400, 2, 3)))
     else:
         # A large transform has other launch configurations, and so other kernels.
-        large = Plan(4096, 0, 2048, "healpix", **options).config
-        _both_ways(_L, 0, _NSIDE, "healpix", config=large, **options)
+        for reality in True, False:
+            large = Plan(4096, 0, 2048, "healpix", reality=reality, **options).config
+            _both_ways(_L, 0, _NSIDE, "healpix", config=large, **options)
         _with_working_rings(config=large, **options)
 
 
@@ -159,7 +162,11 @@ def everything(**options: Any) -> None:
     nested_plan = _both_ways(_L, 0, _NSIDE, "healpix", nest=True, **options)
     fitting.bind_all(nested_plan._tables.backend)
     _conversions(nested_plan)
-    if not in_single(options["precision"]):  # the rest has no kernels for single precision
+    single = in_single(options["precision"])
+    if options["method"] == "cuda":
+        for config in every_block_shape(limits_of(devices.open_device(None)), single):
+            _both_ways(_L, 0, _NSIDE, "healpix", config=config, **options)
+    if not single:  # the rest has no kernels for single precision
         pixel_functions(options["method"])
         coupling = Coupling(_L, _L, 2, 2)
         _apply_to_ones(coupling, "cpu")

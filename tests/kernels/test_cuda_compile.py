@@ -21,7 +21,7 @@ from numbasht._compiler import cuda as compiler
 from numbasht._compiler import elements
 from numbasht._compiler.binding import Parameter
 from numbasht._compiler.cuda import compile_kernel
-from numbasht._devices.cuda.backend import CudaBackend, Limits
+from numbasht._devices.cuda.backend import CudaBackend, Limits, limits_of
 from numbasht._geometry.problem import make_problem
 from numbasht._operators import routes
 from numbasht._operators.base import FORWARD, FORWARD_ADJOINT, Ends
@@ -30,6 +30,7 @@ from numbasht._operators.pixel_weights import PixelWeights
 from numbasht._operators.products import Product
 from numbasht._operators.routes import SphereTables
 from numbasht._operators.spherical import Harmonic
+from numbasht._planner import every_block_shape
 from numbasht._runtime import selection, strided, tuning
 from numbasht.kernels import fitting
 from numbasht.kernels.arrays import Operand, numbers
@@ -54,6 +55,10 @@ def bind_all(device, precision):
     """Small problems under the configurations of large and small ones: the kernels are the same."""
     ends, own = Ends(numbers(Parameter()), numbers(Parameter()), 1), {"precision": precision}
     single, problem_of = precision == "single", partial(make_problem, **own)
+    small = problem_of(4, 0, 2, "healpix")
+    for config in every_block_shape(limits_of(device), single):
+        tables = SphereTables(small, selection.make_backend(device.ordinal, config, single))
+        Harmonic(small, FORWARD, 1).launches(tables, ends)
     for large in problem_of(4096, 0, 2048, "healpix"), problem_of(128, 0, 64, "healpix"):
         config = selection.planned_config(large, device, 1)
         rings = {"kind": "rings", "rings": [(0, 1, 5, 0.3, 1)], "westward": True}
