@@ -121,6 +121,7 @@ def _run_grid(function, args, blocks, threads, shared_bytes, single=False):
         "shuffle": lambda value, lane: _meet(_shuffle, value, lane),
         "ballot": lambda vote: _meet(_ballot, vote),
         "add_to": _add_to,
+        "prefetch": lambda pointer: pointer[0],
         "mma_halves_16x8x8": _accumulate_halves,
         "mma_halves_16x8x16": _accumulate_halves,
         "rough_inverse_root": lambda value: float(np.float64(value) ** -0.5 * (1 + 2.0**-22)),

@@ -103,6 +103,13 @@ def test_sweeps_carry_from_tile_to_tile(configured, rng, threads, L, spin, mmax,
     )
 
 
+@pytest.mark.parametrize("real", [False, True])
+def test_a_block_of_the_ffts_prefetches_for_the_next(configured, monkeypatch, rng, real):
+    monkeypatch.setattr("numbasht.kernels.ring_fft.cuda._pieces_ahead", lambda kind, limits: 1)
+    plan = configured(SMALL_TILES, 5, sampling="f1", shape=(5, 14), reality=real)
+    check_both_directions(plan, rng, 5, 0, "f1", real)
+
+
 @pytest.mark.parametrize("nphi", [1, 2, 7, 30, 64, 77, 96, 101, 160, 236])
 @pytest.mark.parametrize(
     "limits",

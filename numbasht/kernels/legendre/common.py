@@ -86,7 +86,7 @@ def orders_of(groups: Groups, group: int, channel: int) -> Longs:
 
 
 class Pairs(NamedTuple):
-    """The pairs of rings from the equator to the poles, padded with empty ones to whole tiles."""
+    """The pairs of rings in the order of a `PairTable`, padded with empty ones to whole tiles."""
 
     cos: Reals
     sin: Reals

@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
 
 
 def slabs_to_fill(limits: Limits, analysis: Blocks, blocks: int) -> int:
-    """Return into how many slabs each of so many `blocks` of analysis should split, to keep a card busy.
+    """Return a bound on `slabs` from the number of `blocks` of analysis alone, which the planner knows.
 
     The longest block takes three times the mean, so there should be three times as many as can be resident.
     """

@@ -230,7 +230,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         first_tile = _tile_with_work(args, group, slab)
         _clear_other_steps(args, group, channel, first_tile, slab_origin)
 
-        columns = min(args.channels - channel, 8) << groups.size_log2
+        columns = min(args.channels - channel, 8) << groups.size_log2  # Any number from 8 on means all.
         columns_left = simt.opaque(max(columns - ((lane >> 1) & 3), 0))
         # These are the places in a buffer from which the lane adds partial sums, and to which it writes them.
         partials_from = simt.opaque(

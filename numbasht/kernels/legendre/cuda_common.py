@@ -51,7 +51,7 @@ def block_task(groups: Groups, channels: int, parts: int, column_sets: int) -> t
 def column_at(groups: Groups, channels: int, group: int, first_channel: int, index: int) -> ProductColumn:
     """Return one of the block's columns.
 
-    A column past the last channel has no order. It points to the first channel, which is safe to read.
+    A column past the last channel has no order. It points to `first_channel`, which is safe if that exists.
     """
     slot = index & ((1 << groups.size_log2) - 1)
     channel = first_channel + (index >> groups.size_log2)

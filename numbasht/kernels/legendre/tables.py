@@ -77,7 +77,7 @@ def _largest_from_here_on(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _order_from_equator(sin: Floats, alias_lengths: Integers | None) -> Integers:
-    """Sort the rings by their distance from the equator.
+    """Return the rings' indices from the equator to the poles, with one exception.
 
     A tile runs every order that any of its rings holds. So if only some rings hold all the orders, those of
     them within 45° of the equator stay together.
@@ -92,7 +92,7 @@ class PairTable:
     """The pairs of rings, from the equator to the poles, and the range of orders that each one holds.
 
     `rings[pair]` is a ring and its mirror image, or -1 if it has none. Its orders run from `floors` to
-    `limits`.
+    `limits`. Only the limits are sure to fall from pair to pair: see `_order_from_equator`.
 
     Parameters
     ----------

@@ -57,6 +57,7 @@ from numbasht.kernels.ring_fft.cuda_passes import MIDDLE_RADIX, Padding, cell_of
 from numbasht.kernels.ring_fft.cuda_registers import POINTS, Indices
 from numbasht.kernels.ring_fft.cuda_tables import PIECE_FIELDS, Piece
 
+# These are for double precision. Single precision asks for each line twice, which does no harm.
 _CACHE_LINE_COMPLEXES = 8
 _CACHE_LINE_REALS = 16
 
@@ -323,7 +324,7 @@ def _prefetcher(adjoint: bool) -> Callable[..., None]:
             for parity in range(2):
                 _prefetch_run(advance(modes.plus, parity * modes.half_width), count, _CACHE_LINE_COMPLEXES)
                 _prefetch_run(advance(modes.minus, parity * modes.half_width), count, _CACHE_LINE_COMPLEXES)
-        elif not args.pixels.numbers.single:
+        elif not args.pixels.numbers.single:  # Maps of float32 are not prefetched.
             pixels = pixels_of(args.pixels.numbers.reals, args.pixels, line, first_map)
             _prefetch_run(pixels.real, word(pixels.stride * line.length), _CACHE_LINE_REALS)
             if not args.pixels.interleaved:

@@ -351,7 +351,7 @@ def start_reading(args: BlockSweeps, values: Complexes, l: int) -> None:
 
 @inline
 def prefetch_entries(args: BlockSweeps, l: int) -> None:
-    """Prefetch a segment's entries. One for each thread reaches every line of the cache, in any layout."""
+    """Prefetch a segment's entries. Each thread asks for one, and together they reach every cache line."""
     layout = args.layout
     column = column_at(thread_column(args.shape))
     degree = l - (simt.thread() & 7)

@@ -7,7 +7,8 @@ holds one segment of one column (`cuda_columns.py`). For each tile, the block
 2. runs the spin sweeps, the order sweeps, and the change of basis to the Legendre recurrence's functions;
 3. stores the amplitudes.
 
-The adjoint takes the same steps in the opposite order. Each prefetches the next tile into the cache.
+The adjoint takes the same steps in the opposite order. In a step of `iter`, it applies the `Correction`
+before it stores. Both directions prefetch the next tile into the cache.
 
 A sweep is serial, but linear in its carry. So all the segments run at once: the first takes the carry that
 left the previous tile, and the others start from zero. A scan (`cuda_scan.py`) then finds the carry that

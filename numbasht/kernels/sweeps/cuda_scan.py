@@ -144,7 +144,10 @@ def carry_scan(chains: int) -> Callable[..., None]:
 def shift_carries(
     carries: Complexes, gains: Reals, buffer: Complexes, index: int, runs_log2: int, tile_carries: Complexes
 ) -> None:
-    """Do what a scan of two chains does if all gains are zero: hand each segment's carries to the next."""
+    """Do what a scan of two chains does if all gains are zero: hand each segment's carries to the next.
+
+    It has the arguments of a scan, but uses the buffer as [chain, thread]. The whole block must call it.
+    """
     columns = simt.threads() >> (runs_log2 + 2)
     simt.barrier()  # Other threads may still be reading the buffer.
     for chain in range(2):
