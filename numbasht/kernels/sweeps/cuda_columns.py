@@ -212,22 +212,6 @@ def add_slabs(args: BlockSweeps, values: Complexes, l: int) -> None:
 
 
 @inline
-def prefetch_amplitudes(args: BlockSweeps, l: int) -> None:
-    """Prefetch what the adjoint reads for a segment. Neighbouring threads take different degrees."""
-    sweeps = args.sweeps
-    column = column_at(thread_column(args.shape))
-    degree = l + (simt.thread() & 7)
-    if column.base <= degree < sweeps.L:
-        index = column.amplitude_origin + (degree << sweeps.groups.size_log2)
-        if sweeps.correction.step:
-            simt.prefetch(advance(sweeps.correction.first_estimate, index))
-        for _ in range(sweeps.slabs):
-            simt.keep_rolled()
-            simt.prefetch(advance(sweeps.amplitudes, index))
-            index += (sweeps.channels * sweeps.groups.steps) << (sweeps.groups.size_log2 + 1)
-
-
-@inline
 def correct_segment(args: BlockSweeps, values: Complexes, l: int) -> None:
     """Turn a round trip's coefficients, from degree l upwards, into those of the next estimate."""
     sweeps = args.sweeps
@@ -347,20 +331,6 @@ def start_reading(args: BlockSweeps, values: Complexes, l: int) -> None:
         _load_from_rows(layout, values, index, mask, True)
     else:
         _load_from_rows(layout, values, index, mask, False)
-
-
-@inline
-def prefetch_entries(args: BlockSweeps, l: int) -> None:
-    """Prefetch a segment's entries. Each thread asks for one, and together they reach every cache line."""
-    layout = args.layout
-    column = column_at(thread_column(args.shape))
-    degree = l - (simt.thread() & 7)
-    if degree >= column.first_degree:
-        index = column.origin + degree * layout.stride
-        if layout.flm.single:
-            simt.prefetch(advance(layout.flm.singles, 2 * index))
-        else:
-            simt.prefetch(advance(layout.flm.complexes, index))
 
 
 @inline

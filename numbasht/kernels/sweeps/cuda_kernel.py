@@ -8,7 +8,7 @@ holds one segment of one column (`cuda_columns.py`). For each tile, the block
 3. stores the amplitudes.
 
 The adjoint takes the same steps in the opposite order. In a step of `iter`, it applies the `Correction`
-before it stores. Both directions prefetch the next tile into the cache.
+before it stores.
 
 A sweep is serial, but linear in its carry. So all the segments run at once: the first takes the carry that
 left the previous tile, and the others start from zero. A scan (`cuda_scan.py`) then finds the carry that
@@ -44,8 +44,6 @@ from numbasht.kernels.sweeps.cuda_columns import (
     describe_column,
     finish_reading,
     first_group_and_channel,
-    prefetch_amplitudes,
-    prefetch_entries,
     read_amplitudes,
     shared_array,
     start_reading,
@@ -208,7 +206,9 @@ def _upper_root(degree: int, mu: float) -> float:
 def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
     """Return the kernel. The spin sweeps take so many registers that spin 0 is compiled without them."""
     direction = 1 if adjoint else -1  # along the degrees
-    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step, shift_carries)
+    # A shift would do for both directions, but synthesis is slower with it on an H200.
+    join_segments = shift_carries if adjoint else carry_scan(2)
+    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step, join_segments)
 
     @inline
     def fill_tables(args: BlockSweeps, first_group: int, tile_start: int) -> None:
@@ -334,7 +334,6 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                 read_amplitudes(args, values, l)
                 fill_tables(args, first_group, tile_start)
                 add_slabs(args, values, l)
-                prefetch_amplitudes(args, l + (SEGMENT << shape.segments_log2))
                 simt.barrier()
                 if args.with_sweeps:
                     change_basis(args, values, _order_sweep_count(args), True)
@@ -347,7 +346,6 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
             else:
                 start_reading(args, values, l)
                 fill_tables(args, first_group, tile_start)
-                prefetch_entries(args, l - (SEGMENT << shape.segments_log2))
                 finish_reading(args, values, l)
                 if with_spin and spin_sweeps:
                     sweep_spin(args, values, l, spin_sweeps, degrees_done > 0)
