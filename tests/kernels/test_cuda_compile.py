@@ -234,5 +234,5 @@ def test_no_kernel_is_left_out():
     }
     # The trial only tests the toolchain, and the others are for the CPU.
     for_the_cpu = {"sum_slab_run", "fill_rotations", "cpu_lookup", "count_block", "scan_blocks", "move_block"}
-    for_the_cpu.add("copy_block_from_parents")
+    for_the_cpu |= {"copy_block_from_parents", "cpu_interpolation"}
     assert len(names) > 25 and names - compiled == {"trial", *for_the_cpu}

@@ -10,10 +10,13 @@ so the terms are sorted by pixel, and each pixel's are added in the order of the
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from numbasht._compiler.language import Longs, Reals, inline
+from numbasht._compiler.binding import Kernel
+from numbasht._compiler.language import Longs, Reals, divide, inline, local_reals
 from numbasht._devices.base import Backend, Launch
+from numbasht._devices.cpu.teams import Tasks
 from numbasht.kernels.arrays import Numbers, Operand, read_real, write_real
 from numbasht.kernels.healpix.geometry import (
     Pixelisation,
@@ -32,6 +35,8 @@ _TERM_BITS = 24
 _CHUNK_POINTS = (1 << _TERM_BITS) // 4
 _MAPS_PER_STENCIL = 8  # a thread uses its stencil for this many maps, if they share their points
 _STENCIL_NANOSECONDS = 60.0  # roughly, on one CPU thread
+_RUN_POINTS = 512  # in a task on a CPU
+_RUN_TERMS = 4 * _RUN_POINTS
 _BLOCK_TERMS = 1024  # no thread adds more terms than this one after the other
 
 # A direction this close to a ring, or to a pixel's meridian, counts as on it. So the stencil of a pixel's
@@ -167,15 +172,48 @@ def _maps_per_stencil(args: Sampling) -> int:
 
 
 @inline
-def interpolate_maps(args: Sampling, point: int, _row: int, group: int) -> None:
-    first_map = group * _maps_per_stencil(args)
-    stencil = _stencil_of_point(args, point, first_map)
+def _apply_stencil(args: Sampling, stencil: Stencil, point: int, first_map: int) -> None:
     for map_index in range(first_map, min(first_map + _maps_per_stencil(args), args.map_count)):
         start = _map_start(args, map_index)
         total = 0.0
         for corner in range(4):
             total += stencil.weights[corner] * read_real(args.maps, start + stencil.pixels[corner])
         write_real(args.values, map_index * args.size + point, total)
+
+
+@inline
+def interpolate_maps(args: Sampling, point: int, _row: int, group: int) -> None:
+    first_map = group * _maps_per_stencil(args)
+    _apply_stencil(args, _stencil_of_point(args, point, first_map), point, first_map)
+
+
+def cpu_interpolation() -> Callable[[Sampling, int, int], None]:
+    """Return a CPU kernel that finds a run of stencils before it reads any of their pixels.
+
+    Scattered points of a large map all miss the cache, and this way they wait for memory together.
+    """
+
+    def task(args: Sampling, number: int, _thread: int) -> None:
+        group, run = divide(number, (args.size + _RUN_POINTS - 1) // _RUN_POINTS)
+        first_map = group * _maps_per_stencil(args)
+        first_point = run * _RUN_POINTS
+        count = min(_RUN_POINTS, args.size - first_point)
+        pixels = local_reals(_RUN_TERMS)  # A float holds any index of a map that fits in memory.
+        weights = local_reals(_RUN_TERMS)
+        for index in range(count):
+            stencil = _stencil_of_point(args, first_point + index, first_map)
+            for corner in range(4):
+                pixels[4 * index + corner] = stencil.pixels[corner]
+                weights[4 * index + corner] = stencil.weights[corner]
+        for index in range(count):
+            at = 4 * index
+            stencil = Stencil(
+                (int(pixels[at]), int(pixels[at + 1]), int(pixels[at + 2]), int(pixels[at + 3])),
+                (weights[at], weights[at + 1], weights[at + 2], weights[at + 3]),
+            )
+            _apply_stencil(args, stencil, first_point + index, first_map)
+
+    return task
 
 
 @inline
@@ -231,7 +269,10 @@ def add_to_pixel(args: SortedTerms, rank: int, _row: int, map_index: int) -> Non
 
 def interpolation_launch(backend: Backend, args: Sampling) -> Launch:
     groups = -(-args.map_count // _maps_per_stencil(args))
-    return backend.each(interpolate_maps, args, (args.size, 1, groups), nanoseconds=_STENCIL_NANOSECONDS)
+    if backend.ordinal is not None:
+        return backend.each(interpolate_maps, args, (args.size, 1, groups))
+    tasks = groups * -(-args.size // _RUN_POINTS)
+    return Tasks(Kernel(cpu_interpolation), args, tasks, _STENCIL_NANOSECONDS * args.size * groups)
 
 
 def _sort_by_pixel(backend: Backend, nside: int) -> RadixSort:
