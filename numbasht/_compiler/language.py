@@ -69,6 +69,16 @@ def inline(function: Function) -> Function:
     return function
 
 
+def interleaved(function: Function) -> Function:
+    """Let a CPU take four vectors at once in the `while` loops of `function`.
+
+    That suits a long chain of dependent steps, in which the processor cannot see as far as the next vector.
+    LLVM loses the request as it simplifies a `for` loop.
+    """
+    vars(function)["interleaving"] = 4
+    return function
+
+
 def _define_extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> None:
     """Give kernels `max` or `min` of several numbers. As in Python, the first of equals wins."""
 

@@ -87,6 +87,19 @@ class _Lowering(lowering.Lower):
         product.imag = builder.fadd(ad, bc)
         return context.cast(builder, product._getvalue(), kind, resty)
 
+    def interleave_loops(self, vectors: int) -> None:
+        """Ask LLVM to take so many vectors in each iteration of the loops that have been lowered."""
+        module = self.module
+        hint = module.add_metadata(
+            ["llvm.loop.interleave.count", self.context.get_constant(types.int32, vectors)]
+        )
+        for header in analysis.compute_cfg_from_blocks(self.blocks).loops():
+            identity = module.add_metadata([f"{self.function.name} {header}"])
+            identity.operands = identity, hint  # LLVM wants a loop's node to start with itself.
+            for block in self.function.blocks:
+                if self.blkmap[header] in block.terminator.operands:
+                    block.terminator.set_metadata("llvm.loop", identity)
+
 
 class Translator:
     """The front end for one precision, and for the device that Numba's target `context` describes."""
@@ -144,6 +157,7 @@ class Function:
 
     def __init__(self, translator: Translator, source: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._translator = translator
+        self._interleaving = getattr(source, "interleaving", 0)
         in_precision = translator.in_precision
         args = tuple(map(in_precision, args))
         identity = bytecode.FunctionIdentity.from_function(source)
@@ -196,6 +210,8 @@ class Function:
         lower = _Lowering(context, self, descriptor, self.code, metadata={})
         with lower.context.push_code_library(self):
             lower.lower()
+        if self._interleaving:
+            lower.interleave_loops(self._interleaving)
         return descriptor
 
     def call(self, context: Any, builder: Any, args: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbasht._compiler.binding import Kernel
-from numbasht._compiler.language import Ints, Longs, divide, inline
+from numbasht._compiler.language import Ints, Longs, divide, inline, interleaved
 from numbasht._devices.base import Backend, Launch
 from numbasht._devices.cpu.teams import Tasks
 from numbasht.kernels.arrays import Numbers, read_real, write_real
@@ -266,10 +266,14 @@ def cpu_lookup(body: Callable[..., None], nest: bool, all_double: bool) -> Calla
             args.size,
             args.lonlat,
         )
-        for entry in range(block * _TASK_ENTRIES, min((block + 1) * _TASK_ENTRIES, args.size)):
+        entry = block * _TASK_ENTRIES
+        stop = min(entry + _TASK_ENTRIES, args.size)
+        while entry < stop:
             body(fixed, entry, 0, item)
+            entry += 1
 
-    return task
+    # With AVX2 alone, interleaving makes `vector_to_pixel` slower.
+    return task if body is vector_to_pixel else interleaved(task)
 
 
 def lookup_launch(backend: Backend, function: PixelFunction, args: LookupArguments, items: int) -> Launch:
