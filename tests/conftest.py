@@ -1,5 +1,7 @@
 import gc
 import os
+import signal
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -73,6 +75,14 @@ def runs():
         mock.patch.object(shortcuts, "rerun", return_value=False),
     ):
         yield batches
+
+
+@pytest.fixture
+def press_ctrl_c():
+    """The handler is set here because a shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -111,11 +111,11 @@ def test_a_worker_with_other_source_is_not_used(cold, monkeypatch):
 
 
 @needs_fork
-def test_ctrl_c_leaves_no_worker(cold, monkeypatch):
+def test_ctrl_c_leaves_no_worker(cold, monkeypatch, press_ctrl_c):
     def interrupt():
         while not os.path.exists(os.environ["BEGUN"]):
             time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        press_ctrl_c()
 
     monkeypatch.setenv("WORKER", "hangs")
     with pytest.raises(KeyboardInterrupt):

@@ -131,13 +131,6 @@ def test_the_pool_does_not_grow_with_use_and_can_do_without_threads(monkeypatch)
     assert sorted(done) == sorted([*range(5)] * 201)
 
 
-@pytest.fixture
-def press_ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, before)
-
-
 @needs_fork
 def test_ctrl_c_stops_a_long_call_and_the_plan_still_works(method, eager_threads, rng, press_ctrl_c):
     plan, f = numbasht.Plan(64, 0, 32, "healpix", method), noise(rng, 12288)
