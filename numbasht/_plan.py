@@ -20,7 +20,7 @@ from numbasht._frameworks.fitting.arguments import (
     with_holes_marked,
 )
 from numbasht._frameworks.fitting.running import FitCall, Solution, solution_of
-from numbasht._frameworks.labels import maps_and_weights_in_grid_order
+from numbasht._frameworks.labelled_weights import maps_and_weights_in_grid_order
 from numbasht._geometry.layouts import degrees_and_orders
 from numbasht._geometry.problem import make_problem
 from numbasht._memo import memoised

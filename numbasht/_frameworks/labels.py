@@ -15,9 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from numbasht._arrays.conversion import host_array
-from numbasht._arrays.memory import is_cupy, is_instance
-from numbasht._arrays.namespace import namespace
+from numbasht._arrays.memory import is_instance
 from numbasht._geometry.latitudes import TOLERANCE, longitude_tolerance, rounding_tolerance
 from numbasht._geometry.points import Positions, Scattered
 from numbasht._geometry.problem import Problem
@@ -46,7 +44,7 @@ _HEALPIX_INDICES = "cell", "cells", "cell_ids", "healpix_index"
 _HEALPIX_ORDERS = "healpix_order", "indexing_scheme"
 
 
-def _is_labelled(array: Any) -> bool:
+def is_labelled(array: Any) -> bool:
     return is_instance(array, "xarray", "DataArray")
 
 
@@ -61,7 +59,7 @@ def _is_coordinate_of(kind: str, name: Hashable, coordinate: Any) -> bool:
     )
 
 
-def _coordinates(array: DataArray) -> dict[str, DataArray]:
+def geographic_coordinates(array: DataArray) -> dict[str, DataArray]:
     """Return the array's "latitude" and "longitude", as far as it has them.
 
     A rotated grid has two of each, and those along its own axes are taken. Failing that, the later
@@ -144,12 +142,12 @@ def _axis_order(kind: str, labels: Floats, wanted: Floats) -> Integers | None:
     return _matching(labels[:, None], wanted[:, None], tolerance[:, None])
 
 
-def _with_indexes_named(array: Any, problem: Problem) -> Any:
+def with_indexes_named(array: Any, problem: Problem) -> Any:
     """Give a standard name to any unrecognised index that holds the grid's latitudes or longitudes."""
-    if not (_is_labelled(array) and _has_columns(problem)):
+    if not (is_labelled(array) and _has_columns(problem)):
         return array
     for kind in _NAMES:
-        if kind in (coordinates := _coordinates(array)):
+        if kind in (coordinates := geographic_coordinates(array)):
             continue
         located = {dimension for coordinate in coordinates.values() for dimension in coordinate.dims}
         for dimension in array.dims[-2:]:
@@ -254,7 +252,7 @@ def _point_by_point(
     return _reordered(array, list(sizes), slice(None) if order is None else order, shape)
 
 
-def _pixel_numbers(array: DataArray) -> DataArray | None:
+def pixel_numbers(array: DataArray) -> DataArray | None:
     """Return the coordinate that holds each pixel's number in HEALPix, if there is one."""
     found = (array[name] for name in _HEALPIX_INDICES if name in array.coords)
     return next((index for index in found if index.ndim == 1 and index.dtype.kind in "iu"), None)
@@ -271,7 +269,7 @@ def _check_healpix_order(name: str, array: DataArray, problem: Problem) -> None:
 
 def _by_healpix_index(array: DataArray, problem: Problem) -> DataArray:
     """Return the array sorted by its pixels' numbers, if it has them."""
-    if (index := _pixel_numbers(array)) is None or index.shape != problem.grid.shape:
+    if (index := pixel_numbers(array)) is None or index.shape != problem.grid.shape:
         return array
     numbers = np.asarray(index)
     if index.dims == array.dims[-1:] and (numbers[1:] >= numbers[:-1]).all():
@@ -291,7 +289,7 @@ def in_grid_order(
     if isinstance(array, list | tuple) and array and not np.isscalar(array[0]):
         items = [in_grid_order(name, item, problem, positions, exact_size) for item in array]
         return array if all(map(operator.is_, items, array)) else items
-    if not _is_labelled(array):
+    if not is_labelled(array):
         return array
     ordered = _points_in_order(name, array, problem, positions, exact_size)
     if problem.components and exact_size and ordered.ndim > len(problem.grid.shape):
@@ -316,8 +314,8 @@ def _points_in_order(
     name: str, array: DataArray, problem: Problem, positions: Sequence[Floats], exact_size: bool
 ) -> DataArray:
     grid = problem.grid
-    named = _with_indexes_named(array, problem)
-    coordinates = _coordinates(named)
+    named = with_indexes_named(array, problem)
+    coordinates = geographic_coordinates(named)
     if grid.nside:
         _check_healpix_order(name, array, problem)
         if len(coordinates) < 2:
@@ -332,128 +330,3 @@ def _points_in_order(
     if not coordinates:
         return array
     return _point_by_point(name, array, coordinates, _grid_degrees(problem, positions), grid.shape)
-
-
-def _aligned_along(weights: DataArray, f: DataArray, dimension: Hashable) -> DataArray:
-    """Return the weights at the maps' labels along a dimension that is no latitude or longitude."""
-    labels, wanted = weights.indexes[dimension], f.indexes[dimension]
-    if labels.equals(wanted):
-        return weights
-    if labels.dtype != wanted.dtype and labels.dtype.kind == wanted.dtype.kind == "f":
-        labels, wanted = labels.astype(np.float32), wanted.astype(np.float32)
-    order = labels.get_indexer(wanted)
-    if (order < 0).any():
-        raise ValueError(f"weights must have every {dimension} of f; {wanted[order.argmin()]} is missing")
-    return weights.isel({dimension: order})
-
-
-def _with_axes_of(f: DataArray, weights: DataArray) -> DataArray:
-    """Return the weights with the maps' axes, and with the maps' coordinates where they have none."""
-    of_maps, of_weights = _coordinates(f), _coordinates(weights)
-    for kind in of_maps.keys() & of_weights.keys():
-        old, new = of_weights[kind].dims, of_maps[kind].dims
-        if len(old) == len(new) == 1 and old[0] not in f.dims and new[0] not in weights.dims:
-            # The new name may not say what the coordinate is, so a copy keeps that.
-            copy = of_weights[kind].variable.to_base_variable()
-            weights = weights.assign_coords({f"{kind}_label": copy}).rename({old[0]: new[0]})
-    if not {*weights.dims} <= {*f.dims}:
-        return weights  # Its batch axes broadcast by position, as NumPy's do.
-
-    of_weights = _coordinates(weights)
-    located = {dimension for coordinate in of_weights.values() for dimension in coordinate.dims}
-    for dimension in weights.dims:
-        if dimension in weights.indexes and dimension in f.indexes and dimension not in located:
-            weights = _aligned_along(weights, f, dimension)
-
-    # These names are recognised, and are not those of a dimension, whose coordinate would need an index.
-    labels = {f"{kind}_label": coordinate for kind, coordinate in (of_maps | of_weights).items()}
-    if (index := _pixel_numbers(f)) is not None and index.dims[0] not in located:
-        labels[index.name] = index
-    sizes = {dimension: weights.sizes.get(dimension, 1) for dimension in f.dims}
-    for coordinate in labels.values():
-        sizes |= coordinate.sizes
-    values = _broadcast(weights.variable.set_dims(f.dims).data, tuple(sizes.values()))
-    coords = {key: coordinate.variable.to_base_variable() for key, coordinate in labels.items()}
-    return sys.modules["xarray"].DataArray(values, coords, f.dims)
-
-
-def _broadcast(weights: Any, shape: tuple[int, ...]) -> Any:
-    try:
-        return namespace(weights).broadcast_to(weights, shape)
-    except ValueError:
-        raise ValueError(
-            f"weights must broadcast to {shape}, the shape of the maps; got {weights.shape}"
-        ) from None
-
-
-def _values(weights: Any) -> Any:
-    values = weights.data if _is_labelled(weights) else weights
-    return values if is_cupy(values) else host_array("weights", values)
-
-
-def _are_same_weights(first: Any, second: Any) -> bool:
-    return bool(namespace(first).allclose(first, second, rtol=1e-12, atol=0, equal_nan=True))
-
-
-def _check_plain_weights(problem: Problem, f: Any, weights: Any) -> None:
-    """Refuse plain weights of maps that had to move, unless moving with them would change nothing."""
-    if _is_labelled(f):
-        values = _values(weights)
-        if values.ndim > f.ndim:
-            return  # The check of its shape will refuse it.
-        labelled = sys.modules["xarray"].DataArray(values, dims=f.dims[-values.ndim :])
-        moved = _values(in_grid_order("weights", _with_axes_of(f, labelled), problem, exact_size=False))
-        sizes = zip(values.shape[::-1], moved.shape[::-1], strict=False)
-        fits = values.ndim <= moved.ndim and all(1 in pair or pair[0] == pair[1] for pair in sizes)
-        if fits and _are_same_weights(values, moved):
-            return
-    raise ValueError(
-        "weights must be a DataArray, as the labelled maps in f are not in the grid's order, and a plain "
-        "array could be in either. Label weights that lie as f does with f.copy(data=weights), or put f in "
-        "the grid's order"
-    )
-
-
-def _check_plain_maps(problem: Problem, f: Any, weights: Any) -> None:
-    """Refuse labelled weights that change as they move, if the maps have no such labels to follow."""
-    if isinstance(weights, list | tuple) and weights and not np.isscalar(weights[0]):
-        for item in weights:
-            _check_plain_maps(problem, f, item)
-    if isinstance(f, list | tuple) and f and _is_labelled(weights):
-        return _check_plain_maps(problem, f[0], weights)
-    if not _is_labelled(weights):
-        return
-    if _is_labelled(f):
-        kinds = _coordinates(_with_indexes_named(f, problem)).keys()
-        if _pixel_numbers(f) is not None or (kinds and kinds >= _coordinates(weights).keys()):
-            return
-        if not _coordinates(weights) and _pixel_numbers(weights) is None:
-            return
-    places = weights.copy(deep=False, data=np.arange(weights.size).reshape(weights.shape))
-    order = in_grid_order("weights", places, problem, exact_size=False).data.reshape(-1)
-    if (order[1:] >= order[:-1]).all():
-        return
-    values = _values(weights).reshape(-1)
-    if not _are_same_weights(values[order], values[np.sort(order)]):
-        raise ValueError(
-            "f must be a DataArray with coordinates, as the labelled weights are not in the grid's order, "
-            "and plain maps could be in either. Label maps that lie as the weights do with "
-            "weights.copy(data=f), or put the weights in the grid's order"
-        )
-
-
-def maps_and_weights_in_grid_order(problem: Problem, f: Any, weights: Any) -> tuple[Any, Any]:
-    """Return the arguments of a fit in the grid's order, with weights that broadcast to the maps.
-
-    Labelled weights go with labelled maps by their axes' names and labels, as in xarray. If only one of the
-    two has labels and it has to move, the other's order is a guess, which is refused where it matters.
-    """
-    f, weights = _with_indexes_named(f, problem), _with_indexes_named(weights, problem)
-    maps = in_grid_order("f", f, problem)
-    if maps is not f and not _is_labelled(weights) and np.ndim(weights):
-        _check_plain_weights(problem, f, weights)
-        return maps, weights
-    _check_plain_maps(problem, f, weights)
-    if _is_labelled(weights) and _is_labelled(f):
-        weights = _with_axes_of(f, weights)
-    return maps, in_grid_order("weights", weights, problem, exact_size=False)

@@ -17,7 +17,7 @@ from numbasht._frameworks.fitting.arguments import (
     with_holes_marked,
 )
 from numbasht._frameworks.fitting.running import FitCall, outcomes_of, solution_of
-from numbasht._frameworks.labels import maps_and_weights_in_grid_order
+from numbasht._frameworks.labelled_weights import maps_and_weights_in_grid_order
 from numbasht._frameworks.tracking import is_followed
 from numbasht._geometry.problem import PRECISIONS, make_problem
 from numbasht._operators.base import INVERSE
