@@ -111,6 +111,31 @@ def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     return theta, weights
 
 
+def _aliases_cancel(nside: int, highest_frequency: float | Floats, tolerance: float) -> NDArray[np.bool_]:
+    """Return whether a product has nothing at the frequency of the aliases' sign, which is π radians a ring.
+
+    Beyond its highest frequency, the product's spectrum dies away like an Airy function.
+    """
+    airy_exponent = nside * np.maximum(np.pi - highest_frequency, 0) ** 1.5
+    return np.asarray(airy_exponent >= -_AIRY_MARGIN * np.log(tolerance))
+
+
+def highest_uncancelled_order(nside: int, L: int, spin: int, tolerance: float) -> int:
+    """Return the order above which the belt's aliases cancel, if it dies out before the belt ends.
+
+    Order m aliases with 4 nside - m. The further apart those two are, the more slowly their product varies.
+    """
+    orders = np.arange(2 * nside, L)
+    inverse_sin_squared = 1 / (1 - np.linspace(0, 2 / 3, 33)[:, None] ** 2)
+    frequencies = np.zeros((len(inverse_sin_squared), len(orders)))  # in cos θ
+    for order in orders, 4 * nside - orders:
+        in_theta_squared = L**2 - np.maximum(order - spin, 0) ** 2 * inverse_sin_squared
+        frequencies += np.sqrt(np.maximum(in_theta_squared, 0) * inverse_sin_squared)
+    ring_step = 2 / (3 * nside)  # in cos θ
+    cancel = _aliases_cancel(nside, ring_step * frequencies.max(axis=0), tolerance)
+    return int(orders[~cancel].max(initial=0))
+
+
 def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
     """Return a factor for the aliases on each ring. It is 1 in the caps, and may be 0 in most of the belt.
 
@@ -132,10 +157,8 @@ def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
 
     beta = -np.log(tolerance)
     position = _USABLE_FREQUENCY * (np.cumsum(spare) - spare / 2) / beta - 1  # The window runs from -1 to 1.
-    # Beyond its highest frequency, the product's spectrum dies away like an Airy function.
-    airy_exponent = nside * max(np.pi - highest, 0) ** 1.5
     shares = np.ones(4 * nside - 1)
-    if airy_exponent >= _AIRY_MARGIN * beta and position[-1] >= 1:
+    if _aliases_cancel(nside, highest, tolerance) and position[-1] >= 1:
         window = np.where(position < 1, spare * i0(beta * np.sqrt(1 - np.minimum(position, 1) ** 2)), 0)
         northern_belt = np.cumsum(window[::-1])[::-1] / window.sum()
         shares[nside - 1 : 3 * nside] = np.r_[northern_belt, 0, northern_belt[::-1]]

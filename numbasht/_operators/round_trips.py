@@ -14,11 +14,16 @@ import numpy as np
 
 from numbasht._compiler.binding import Memory
 from numbasht._devices.base import Launch
-from numbasht._geometry.error_rings import LARGEST_L_OVER_NSIDE, alias_shares, error_rings
+from numbasht._geometry.error_rings import (
+    LARGEST_L_OVER_NSIDE,
+    alias_shares,
+    error_rings,
+    highest_uncancelled_order,
+)
 from numbasht._geometry.grids import Healpix
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.legendre import BOTH_DIRECTIONS, OrderGroups, Rings
-from numbasht.kernels.legendre.tables import PairTable, highest_orders
+from numbasht.kernels.legendre.tables import Aliasing, PairTable, highest_orders
 from numbasht.kernels.refinement import RingAliases
 from numbasht.kernels.ring_change import Changer
 from numbasht.kernels.ring_change.tables import Couplings, there_and_back
@@ -148,13 +153,18 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
     ring_weights = column(weights, shares * grid.weights * grid.lengths)
     cos = column(np.cos(theta), grid.rings.cos, mirror_sign=-1)
     colatitudes = Colatitudes(cos, column(abs(np.sin(theta)), grid.rings.sin), (lengths, ring_weights))
+    # An order may be left out only if no ring outside the belt holds it.
+    limits = highest_orders(problem, colatitudes.cos, colatitudes.sin)
+    outside_belt = (lengths < 4 * grid.nside) | (abs(cos) >= grid.rings.cos[grid.nside - 1])
+    uncancelled = highest_uncancelled_order(grid.nside, problem.L, max(map(abs, problem.spins)), tolerance)
+    aliasing = Aliasing(lengths, max(uncancelled, int(limits[outside_belt].max())))
     pairs = (len(colatitudes) + 1) // 2
     bands = (
         [slice(first, first + band_pairs) for first in range(0, pairs, band_pairs)] if band_pairs else [None]
     )
     return [
         RoundTrip(
-            Rings(groups, colatitudes, band=band, alias_lengths=lengths), ring_weights, lengths, phi0, buffer
+            Rings(groups, colatitudes, band=band, aliasing=aliasing), ring_weights, lengths, phi0, buffer
         )
         for band in bands
     ]

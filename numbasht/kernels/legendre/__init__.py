@@ -18,7 +18,7 @@ from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.arrays import numbers
 from numbasht.kernels.legendre import cpu, cuda, recurrence
 from numbasht.kernels.legendre.common import NO_ORDER, Groups, Legendre, Pairs, RingModes, Spins, Starts
-from numbasht.kernels.legendre.tables import GroupTable, PairTable, Tiling, tile_ranges
+from numbasht.kernels.legendre.tables import Aliasing, GroupTable, PairTable, Tiling, tile_ranges
 from numbasht.kernels.vectors import converter
 
 BOTH_DIRECTIONS = False, True  # the values of `adjoint`
@@ -107,14 +107,14 @@ class Rings:
         colatitudes: Colatitudes,
         resampled: bool = False,
         band: slice | Integers | None = None,
-        alias_lengths: Integers | None = None,
+        aliasing: Aliasing | None = None,
     ) -> None:
         self.groups = groups
         self.problem = groups.problem
         self.backend = groups.backend
         self._kernels = self.backend.select(cpu=cpu, cuda=cuda)
         runs = tuple(self._tiling(adjoint).pairs_with_one_form for adjoint in BOTH_DIRECTIONS)
-        self.table = PairTable(self.problem, colatitudes, resampled, runs, band, alias_lengths)
+        self.table = PairTable(self.problem, colatitudes, resampled, runs, band, aliasing)
         self.map_bytes = self.backend.complex_bytes * self.table.channel_size * self.problem.signs
         self.is_band = band is not None
         self._starts: dict[Tiling, Starts] = {}

@@ -76,14 +76,21 @@ def _largest_from_here_on(values: NDArray[Any]) -> NDArray[Any]:
     return np.maximum.accumulate(values[::-1])[::-1]
 
 
-def _order_from_equator(sin: Floats, alias_lengths: Integers | None) -> Integers:
+class Aliasing(NamedTuple):
+    """This restricts each ring of a table to the orders that alias on it."""
+
+    lengths: Integers  # in pixels, for each ring. One of length 0 holds all its orders.
+    highest_order: int  # Above it, the aliases cancel from ring to ring.
+
+
+def _order_from_equator(sin: Floats, aliasing: Aliasing | None) -> Integers:
     """Return the rings' indices from the equator to the poles, with one exception.
 
     A tile runs every order that any of its rings holds. So if only some rings hold all the orders, those of
     them within 45° of the equator stay together.
     """
     rank = sin.copy()
-    if alias_lengths is not None and (together := (alias_lengths == 0) & (sin**2 >= 0.5)).any():
+    if aliasing and (together := (aliasing.lengths == 0) & (sin**2 >= 0.5)).any():
         rank[together] = np.median(sin[together])
     return np.lexsort((-sin, -rank))
 
@@ -103,8 +110,8 @@ class PairTable:
         would cost digits, pairs with no rings fill up the last run that has the equator's form.
     band
         The table has only these of the pairs.
-    alias_lengths
-        A ring holds only the orders that alias on so many pixels. One of length 0 holds them all.
+    aliasing
+        The rings hold only the orders that alias.
     """
 
     def __init__(
@@ -114,7 +121,7 @@ class PairTable:
         resampled: bool = False,
         runs: tuple[int, ...] = (),
         band: slice | Integers | None = None,
-        alias_lengths: Integers | None = None,
+        aliasing: Aliasing | None = None,
     ) -> None:
         count = len(colatitudes)
         if resampled:
@@ -122,12 +129,13 @@ class PairTable:
             second = np.where(2 * first + 1 == count, -1, count - 1 - first)
             limits = np.full(len(first), problem.mmax)
         else:
-            from_equator = _order_from_equator(colatitudes.sin, alias_lengths)
+            from_equator = _order_from_equator(colatitudes.sin, aliasing)
             leads_a_pair = (colatitudes.partners < 0) | (colatitudes.cos > 0)
             first = from_equator[leads_a_pair[from_equator]]
             first = first if band is None else first[band]
             second = colatitudes.partners[first]
             limits = highest_orders(problem, colatitudes.cos[first], colatitudes.sin[first])
+            limits = np.minimum(limits, aliasing.highest_order) if aliasing else limits
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
@@ -136,10 +144,10 @@ class PairTable:
         if not resampled and any(self._loses_digits(problem.L, run) for run in runs):
             self._fill_last_equatorial_run(math.lcm(*runs))
 
-        self.aliases_only = alias_lengths is not None
+        self.aliases_only = aliasing is not None
         self.floors: Integers = np.zeros_like(self.limits)
-        if alias_lengths is not None:
-            floors = np.maximum(alias_lengths[self.rings[:, 0]] - self.limits, 0)
+        if aliasing:
+            floors = np.maximum(aliasing.lengths[self.rings[:, 0]] - self.limits, 0)
             self.floors = np.where(self.rings[:, 0] >= 0, floors, NO_ORDER)
 
     def __len__(self) -> int:
