@@ -21,6 +21,7 @@ from numbasht._geometry.error_rings import (
     highest_uncancelled_order,
 )
 from numbasht._geometry.grids import Healpix
+from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.legendre import BOTH_DIRECTIONS, OrderGroups, Rings
 from numbasht.kernels.legendre.tables import Aliasing, PairTable, highest_orders
@@ -128,6 +129,23 @@ class WorkingRoundTrip:
         return launches + rings.product(target, after, rings.ones, maps, adjoint=True)
 
 
+def _highest_needed_order(
+    problem: Problem, nside: int, theta: Floats, weights: Floats, tolerance: float
+) -> int:
+    """Return the highest order that the few rings need, given the error rings' `theta` and `weights`.
+
+    The belt's aliases cancel above some order, provided that it has died out where the belt ends.
+    """
+    uncancelled = highest_uncancelled_order(nside, problem.L, max(map(abs, problem.spins)), tolerance)
+    rings, junction = problem.grid.rings, slice(nside - 1, nside)
+    at_junction = highest_orders(problem, rings.cos[junction], rings.sin[junction], tolerance)
+    # An error ring multiplies two harmonics of one order, which are both small, by a weight that may be tiny.
+    belt_ring_weight = 4 * np.pi / (3 * nside)
+    negligible = np.sqrt(tolerance / np.maximum(abs(weights) / belt_ring_weight, tolerance))
+    on_error_rings = highest_orders(problem, np.cos(theta), abs(np.sin(theta)), negligible)
+    return int(max(uncancelled, *at_junction, *on_error_rings))
+
+
 def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> list[RoundTrip]:
     """Return trips whose sum is a round trip's excess over the identity, or none if the grid has no such.
 
@@ -139,7 +157,12 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
         return []
     tolerance = _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE
     theta, weights = error_rings(grid.nside, problem.L, tolerance)
-    aliases = grid.lengths <= 2 * highest_orders(problem, grid.rings.cos, grid.rings.sin)
+    highest_order = _highest_needed_order(problem, grid.nside, theta, weights, tolerance)
+
+    def limits(rings: Colatitudes) -> Integers:
+        return np.minimum(highest_orders(problem, rings.cos, rings.sin, tolerance), highest_order)
+
+    aliases = grid.lengths <= 2 * limits(grid.rings)
     belt_aliases = aliases[2 * grid.nside - 1]
     shares = alias_shares(grid.nside, problem.L, tolerance) if belt_aliases else np.ones(len(aliases))
     aliases &= shares > 0
@@ -153,11 +176,7 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
     ring_weights = column(weights, shares * grid.weights * grid.lengths)
     cos = column(np.cos(theta), grid.rings.cos, mirror_sign=-1)
     colatitudes = Colatitudes(cos, column(abs(np.sin(theta)), grid.rings.sin), (lengths, ring_weights))
-    # An order may be left out only if no ring outside the belt holds it.
-    limits = highest_orders(problem, colatitudes.cos, colatitudes.sin)
-    outside_belt = (lengths < 4 * grid.nside) | (abs(cos) >= grid.rings.cos[grid.nside - 1])
-    uncancelled = highest_uncancelled_order(grid.nside, problem.L, max(map(abs, problem.spins)), tolerance)
-    aliasing = Aliasing(lengths, max(uncancelled, int(limits[outside_belt].max())))
+    aliasing = Aliasing(lengths, limits(colatitudes))
     pairs = (len(colatitudes) + 1) // 2
     bands = (
         [slice(first, first + band_pairs) for first in range(0, pairs, band_pairs)] if band_pairs else [None]

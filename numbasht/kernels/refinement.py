@@ -41,6 +41,7 @@ class AliasedModes(NamedTuple):
     half_width: int  # of a row of modes
     map_stride: int
     excess_only: int  # whether an order gets its aliases alone, without its own value
+    stride: int  # the threads of a line
 
 
 @inline
@@ -49,19 +50,14 @@ def _mode(args: AliasedModes, modes: Complexes, line: AliasedLine, m: int) -> Co
 
 
 @inline
-def add_aliases(args: AliasedModes, index: int, line_number: int, map_index: int) -> None:
+def _add_aliases_of(
+    args: AliasedModes, modes: Complexes, line: AliasedLine, phase: complex, order: int
+) -> None:
     """Give the sum of their modes to one order of a line and to all the orders that alias with it."""
-    row = advance(args.lines, _LINE_FIELDS * line_number)
-    line = AliasedLine(row[0], row[1], row[2], row[3], row[4])
-    order = line.first_order + index
-    modes = advance(args.modes, map_index * args.map_stride)
-    if order > line.limit or order >= line.length:
-        return
     if order < line.length - line.limit:  # It has no alias, and is visited only because analysis reads it.
         store(_mode(args, modes, line, order), 0, 0j)
         store(modes, line.minus + column_of(order, args.half_width), 0j)
         return
-    phase = load(args.phases, line_number)
     if line.length > line.limit:  # There is one alias, as on all but the shortest rings. Both loads overlap.
         lower, upper = _mode(args, modes, line, order - line.length), _mode(args, modes, line, order)
         of_lower, of_upper = load(lower, 0), load(upper, 0)
@@ -89,6 +85,18 @@ def add_aliases(args: AliasedModes, index: int, line_number: int, map_index: int
         total *= conj(phase)
 
 
+@inline
+def add_aliases(args: AliasedModes, index: int, line_number: int, map_index: int) -> None:
+    """Take one order of a line in every `stride`."""
+    row = advance(args.lines, _LINE_FIELDS * line_number)
+    line = AliasedLine(row[0], row[1], row[2], row[3], row[4])
+    phase = load(args.phases, line_number)
+    order = line.first_order + index
+    while order <= line.limit and order < line.length:
+        _add_aliases_of(args, advance(args.modes, map_index * args.map_stride), line, phase, order)
+        order += args.stride
+
+
 class RingAliases:
     """What the ring FFTs and their adjoints do to the modes of some rings, apart from a factor of the length.
 
@@ -102,12 +110,13 @@ class RingAliases:
 
     @cached_property
     def _tables(self) -> tuple[Memory, Memory, int, int] | None:
-        """The lines, their phases, the most orders that any line visits, and the number of lines."""
+        """The lines, their phases, the threads of each, and the number of lines."""
         rings, table = self._rings, self._rings.table
         lengths = np.where(table.rings >= 0, self._lengths[table.rings], 0)
         aliases = (lengths > 0) & (lengths <= 2 * table.limits[:, None])
         aliases[:, 1] &= not rings.problem.real  # One line holds both rings of a real map's pair.
-        pair, side = np.nonzero(aliases)
+        # The shortest rings have the most aliases to go through, so they start first.
+        pair, side = np.argwhere(aliases)[::-1].T
         if pair.size == 0:
             return None
         length = lengths[pair, side]
@@ -121,14 +130,17 @@ class RingAliases:
         phi0 = self._phi0[table.rings[pair, side]]
         phases = np.where(phi0 == np.pi / length, -1, np.exp(1j * (phi0.astype(np.longdouble) * length)))
         lines = rings.backend.upload(np.stack([length, limit, first_order, plus, minus], axis=1))
-        most_orders = int((np.minimum(limit + 1, length) - first_order).max())
-        return lines, rings.backend.upload(phases.astype(complex)), most_orders, pair.size
+        # With threads for all the orders of the longest line, most would have nothing to do.
+        stride = max(1, int((np.minimum(limit + 1, length) - first_order).mean()) // 2)
+        return lines, rings.backend.upload(phases.astype(complex)), stride, pair.size
 
     def launches(self, ring_modes: Memory, maps: int) -> list[Launch]:
         if self._tables is None:
             return []
-        lines, phases, most_orders, line_count = self._tables
+        lines, phases, stride, line_count = self._tables
         rings, table = self._rings, self._rings.table
         map_stride = table.channel_size * rings.problem.signs
-        args = AliasedModes(lines, phases, ring_modes, table.half_width, map_stride, table.aliases_only)
-        return [rings.backend.each(add_aliases, args, (most_orders, line_count, maps))]
+        args = AliasedModes(
+            lines, phases, ring_modes, table.half_width, map_stride, table.aliases_only, stride
+        )
+        return [rings.backend.each(add_aliases, args, (stride, line_count, maps))]

@@ -15,6 +15,7 @@ from numbasht._geometry.problem import Problem
 from numbasht._geometry.rings import Colatitudes, Floats, Integers
 from numbasht.kernels.legendre.common import NO_ORDER, PADDING_STEPS
 
+_NEGLIGIBLE = 2e-16
 _MARGIN = 4.0
 _AIRY_WIDTHS = 11.0
 _WORST_LOSS = 1 << 14  # in units of the rounding error
@@ -65,10 +66,14 @@ def half_width(highest_order: int) -> int:
     return 8 * ((highest_order // 16 + 1) | 1)
 
 
-def highest_orders(problem: Problem, cos: Floats, sin: Floats) -> Integers:
-    """Return, for each ring, the highest order that is not negligible on it."""
+def highest_orders(
+    problem: Problem, cos: Floats, sin: Floats, negligible: float | Floats = _NEGLIGIBLE
+) -> Integers:
+    """Return, for each ring, the highest order whose harmonics are not all below `negligible`."""
     turning_point = (problem.L - 1) * sin
-    bound = turning_point + _MARGIN + _AIRY_WIDTHS * np.cbrt(turning_point * cos**2)
+    # The exponent of an Airy function's tail grows as the distance to the power of 3/2.
+    widths = _AIRY_WIDTHS * (np.log(np.minimum(negligible, 1)) / np.log(_NEGLIGIBLE)) ** (2 / 3)
+    bound = turning_point + _MARGIN + widths * np.cbrt(turning_point * cos**2)
     return np.minimum((bound + max(map(abs, problem.spins))).astype(np.int64), problem.mmax)
 
 
@@ -80,7 +85,7 @@ class Aliasing(NamedTuple):
     """This restricts each ring of a table to the orders that alias on it."""
 
     lengths: Integers  # in pixels, for each ring. One of length 0 holds all its orders.
-    highest_order: int  # Above it, the aliases cancel from ring to ring.
+    limits: Integers  # the highest order that each ring needs
 
 
 def _order_from_equator(sin: Floats, aliasing: Aliasing | None) -> Integers:
@@ -134,8 +139,9 @@ class PairTable:
             first = from_equator[leads_a_pair[from_equator]]
             first = first if band is None else first[band]
             second = colatitudes.partners[first]
-            limits = highest_orders(problem, colatitudes.cos[first], colatitudes.sin[first])
-            limits = np.minimum(limits, aliasing.highest_order) if aliasing else limits
+            limits = (
+                aliasing.limits if aliasing else highest_orders(problem, colatitudes.cos, colatitudes.sin)
+            )[first]
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]
