@@ -42,6 +42,6 @@ def sharpening(grid: Scattered) -> Resampling:
     root = np.sqrt(grid.beta**2 - (np.pi * grid.width * np.arange(grid.L) / oversampled.points) ** 2)
     inverse_spectrum = np.zeros(working.ring_count + 1)
     inverse_spectrum[: grid.L] = root * np.i0(grid.beta) / (grid.width * np.sinh(root))
-    return Resampling(
-        oversampled, working, np.zeros(0), inverse_spectrum, oversampled.points / working.points
-    )
+    pole_response = np.zeros((2, working.ring_count))
+    gain = oversampled.points / working.points
+    return Resampling(oversampled, working, pole_response, inverse_spectrum, gain)

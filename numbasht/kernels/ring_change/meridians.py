@@ -23,6 +23,16 @@ from numbasht.kernels.legendre.common import (
 from numbasht.kernels.ring_fft.common import ModeRows
 
 
+class Poles(NamedTuple):
+    """The odd orders' values on the poles of `coarse`, and what they add to the rings of `fine`."""
+
+    coarse: RingModes
+    fine: RingModes
+    response: Reals  # [pole, fine ring]
+    locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and which of that pair's rings it is
+    spins: Spins
+
+
 class Winding(NamedTuple):
     """The arguments of `wind` and `unwind`."""
 
@@ -35,6 +45,8 @@ class Winding(NamedTuple):
     spins: Spins
     scale: float
     pole_scale: float  # for a ring on a pole, which is one point of the circle and not two
+    poles: Poles
+    adds_poles: int  # whether `unwind` adds their response
 
 
 class Nyquist(NamedTuple):
@@ -50,16 +62,6 @@ class Tapering(NamedTuple):
     mode_rows: ModeRows
     factors: Reals  # by frequency, in θ or φ
     gain: float
-    spins: Spins
-
-
-class Poles(NamedTuple):
-    """The odd orders' values on the poles of `coarse`, and what they add to the rings of `fine`."""
-
-    coarse: RingModes
-    fine: RingModes
-    response: Reals  # [pole, fine ring]
-    locations: Longs  # [pole, 2]: its pair in `coarse`, or -1, and which of that pair's rings it is
     spins: Spins
 
 
@@ -97,7 +99,7 @@ def _opposite(args: Winding, point: int) -> int:
 @inline
 def _wind_ring(args: Winding, origin: int, point: int, even: complex, odd: complex) -> None:
     opposite = _opposite(args, point)
-    if point == opposite:  # An odd order has no place on a pole, so `spread_poles` deals with it.
+    if point == opposite:  # An odd order has no place on a pole, so `_from_poles` deals with it.
         store(args.circles, origin + point, scaled(even, args.pole_scale))
     elif point >= 0:
         store(args.circles, origin + point, scaled(even + odd, args.scale))
@@ -116,6 +118,20 @@ def _unwind_ring(args: Winding, origin: int, point: int) -> tuple[complex, compl
 
 
 @inline
+def _from_poles(args: Poles, channel: int, pair: int, m: int) -> tuple[complex, complex]:
+    """Return what an odd order's values on the poles add to a pair. They are zero in band-limited maps."""
+    north, south = 0j, 0j
+    for pole in range(2):
+        if args.locations[2 * pole] >= 0:
+            rings = read_rings(args.coarse, channel, args.locations[2 * pole], m)
+            value = rings[1] if args.locations[2 * pole + 1] else rings[0]
+            at = 2 * (pole * args.fine.pairs.total + pair)
+            north += scaled(value, args.response[at])
+            south += scaled(value, args.response[at + 1])
+    return north, south
+
+
+@inline
 def wind(args: Winding, circle: int, pair: int, channel: int) -> None:
     """Put one pair's modes of two orders on their circle."""
     origin = (channel * args.circle_count + circle) * args.points
@@ -131,9 +147,12 @@ def unwind(args: Winding, circle: int, pair: int, channel: int) -> None:
     origin = (channel * args.circle_count + circle) * args.points
     north = _unwind_ring(args, origin, args.ring_points[2 * pair])
     south = _unwind_ring(args, origin, args.ring_points[2 * pair + 1])
+    from_poles = 0j, 0j
+    if args.adds_poles:
+        from_poles = _from_poles(args.poles, channel, pair, _order(args.spins, channel, circle, 1))
     for odd in range(2):
         m = _order(args.spins, channel, circle, odd)
-        rings = (north[1], south[1]) if odd else (north[0], south[0])
+        rings = (north[1] + from_poles[0], south[1] + from_poles[1]) if odd else (north[0], south[0])
         if args.modes.real and m == 0:  # Its neighbour on the circle leaves rounding errors behind.
             rings = complex(rings[0].real, 0.0), complex(rings[1].real, 0.0)
         write_rings(args.modes, channel, pair, m, rings)
@@ -164,23 +183,8 @@ def taper(args: Tapering, frequency: int, circle: int, channel: int) -> None:
 
 
 @inline
-def spread_poles(args: Poles, circle: int, pair: int, channel: int) -> None:
-    """Add what `wind` left out: an odd order's values on the poles, zero in band-limited maps."""
-    fine = args.fine
-    m = _order(args.spins, channel, circle, 1)
-    north, south = read_rings(fine, channel, pair, m)
-    for pole in range(2):
-        if args.locations[2 * pole] >= 0:
-            rings = read_rings(args.coarse, channel, args.locations[2 * pole], m)
-            value = rings[1] if args.locations[2 * pole + 1] else rings[0]
-            north += scaled(value, args.response[2 * (pole * fine.pairs.total + pair)])
-            south += scaled(value, args.response[2 * (pole * fine.pairs.total + pair) + 1])
-    write_rings(fine, channel, pair, m, (north, south))
-
-
-@inline
 def collect_poles(args: Poles, circle: int, _row: int, channel: int) -> None:
-    """Write an odd order's values on the poles. This is the adjoint of `spread_poles`."""
+    """Write an odd order's values on the poles. This is the adjoint of `_from_poles`."""
     fine = args.fine
     m = _order(args.spins, channel, circle, 1)
     for pole in range(2):

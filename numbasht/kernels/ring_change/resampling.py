@@ -61,6 +61,7 @@ class Resampler:
         ring_modes: Memory,
         circles: Memory,
         spectra: ModeRows,
+        poles: meridians.Poles,
         channels: int,
         adjoint: bool,
     ) -> list[Launch]:
@@ -86,6 +87,8 @@ class Resampler:
             spins=rings.groups.spins,
             scale=scale,
             pole_scale=pole_scale,
+            poles=poles,
+            adds_poles=rings is self.fine and bool(self._resampling.pole_response.any()),
         )
         box = count, len(rings.table), channels
         winding = backend.each(meridians.unwind if adjoint else meridians.wind, args, box, transposing=True)
@@ -103,8 +106,10 @@ class Resampler:
         coarse = self._coarse, coarse_modes
         fine = self.fine, fine_modes
         source, target = (fine, coarse) if adjoint else (coarse, fine)
+        held = self._coarse.holding(coarse_modes), self.fine.holding(fine_modes)
+        poles = meridians.Poles(*held, *self._pole_tables, self.fine.groups.spins)
 
-        launches = self._to_spectra(*source, circles, spectra, channels, adjoint=False)
+        launches = self._to_spectra(*source, circles, spectra, poles, channels, adjoint=False)
         if resampling.taper is not None:
             tapering = meridians.Tapering(spectra, self._taper, resampling.gain, self.fine.groups.spins)
             box = resampling.band + 1, self._circle_count, channels
@@ -113,15 +118,8 @@ class Resampler:
             nyquist = meridians.Nyquist(spectra, resampling.band)
             box = 2 * self._circle_count, 1, channels
             launches.append(backend.each(meridians.halve_nyquist, nyquist, box))
-        launches += self._to_spectra(*target, circles, spectra, channels, adjoint=True)
-        if resampling.pole_response.any():
-            launches.append(self._pole_launch(coarse_modes, fine_modes, channels, adjoint))
+        launches += self._to_spectra(*target, circles, spectra, poles, channels, adjoint=True)
+        if adjoint and resampling.pole_response.any():
+            box = self._circle_count, 1, channels
+            launches.append(backend.each(meridians.collect_poles, poles, box, slow=True))
         return launches
-
-    def _pole_launch(self, coarse_modes: Memory, fine_modes: Memory, channels: int, adjoint: bool) -> Launch:
-        coarse, fine = self._coarse.holding(coarse_modes), self.fine.holding(fine_modes)
-        poles = meridians.Poles(coarse, fine, *self._pole_tables, self.fine.groups.spins)
-        count = self._circle_count
-        if adjoint:
-            return self._backend.each(meridians.collect_poles, poles, (count, 1, channels), slow=True)
-        return self._backend.each(meridians.spread_poles, poles, (count, len(self.fine.table), channels))
