@@ -156,15 +156,17 @@ def _store_sums(args: RingChange, sums: Reals, channel: int, first_pair: int, fi
     """Write the modes of the lane's 8 pairs and 2 orders."""
     pairs = args.target.pairs
     wanted = 0  # Bit 2 row + column says whether that pair holds that order.
-    for row in range(8):  # All the loads come before the stores, so that they overlap.
+    scales = local_reals(8)
+    for row in range(8):  # All the loads come before any branch or store, so that they overlap.
         pair = min(first_pair + _pair_at(row), pairs.total)  # The first empty pair stands for all of them.
         limit = pairs.limits[pair]
         wanted |= ((first_order <= limit) + 2 * (first_order + 16 <= limit)) << 2 * row
-        scale = args.target_scales[pair]
+        scales[row] = args.target_scales[pair]
+    for row in range(8):
         for column in range(2):
             parts = advance(sums, _sum_at(row, column, 0))
             first, second = rows_from_sides(
-                args, scale, complex(parts[0], parts[2]), complex(parts[4], parts[6])
+                args, scales[row], complex(parts[0], parts[2]), complex(parts[4], parts[6])
             )
             parts[0], parts[2], parts[4], parts[6] = first.real, first.imag, second.real, second.imag
     modes = advance(args.target.modes, mode_index(pairs, channel, first_pair, first_order))

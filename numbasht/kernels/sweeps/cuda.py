@@ -82,6 +82,7 @@ def _shared_offsets(
         columns,
         2 * group_size * columns,
         PITCH * (group_size + 1) << (shape.segments_log2 + shape.groups_log2),
+        SEGMENT,
         cuda_scan.buffer_size(threads) if shape.segments_log2 else 0,
         PITCH * threads * layout.packed,
     ]

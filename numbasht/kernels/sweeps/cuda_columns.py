@@ -51,6 +51,7 @@ class SharedOffsets(NamedTuple):
     factors: int  # [column]: those of its `ColumnEntries`
     tile_carries: int  # [order sweep, chain, column]: the carries that left the previous tile
     rotations: int  # [table, segment, group, PITCH]: see `fill_tables`
+    identity: int  # [SEGMENT]: the rotations that change nothing
     scan_buffer: int
     transpose_buffer: int  # [thread, PITCH], for the packed layout
 
@@ -182,33 +183,54 @@ _mask_upwards = _mask_maker(1)
 
 
 @inline
-def read_amplitudes(args: BlockSweeps, values: Complexes, l: int) -> None:
-    """Load the first slab's amplitudes, from degree l upwards."""
+def _index_of(sweeps: Sweeps, column: Column, l: int, slab: int) -> int:
+    """Return the index of a column's amplitude of degree l. The next degree's is a group's size further."""
+    rows = 2 * slab * sweeps.channels * sweeps.groups.steps + l
+    return column.amplitude_origin + rows * as_uint32(1 << sweeps.groups.size_log2)
+
+
+@inline
+def read_slab(args: BlockSweeps, values: Complexes, l: int, slab: int) -> None:
+    """Load one slab's amplitudes, from degree l upwards. Each slab holds a partial sum."""
     sweeps = args.sweeps
     column = column_at(thread_column(args.shape))
     mask = _mask_upwards(l, column.base, sweeps.L)
     stride = as_uint32(1 << sweeps.groups.size_log2)
-    source = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
+    source = advance(sweeps.amplitudes, _index_of(sweeps, column, l, slab))
     for i in range(SEGMENT):
         values[i] = load(source, i * stride) if mask & (1 << i) else 0j
 
 
 @inline
-def add_slabs(args: BlockSweeps, values: Complexes, l: int) -> None:
-    """Add the other slabs' amplitudes. The Legendre product leaves a partial sum in each."""
-    sweeps = args.sweeps
-    column = column_at(thread_column(args.shape))
-    mask = _mask_upwards(l, column.base, sweeps.L)
-    stride = as_uint32(1 << sweeps.groups.size_log2)
-    source = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
-    terms = local_complexes(SEGMENT)
-    for _ in range(1, sweeps.slabs):
+def add_slabs(args: BlockSweeps, values: Complexes, terms: Complexes, l: int) -> None:
+    """Add the second slab, which is in `terms` already, and then read and add any others."""
+    slab = 1
+    while True:
         simt.keep_rolled()
-        source = advance(source, 2 * stride * sweeps.channels * sweeps.groups.steps)
-        for i in range(SEGMENT):
-            terms[i] = load(source, i * stride) if mask & (1 << i) else 0j
         for i in range(SEGMENT):
             values[i] += terms[i]
+        slab = as_uint32(slab + 1)
+        if slab == args.sweeps.slabs:
+            break
+        read_slab(args, terms, l, slab)
+
+
+@inline
+def prefetch_adjoint(args: BlockSweeps, l: int) -> None:
+    """Prefetch what the correction reads for this segment, and the slabs of the one in the next tile.
+
+    Neighbouring threads take different degrees, and so reach all the cache lines between them.
+    """
+    sweeps = args.sweeps
+    column = column_at(thread_column(args.shape))
+    degree = l + (simt.thread() & 7)
+    if sweeps.correction.step and column.base <= degree < sweeps.L:
+        simt.prefetch(advance(sweeps.correction.first_estimate, _index_of(sweeps, column, degree, 0)))
+    degree += SEGMENT << args.shape.segments_log2
+    if column.base <= degree < sweeps.L:
+        for slab in range(sweeps.slabs):
+            simt.keep_rolled()
+            simt.prefetch(advance(sweeps.amplitudes, _index_of(sweeps, column, degree, slab)))
 
 
 @inline
@@ -218,7 +240,7 @@ def correct_segment(args: BlockSweeps, values: Complexes, l: int) -> None:
     column = column_at(thread_column(args.shape))
     mask = _mask_upwards(l, column.lowest_degree, sweeps.L)
     stride = as_uint32(1 << sweeps.groups.size_log2)
-    first = column.amplitude_origin + l * stride
+    first = _index_of(sweeps, column, l, 0)
     # The other degrees are dropped later. They read entry 0, so that no branch keeps the loads apart.
     for i in range(SEGMENT):
         values[i] = corrected(sweeps.correction, first + i * stride if mask & (1 << i) else 0, values[i])
@@ -231,7 +253,7 @@ def write_amplitudes(args: BlockSweeps, values: Complexes, l: int) -> None:
     column = column_at(thread_column(args.shape))
     mask = _mask_downwards(l, column.base, sweeps.L)
     stride = as_uint32(1 << sweeps.groups.size_log2)
-    target = advance(sweeps.amplitudes, column.amplitude_origin + l * stride)
+    target = advance(sweeps.amplitudes, _index_of(sweeps, column, l, 0))
     for i in range(SEGMENT):
         if mask & (1 << i):
             store(target, -i * stride, values[i])
@@ -245,7 +267,7 @@ def clear_padding(args: BlockSweeps) -> None:
     l = sweeps.L + thread_segment(args.shape)
     stop = sweeps.L + ((sweeps.L - column.base) & 1) + 2 * PADDING_STEPS
     while column.base < sweeps.L and l < stop:
-        store(sweeps.amplitudes, column.amplitude_origin + (l << sweeps.groups.size_log2), 0j)
+        store(sweeps.amplitudes, _index_of(sweeps, column, l, 0), 0j)
         l += 1 << args.shape.segments_log2
 
 

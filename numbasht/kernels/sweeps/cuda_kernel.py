@@ -8,7 +8,7 @@ holds one segment of one column (`cuda_columns.py`). For each tile, the block
 3. stores the amplitudes.
 
 The adjoint takes the same steps in the opposite order. In a step of `iter`, it applies the `Correction`
-before it stores.
+before it stores. It also prefetches the next tile, as it may have several slabs to read.
 
 A sweep is serial, but linear in its carry. So all the segments run at once: the first takes the carry that
 left the previous tile, and the others start from zero. A scan (`cuda_scan.py`) then finds the carry that
@@ -44,7 +44,8 @@ from numbasht.kernels.sweeps.cuda_columns import (
     describe_column,
     finish_reading,
     first_group_and_channel,
-    read_amplitudes,
+    prefetch_adjoint,
+    read_slab,
     shared_array,
     start_reading,
     thread_column,
@@ -52,7 +53,7 @@ from numbasht.kernels.sweeps.cuda_columns import (
     write_amplitudes,
     write_entries,
 )
-from numbasht.kernels.sweeps.cuda_scan import buffer_index, carry_scan, shift_carries
+from numbasht.kernels.sweeps.cuda_scan import ALL_COLUMNS, buffer_index, carry_scan, shift_carries
 
 # One step of a sweep takes a value, a carry and two factors. It returns the output, the next carry, and how
 # much of the incoming carry each of those two contains.
@@ -131,6 +132,7 @@ def _tile_sweep(chains: int, step: Step, scan: Callable[..., None]) -> Callable[
         factors: Complexes,  # [SEGMENT]: those of each step
         carries: Complexes,  # [chain]: from the previous tile for the first segment, and zero for the others
         active: bool,  # whether this thread's column takes part; all must call, for the barriers
+        scanned: int,  # as `scan` takes it
         tile_carries: Complexes,  # [chain, column]: it receives the carries that leave this tile
     ) -> None:
         shape = args.shape
@@ -149,7 +151,7 @@ def _tile_sweep(chains: int, step: Step, scan: Callable[..., None]) -> Callable[
             sweep_segment(values, factors, carries, carry_weights, gains)
         runs_log2 = shape.segments_log2 - 2
         index = buffer_index(thread_column(shape), thread_segment(shape), runs_log2)
-        scan(carries, gains, shared_array(args.shared.scan_buffer), index, runs_log2, tile_carries)
+        scan(carries, gains, shared_array(args.shared.scan_buffer), index, runs_log2, scanned, tile_carries)
         if active:
             for i in range(SEGMENT):
                 values[i] += scaled(carries[i & (chains - 1)], carry_weights[i])
@@ -163,13 +165,15 @@ def _tabulated_sweep(step: Step, scan: Callable[..., None]) -> Callable[..., Non
 
     @inline
     def sweep(args: BlockSweeps, values: Complexes, table: int, active: bool) -> None:
+        """A column that is not `active` takes the identity, which costs less than a branch within a warp."""
+        factors = _thread_table_row(args, table) if active else shared_array(args.shared.identity)
         carries = local_complexes(2)
         tile_carries = shared_array(args.shared.tile_carries + (table << (args.shape.columns_log2 + 1)))
         columns = as_uint32(1 << args.shape.columns_log2)
         for chain in range(2):
             is_first_segment = simt.thread() < columns
             carries[chain] = load(tile_carries, chain * columns + simt.thread()) if is_first_segment else 0j
-        sweep_tile(args, values, _thread_table_row(args, table), carries, active, tile_carries)
+        sweep_tile(args, values, factors, carries, True, simt.ballot(active), tile_carries)
 
     return sweep
 
@@ -206,9 +210,7 @@ def _upper_root(degree: int, mu: float) -> float:
 def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
     """Return the kernel. The spin sweeps take so many registers that spin 0 is compiled without them."""
     direction = 1 if adjoint else -1  # along the degrees
-    # A shift would do for both directions, but synthesis is slower with it on an H200.
-    join_segments = shift_carries if adjoint else carry_scan(2)
-    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step, join_segments)
+    change_basis = _tabulated_sweep(_adjoint_basis_step if adjoint else _basis_step, shift_carries)
 
     @inline
     def fill_tables(args: BlockSweeps, first_group: int, tile_start: int) -> None:
@@ -303,7 +305,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
             for i in range(SEGMENT):
                 cos = order_root * degree_roots[i].real * upper[i]
                 store(rotations, i, complex(cos, lower[i] * upper[i]))
-            _spin_sweep(args, values, rotations, carries, k < column_sweeps, tile_carries)
+            _spin_sweep(args, values, rotations, carries, k < column_sweeps, ALL_COLUMNS, tile_carries)
             tile_carries = advance(tile_carries, 1 << shape.columns_log2)
 
     def kernel(args: BlockSweeps) -> None:
@@ -315,6 +317,8 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                 store(
                     shared_array(args.shared.tile_carries), (chain << shape.columns_log2) + simt.thread(), 0j
                 )
+        if simt.thread() < SEGMENT:
+            store(shared_array(args.shared.identity), simt.thread(), complex(0.0, -1.0))
         simt.barrier()
         base = column_at(0).base
         values = local_complexes(SEGMENT)
@@ -331,9 +335,15 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
             # `opaque` stops the optimiser from keeping the addresses that follow from l in registers.
             l = simt.opaque(tile_start + direction * SEGMENT * thread_segment(shape))
             if adjoint:
-                read_amplitudes(args, values, l)
-                fill_tables(args, first_group, tile_start)
-                add_slabs(args, values, l)
+                read_slab(args, values, l, 0)
+                if args.sweeps.slabs > 1:  # The tables are filled while the first two slabs arrive.
+                    terms = local_complexes(SEGMENT)
+                    read_slab(args, terms, l, 1)
+                    fill_tables(args, first_group, tile_start)
+                    add_slabs(args, values, terms, l)
+                else:
+                    fill_tables(args, first_group, tile_start)
+                prefetch_adjoint(args, l)
                 simt.barrier()
                 if args.with_sweeps:
                     change_basis(args, values, _order_sweep_count(args), True)

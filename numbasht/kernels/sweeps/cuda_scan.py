@@ -25,6 +25,7 @@ from numbasht._compiler.language import (
 )
 
 RUN = 4
+ALL_COLUMNS = 0xFFFFFFFF
 
 
 @inline
@@ -119,6 +120,7 @@ def carry_scan(chains: int) -> Callable[..., None]:
         buffer: Complexes,
         index: int,  # from `buffer_index`
         runs_log2: int,  # in each column
+        scanned: int,  # a bit for each column modulo 32, which may be clear if all its carries are zero
         tile_carries: Complexes,  # [chain, column]: it receives the carries that leave the last segment
     ) -> None:
         """Replace the carries that leave this thread's segment by those that enter it from earlier ones.
@@ -131,7 +133,9 @@ def carry_scan(chains: int) -> Callable[..., None]:
             store(entries, chain * chain_stride, carries[chain])
         store(entries, _padded(simt.threads() >> 1), complex(gains[0], gains[chains - 1]))
         simt.barrier()
-        if simt.thread() & ~31 < chains * (simt.threads() >> 2):  # the warps that have a run
+        has_run = simt.thread() < chains * (simt.threads() >> 2)
+        column = as_uint32(simt.opaque(simt.thread()) & ((simt.threads() >> 2) - 1)) >> runs_log2
+        if simt.ballot(has_run & ((scanned >> (column & 31)) & 1 == 1)):
             scan_runs(buffer, runs_log2, tile_carries)
         simt.barrier()
         for chain in range(chains):
@@ -142,7 +146,13 @@ def carry_scan(chains: int) -> Callable[..., None]:
 
 @inline
 def shift_carries(
-    carries: Complexes, gains: Reals, buffer: Complexes, index: int, runs_log2: int, tile_carries: Complexes
+    carries: Complexes,
+    gains: Reals,
+    buffer: Complexes,
+    index: int,
+    runs_log2: int,
+    scanned: int,
+    tile_carries: Complexes,
 ) -> None:
     """Do what a scan of two chains does if all gains are zero: hand each segment's carries to the next.
 
