@@ -49,6 +49,7 @@ class CudaConfig:
     group_size: int  # the orders that share a recurrence
     synthesis: Blocks  # of the Legendre product
     analysis: Blocks
+    analysis_of_few: Blocks  # the same on one band of rings, or on the few rings of `iter`
     slabs: int  # the most separate sums over the rings in analysis. A batch that fills the card needs fewer.
     sweep_threads: int  # the most threads in a block of the sweeps
     fft_cells: int  # the complex numbers that a block of the FFTs may hold, within the card's limit
@@ -126,12 +127,15 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
     sets_per_multiprocessor = column_sets / limits.multiprocessors
     synthesis, analysis = _legendre_blocks(sizes, limits.capability, sets_per_multiprocessor >= 7)
     slabs = min(slabs_to_fill(limits, analysis, column_sets), -(-sizes.pairs // analysis.pairs), _MOST_SLABS)
+    # Eight warps take turns on the tensor cores, and add to memory half as often. That needs many rings.
+    takes_turns = limits.capability == (9, 0) and not sizes.single and sizes.pairs >= 1024
     return CudaConfig(
         tile_product=tile_products(limits.capability)[0],
         half_product=half_products(limits.capability)[0],
         group_size=group_size,
         synthesis=synthesis,
-        analysis=analysis,
+        analysis=Blocks(32, 8, 1) if takes_turns else analysis,
+        analysis_of_few=analysis,
         slabs=slabs,
         sweep_threads=_sweep_threads(sizes.L, sets_per_multiprocessor),
         fft_cells=28000,
@@ -142,7 +146,7 @@ def configure(sizes: Sizes, limits: Limits) -> CudaConfig:
 
 def every_block_shape(limits: Limits, single: bool) -> list[CudaConfig]:
     """Return a configuration for each pair of Legendre kernels that `configure` may choose on a card."""
-    sizes = itertools.product((128, 4096), (32, 64, 96, 128, 4096), (1, 4096))
+    sizes = itertools.product((128, 4096), (32, 64, 96, 128, 256, 4096), (1, 4096))
     configs = (configure(Sizes(L, L, pairs, channels, single), limits) for L, pairs, channels in sizes)
     return list({(config.synthesis, config.analysis): config for config in configs}.values())
 
@@ -195,10 +199,11 @@ def _check_fields(config: CudaConfig) -> None:
         if not isinstance(product := getattr(config, name), str) or product not in known:
             raise ValueError(f"config.{name} must be one of {tuple(known)}; got {product!r}")
     _check_blocks("synthesis", config.synthesis, 16, range(1, 17))
-    _check_blocks("analysis", config.analysis, 4, range(1, 9))
+    for name in "analysis", "analysis_of_few":
+        _check_blocks(name, blocks := getattr(config, name), 4, range(1, 9))
+        _check_field(f"{name}.column_sets", blocks.column_sets, (1,))
     can_share = config.synthesis.warps > 1  # Each set of columns needs a warp to load it.
     _check_field("synthesis.column_sets", config.synthesis.column_sets, (1, 2) if can_share else (1,))
-    _check_field("analysis.column_sets", config.analysis.column_sets, (1,))
     for name, allowed in _ALLOWED.items():
         _check_field(name, getattr(config, name), allowed)
 
@@ -212,6 +217,6 @@ def check_config(config: CudaConfig, limits: Limits) -> None:
                 f"config uses the tile product {product}, which compute capability "
                 f"{limits.capability[0]}.{limits.capability[1]} lacks"
             )
-    needed = analysis_shared_bytes(config.analysis.warps)
+    needed = analysis_shared_bytes(max(config.analysis.warps, config.analysis_of_few.warps))
     if needed > limits.shared_bytes:
         raise ValueError(f"config needs {needed} bytes of shared memory; this GPU has {limits.shared_bytes}")

@@ -37,7 +37,7 @@ def test_every_configuration_fits_the_card(card):
         config = configure(sizes := Sizes(L, L, pairs, channels, single), limits)
         check_config(config, limits)
         assert config == configure(sizes, limits)
-        assert 1 <= config.slabs <= -(-pairs // config.analysis.pairs)
+        assert 1 <= config.slabs <= -(-pairs // config.analysis_of_few.pairs)
         point_bytes = 8 if single else 16
         cells = np.linspace(min(4 * pairs, limits.shared_bytes // point_bytes), 1, pairs).astype(int)
         classes = fft_classes(cells, channels, point_bytes, config.fft_threads, limits)
@@ -84,6 +84,16 @@ def test_every_shape_that_is_planned_is_compiled_ahead_of_time(card, single, rng
     for L, pairs, channels in (2 ** rng.uniform(0, 13, (3000, 3))).astype(int).tolist():
         config = configure(Sizes(L, L, pairs, channels, single), CARDS[card])
         assert (config.synthesis, config.analysis) in listed
+        assert config.analysis_of_few in {analysis for _, analysis in listed}
+
+
+def test_analysis_takes_turns_only_on_many_rings_in_double_precision_on_hopper():
+    def warps(card="H100", pairs=4096, single=False):
+        config = configure(Sizes(4096, 4096, pairs, 1, single), CARDS[card])
+        return config.analysis.warps, config.analysis_of_few.warps
+
+    assert warps() == (8, 4)
+    assert warps(pairs=512) == warps(single=True) == warps("A100") == (4, 4)
 
 
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
@@ -152,6 +162,7 @@ UNFIT = {
         Blocks(32, 4, -1),
         Blocks(32, 4, 2, column_sets=2),
     ],
+    "analysis_of_few": [None, Blocks(30, 4, 2), Blocks(32, 9, 1), Blocks(32, 4, 2, column_sets=2)],
     "slabs": [0, -1, 1.5],
     "sweep_threads": [0, 16, 96, -32],
     "fft_cells": [0, FEWEST_CELLS - 1, None, "8"],

@@ -205,19 +205,6 @@ def _keep_rolled(context: Any, builder: Any, signature: Any, args: Any) -> None:
     _ptx(builder, ir.VoidType(), r".pragma \22nounroll\22;", "", args)
 
 
-def always() -> bool:
-    """Return True, in a way that the assembler cannot see. It then keeps the code under an `if` together.
-
-    This asks whether the block's second index is 0, as it is in any launch of one dimension.
-    """
-    return True
-
-
-@compiles(always, types.boolean)
-def _always(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.icmp_unsigned("==", _ptx(builder, I32, "mov.u32 $0, %ctaid.y;", "=r", args), I32(0))
-
-
 def rough_inverse_root(value: float) -> float:
     """Return 1 / √value, to about 22 bits."""
     return _outside_a_kernel()

@@ -96,7 +96,8 @@ def remembered(problem: Problem, device: Device, batch: int) -> CudaConfig | Non
         stored = json.loads(disk_cache.read("cuda", _key(problem, device, batch)) or b"")
         if stored["format"] == FORMAT:
             fields = stored["config"]
-            return CudaConfig(**fields | {name: Blocks(*fields[name]) for name in ("synthesis", "analysis")})
+            shapes = {name: Blocks(*value) for name, value in fields.items() if isinstance(value, list)}
+            return CudaConfig(**fields | shapes)
     return None
 
 

@@ -82,6 +82,17 @@ def test_two_sets_of_columns_share_a_recurrence(
     assert error(plan.inverse(alm), expected) < tolerance
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("double", 1e-13), ("single", 3e-6)])
+@pytest.mark.parametrize("warps", [1, 3, 8])
+def test_analysis_adds_the_sums_of_any_number_of_warps(configured, rng, warps, precision, tolerance):
+    """Eight warps take turns. The tiles have from one round to three."""
+    changes = {"analysis": Blocks(16, warps, 1), "group_size": 8, "slabs": 1}
+    options = {"sampling": "f1", "shape": (270, 4), "layout": "packed", "mmax": 16, "precision": precision}
+    maps = noise(rng, (1, 270, 4), real=True)
+    expected = np.array([references.ducc_adjoint(one, 70, 0, "f1", 16) for one in maps])
+    assert error(configured(changes, 70, **options).inverse_adjoint(maps), expected) < tolerance
+
+
 def test_several_tiles_and_slabs(configured, rng):
     plan = configured({"slabs": 2, **SMALL_TILES}, 60, 0, 36, "healpix", reality=True)
     check_both_directions(plan, rng, 60, 0, "healpix", True)

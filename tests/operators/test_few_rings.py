@@ -86,6 +86,13 @@ def test_any_small_problem_matches_ducc0(always, method, seed):
     assert check_against_ducc0(rng, method, nside, L)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_problems_large_enough_for_aliases_to_cancel_match_ducc0(always, method, seed):
+    rng = np.random.default_rng(seed)
+    nside = int(rng.integers(70, 260))
+    assert check_against_ducc0(rng, method, nside, int(rng.integers(2 * nside, 3.25 * nside + 1)))
+
+
 @pytest.mark.parametrize(("nside", "L", "few"), [(12, 30, False), (400, 200, True), (96, 313, False)])
 def test_the_planners_own_choices_match_ducc0(method, rng, nside, L, few):
     plan = numbasht.Plan(L, 0, nside, "healpix", method, layout="packed")
@@ -109,6 +116,26 @@ def test_the_belts_aliases_cancel_even_at_the_highest_degrees(always, method, rn
     alm = references.random_alm(rng, L, spin) * (references.degrees_and_orders(L, L - 1)[0] >= L - 2)
     f = plan.inverse(alm)
     assert error(plan.forward(f, iter=1), refined_by_ducc0(f, L, spin, L - 1, 1)) < 2e-13
+
+
+@pytest.mark.parametrize(
+    ("nside", "L", "spin"), [(128, 384, 0), (200, 590, 2), (256, 832, 0), (300, 930, 40), (512, 1536, 0)]
+)
+def test_the_aliases_of_distant_orders_cancel_where_the_others_do_not(always, method, rng, nside, L, spin):
+    assert alias_shares(nside, L, 1e-13).min() == 1
+    plan = numbasht.Plan(L, spin, nside, "healpix", method, layout="packed")
+    alm = references.random_alm(rng, L, spin) * (references.degrees_and_orders(L, L - 1)[0] >= L - 2)
+    f = plan.inverse(alm)
+    assert error(plan.forward(f, iter=1), refined_by_ducc0(f, L, spin, L - 1, 1)) < 3e-13
+    assert plan._tables.round_trips(False)[0].rings.table.limits.max() < L - 16
+
+
+@pytest.mark.parametrize(("nside", "L", "spin"), [(83, 167, 0), (101, 203, 1), (135, 288, 0), (420, 1001, 1)])
+def test_a_belt_whose_aliases_all_cancel_is_left_out(always, method, rng, nside, L, spin):
+    plan = numbasht.Plan(L, spin, nside, "healpix", method, layout="packed")
+    f = noise(rng, plan._problem.maps.shape, real=True)
+    assert error(plan.forward(f, iter=1), refined_by_ducc0(f, L, spin, L - 1, 1)) < 3e-13
+    assert plan._tables.round_trips(False)[0].rings.table.limits.max() < 2 * nside
 
 
 @pytest.mark.parametrize(("nside", "kept"), [(512, 1023), (1024, 500), (2048, 350)])
@@ -243,7 +270,7 @@ def test_the_emulated_kernels_skip_tiles_without_work(always, rng):
     f = noise(rng, 12 * 18**2, real=True)
     with emulated():
         config = numbasht.Plan(method="cuda", **options).config
-        config = replace(config, synthesis=Blocks(16, 1, 2), analysis=Blocks(4, 1, 2), slabs=2)
+        config = replace(config, synthesis=Blocks(16, 1, 2), analysis_of_few=Blocks(4, 1, 2), slabs=2)
         plan = numbasht.Plan(method="cuda", config=config, **options)
         found = plan.forward(f, iter=1)
         assert plan._tables.round_trips(False)[0].rings.lowest_orders_read()[0] > 16

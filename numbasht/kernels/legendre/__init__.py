@@ -113,6 +113,7 @@ class Rings:
         self.problem = groups.problem
         self.backend = groups.backend
         self._kernels = self.backend.select(cpu=cpu, cuda=cuda)
+        self._few = band is not None or aliasing is not None
         runs = tuple(self._tiling(adjoint).pairs_with_one_form for adjoint in BOTH_DIRECTIONS)
         self.table = PairTable(self.problem, colatitudes, resampled, runs, band, aliasing)
         self.map_bytes = self.backend.complex_bytes * self.table.channel_size * self.problem.signs
@@ -120,7 +121,7 @@ class Rings:
         self._starts: dict[Tiling, Starts] = {}
 
     def _tiling(self, adjoint: bool) -> Tiling:
-        return self._kernels.tiling(self.backend, adjoint)
+        return self._kernels.tiling(self.backend, adjoint, self._few)
 
     def _upload_padded(self, by_pair: Floats | Integers, fill: int = 0, double: bool = False) -> Memory:
         """Upload a value for each pair, with enough empty pairs after them to fill the last tile."""
@@ -241,7 +242,7 @@ class Rings:
         """Return how many arrays of amplitudes analysis leaves, each a sum over some of the pairs."""
         if self.is_band:
             return 1
-        return self._kernels.slabs(self.backend, self._analysis_lengths, maps * self.problem.signs)
+        return self._kernels.slabs(self.backend, self._analysis_lengths, maps * self.problem.signs, self._few)
 
     def product(
         self, amplitudes: Memory, ring_modes: Memory, scales: Memory, maps: int, adjoint: bool
@@ -261,4 +262,4 @@ class Rings:
             channels=maps * self.problem.signs,
             slabs=self.slabs(maps),
         )
-        return [*fill, self._kernels.launch(self.backend, args, adjoint)]
+        return [*fill, self._kernels.launch(self.backend, args, adjoint, self._few)]

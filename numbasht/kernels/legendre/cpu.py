@@ -282,18 +282,18 @@ def group_size(backend: CpuBackend) -> int:
     return GROUP_SIZE
 
 
-def tiling(backend: CpuBackend, adjoint: bool) -> Tiling:
+def tiling(backend: CpuBackend, adjoint: bool, few: bool) -> Tiling:
     if backend.single:  # In more than 12 steps, a value could grow from too small for a float32 to matter.
         return Tiling(PAIRS, PAIRS, stretches=4, step_multiple=1, wake_interval=12, by_differences=True)
     return Tiling(PAIRS, PAIRS, stretches=1, step_multiple=1, wake_interval=STEPS)
 
 
-def slabs(backend: CpuBackend, lengths: Integers, channels: int) -> int:
+def slabs(backend: CpuBackend, lengths: Integers, channels: int, few: bool) -> int:
     """A task sums over all the rings itself, so analysis leaves one sum."""
     return 1
 
 
-def launch(backend: CpuBackend, args: Legendre, adjoint: bool) -> Launch:
+def launch(backend: CpuBackend, args: Legendre, adjoint: bool, few: bool) -> Launch:
     kernel = backend.kernel(legendre, adjoint, backend.lanes, backend.config.vector_registers, backend.single)
     nanoseconds = 0.7 * args.groups.steps * args.pairs.total * args.channels
     return Tasks(kernel, args, args.groups.total * args.channels, nanoseconds)

@@ -13,6 +13,7 @@ from numbasht.kernels.legendre.common import Legendre
 from numbasht.kernels.legendre.tables import Tiling
 
 _WAKE_INTERVAL = 16  # In so many steps, no recurrence grows from below 2**-100 to more than 2**-28.
+_MOST_SLABS_OF_FEW = 2  # On a few rings, reading a third would take longer than it saves.
 
 
 class Blocks(NamedTuple):
@@ -46,14 +47,16 @@ def _column_blocks(backend: CudaBackend, blocks: Blocks, groups: int, channels: 
     return groups * -(-channels * group_size(backend) // (8 * blocks.column_sets))
 
 
-def _block_shape(backend: CudaBackend, adjoint: bool) -> Blocks:
-    """A product in single precision takes 16 pairs, which a configuration made for double may not fill."""
-    blocks = backend.config.analysis if adjoint else backend.config.synthesis
+def _block_shape(backend: CudaBackend, adjoint: bool, few: bool) -> Blocks:
+    """Return the shape for a direction, on a whole grid's rings or on a `few`."""
+    config = backend.config
+    blocks = (config.analysis_of_few if few else config.analysis) if adjoint else config.synthesis
+    # A product in single precision takes 16 pairs, which a configuration made for double may not fill.
     return blocks._replace(warp_pairs=-(-blocks.warp_pairs // 16) * 16) if backend.single else blocks
 
 
-def tiling(backend: CudaBackend, adjoint: bool) -> Tiling:
-    blocks = _block_shape(backend, adjoint)
+def tiling(backend: CudaBackend, adjoint: bool, few: bool) -> Tiling:
+    blocks = _block_shape(backend, adjoint, few)
     kernel = cuda_analysis if adjoint else cuda_synthesis
     lane_pairs = blocks.warp_pairs * kernel.STRETCHES // 32
     return Tiling(
@@ -61,22 +64,22 @@ def tiling(backend: CudaBackend, adjoint: bool) -> Tiling:
     )
 
 
-def slabs(backend: CudaBackend, lengths: Integers, channels: int) -> int:
+def slabs(backend: CudaBackend, lengths: Integers, channels: int, few: bool) -> int:
     """Return how many separate sums analysis leaves, each over a share of the pairs.
 
     `lengths` is the work of each [group, tile]. There are enough slabs for the longest group to end with the
     rest, and no more, as the sweeps must read them all.
     """
-    blocks = _block_shape(backend, adjoint=True)
+    blocks = _block_shape(backend, adjoint=True, few=few)
     by_group = lengths.sum(axis=1)
     total = int(by_group.sum()) * _column_blocks(backend, blocks, 1, channels)
     wanted = -(-int(by_group.max()) * backend.limits.multiprocessors * blocks.resident // max(total, 1))
     tiles = -(-int(by_group.max()) // max(int(lengths.max()), 1))
-    return max(1, min(int(backend.config.slabs), wanted, tiles))
+    return max(1, min(int(backend.config.slabs), wanted, tiles, _MOST_SLABS_OF_FEW if few else tiles))
 
 
-def launch(backend: CudaBackend, args: Legendre, adjoint: bool) -> Launch:
-    shape = _block_shape(backend, adjoint)
+def launch(backend: CudaBackend, args: Legendre, adjoint: bool, few: bool) -> Launch:
+    shape = _block_shape(backend, adjoint, few)
     product = backend.config.half_product if backend.single else backend.config.tile_product
     column_blocks = _column_blocks(backend, shape, args.groups.total, args.channels)
     if adjoint:
@@ -91,4 +94,6 @@ def launch(backend: CudaBackend, args: Legendre, adjoint: bool) -> Launch:
         buffer_size = cuda_synthesis.buffer_size(backend.single, shape.column_sets)
     threads = 32 * shape.warps
     shared_bytes = 2 * backend.complex_bytes * buffer_size
-    return backend.device.bind(kernel, args, Bounds(threads, shape.resident), blocks, threads, shared_bytes)
+    kernel_args = cuda_analysis.with_strides(args) if adjoint else args
+    bounds = Bounds(threads, shape.resident)
+    return backend.device.bind(kernel, kernel_args, bounds, blocks, threads, shared_bytes)

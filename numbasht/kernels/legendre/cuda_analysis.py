@@ -11,8 +11,12 @@ which are the rows of the warp's matrix product, while the pairs are its inner d
 stretch g, for the t-th quarter of the warp's pairs.
 
 The loop goes in *rounds* of 2 steps of every stretch. A round leaves each warp's partial sums in shared
-memory, as [warp, step, parity, part, lane (32, and 4 of padding)], each for two columns. After a barrier they
-are added over the warps, and sent to global memory. Two such buffers alternate, so one barrier is enough.
+memory, as [warp, step, parity, part, lane (32, and 4 of padding)], each for two columns. Two such buffers
+alternate. The next round adds those sums over the warps, and the one after sends them to global memory.
+
+That delay splits a round in two: first all its arithmetic, and then all its traffic with memory. In a block
+of 8 warps in double precision, the two warps that share a tensor core then *take turns*, so that it is always
+busy. Each half of a round ends at a barrier, and the last four warps run one barrier behind the first four.
 
 `cuda_common.py` explains columns and stretches.
 """
@@ -20,6 +24,7 @@ are added over the warps, and sent to global memory. Two such buffers alternate,
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from numbasht._compiler import simt
 from numbasht._compiler.language import (
@@ -33,13 +38,14 @@ from numbasht._compiler.language import (
     local_reals,
     store,
 )
-from numbasht.kernels.legendre.common import Groups, Legendre, mode_index, parities_from_rows
+from numbasht.kernels.legendre.common import Legendre, mode_index, parities_from_rows
 from numbasht.kernels.legendre.cuda_common import (
     PADDED_WARP,
     ProductColumn,
     block_task,
     column_at,
     column_scale,
+    is_always,
     operand_column,
     recurrence_scale,
     recurrences,
@@ -48,7 +54,22 @@ from numbasht.kernels.legendre.cuda_tiles import PRODUCTS
 
 STRETCHES = 8
 ROUND_STEPS = 2
+_TENSOR_CORES = 4  # of a multiprocessor, which deals the warps out to them in turn
 _WARP_PARTIALS = 4 * PADDED_WARP * ROUND_STEPS  # complex numbers of shared memory, in a round
+
+
+class Analysis(NamedTuple):
+    """The kernel's arguments. It has no registers to spare for the strides, and no time to work them out."""
+
+    product: Legendre
+    step_reals: int  # A step of the amplitudes has 2 parities of 2 parts, for each order.
+    reals_to_right_column: int  # from a lane's left column, which lies 4 columns before
+
+
+def with_strides(args: Legendre) -> Analysis:
+    size = 1 << args.groups.size_log2
+    channels_apart, slots_apart = divmod(4, size)
+    return Analysis(args, 4 * size, 2 * slots_apart + channels_apart * args.groups.steps * 4 * size)
 
 
 def buffer_size(warps: int) -> int:
@@ -71,20 +92,20 @@ def _first_destination(args: Legendre, group: int, channel: int, slab_origin: in
 
 
 @inline
-def _reals_to_right_column(groups: Groups) -> int:
-    """Return the distance from a lane's left column to its right one, which is 4 columns further on."""
-    slots = 4 & ((1 << groups.size_log2) - 1)
-    return 2 * slots + ((4 >> groups.size_log2) * groups.steps << (groups.size_log2 + 2))
+def _tile_with_work(args: Legendre, group: int, tile: int, skipped: int) -> int:
+    """Return the next tile, from `tile` on, that holds any of the group's orders, after `skipped` such tiles.
 
-
-@inline
-def _tile_with_work(args: Legendre, group: int, tile: int) -> int:
-    """Return the slab's next tile, from `tile` on, that holds any of the group's orders."""
+    Only those are dealt out, so that the slabs get equal shares even if they lie far apart.
+    """
     starts = args.starts
-    while tile < starts.tiles and starts.lengths[group * starts.tiles + tile] <= 0:
+    while tile < starts.tiles:
         simt.keep_rolled()
-        tile += args.slabs
-    return as_uint32(tile)
+        if starts.lengths[group * starts.tiles + tile] > 0:
+            if not skipped:
+                break
+            skipped = as_uint32(skipped - 1)
+        tile = as_uint32(tile + 1)
+    return tile
 
 
 @inline
@@ -106,14 +127,18 @@ def _clear_other_steps(args: Legendre, group: int, channel: int, first_tile: int
         row += simt.threads() >> 3
 
 
-def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Legendre], None]:
+def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callable[[Analysis], None]:
     """Make the kernel for blocks of so many `warps`, each of which takes `warp_pairs` pairs of a tile."""
     single, depth, encode, multiply = PRODUCTS[tile_product]  # A product takes `depth` of a lane's pairs.
     lane_pairs = warp_pairs // 4
     width, coefficients_at, wake, next_state = recurrences(single, lane_pairs, STRETCHES)
     scale_of = column_scale(2 * lane_pairs, 1)
     buffer_complexes = buffer_size(warps)
+    takes_turns = not single and warps == 2 * _TENSOR_CORES
+    # A turn ends before the products of so many pairs, which cover the time that the next takes to start.
+    late_pairs = lane_pairs // 4 if takes_turns else 0
     summed_stretches = -(-STRETCHES // warps)  # by each warp
+    term_count = summed_stretches * warps
     p_count = ROUND_STEPS * lane_pairs
 
     @inline
@@ -169,20 +194,33 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             encode(advance(p, 2 * first + depth))
 
     @inline
-    def multiply_round(p: Reals, operands: Reals, inverse_scales: Complexes, partials: Complexes) -> None:
+    def multiply_pairs(sums: Reals, p: Reals, operands: Reals, first: int) -> None:
+        """Add the terms of `depth` of the lane's pairs, from `first` on."""
+        for product in range(4):  # 2 * parity + part
+            multiply(
+                advance(sums, 4 * product),
+                advance(p, 2 * first),
+                advance(p, 2 * first + depth),
+                advance(operands, lane_pairs * product + first),
+            )
+
+    @inline
+    def multiply_round(
+        p: Reals, operands: Reals, inverse_scales: Complexes, partials: Complexes, step: int
+    ) -> None:
         """Write the warp's sums over its pairs to `partials`."""
         sums = local_reals(16)  # [parity, part, step, left or right column]
         for index in range(16):
             sums[index] = 0.0
         # The pairs nearest the equator have the largest terms. They come last, to cost the others no digits.
-        for first in range(lane_pairs - depth, -1, -depth):
-            for product in range(4):  # 2 * parity + part
-                multiply(
-                    advance(sums, 4 * product),
-                    advance(p, 2 * first),
-                    advance(p, 2 * first + depth),
-                    advance(operands, lane_pairs * product + first),
-                )
+        for first in range(lane_pairs - depth, late_pairs - 1, -depth):
+            multiply_pairs(sums, p, operands, first)
+        if takes_turns:
+            if not is_always(step, 2):  # Otherwise the assembler moves the barrier before the products.
+                return
+            simt.barrier()
+            for first in range(late_pairs - depth, -1, -depth):
+                multiply_pairs(sums, p, operands, first)
         for index in range(8):  # 2 * product + step
             left, right = sums[2 * index], sums[2 * index + 1]
             if single:
@@ -190,45 +228,59 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             store(partials, PADDED_WARP * (4 * (index & 1) + (index >> 1)), complex(left, right))
 
     @inline
-    def add_partials(partials: Complexes, totals: Complexes) -> None:
-        """Add the partial sums of all the warps. Warp w does that for the stretches w, w + warps, …."""
+    def has_stretch(share: int) -> bool:
+        """Warp w adds up the stretches w, w + warps, …. Return whether it has one with this number."""
+        return (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps)
+
+    @inline
+    def load_partials(partials: Complexes, terms: Complexes) -> None:
         for share in range(summed_stretches):
-            if (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps):
-                totals[share] = load(partials, 4 * warps * share)
-                for warp in range(1, warps):
-                    totals[share] += load(partials, 4 * warps * share + warp * _WARP_PARTIALS)
+            for warp in range(warps):
+                index = 4 * warps * share + warp * _WARP_PARTIALS
+                terms[warps * share + warp] = load(partials, index) if has_stretch(share) else 0j
+
+    @inline
+    def add_partials(terms: Complexes, totals: Complexes) -> None:
+        """Add the terms in two chains, to halve the wait for each other's results."""
+        for share in range(summed_stretches):
+            chains = advance(terms, warps * share)
+            for warp in range(2, warps):
+                chains[warp & 1] += chains[warp]
+            totals[share] = chains[0] + chains[1] if warps > 1 else chains[0]
 
     @inline
     def write_totals(
-        groups: Groups, totals: Complexes, destination: Reals, stride: int, columns_left: int, adds: bool
+        analysis: Analysis, totals: Complexes, destination: Reals, stride: int, columns_left: int, adds: bool
     ) -> None:
         """Store or add a round's totals, whose real and imaginary parts are the left and right columns'.
 
         `stride` leads to the warp's next stretch. `columns_left` counts from the thread's left column to the
         end of the channels. Columns beyond sum to zero, and so may be added anywhere but not stored.
         """
-        for share in range(summed_stretches):
-            for side in range(2):
-                exists = simt.less_u32(4 * side, columns_left)
-                offset = _reals_to_right_column(groups) if side and exists else 0
-                target = advance(destination, share * stride + offset)
-                total = totals[share].imag if side else totals[share].real
-                if (share + 1) * warps <= STRETCHES or simt.thread() < 32 * (STRETCHES % warps):
-                    if adds:
-                        simt.add_to(target, total)
-                    elif exists:
-                        target[0] = total
+        has_right = simt.less_u32(4, columns_left)
+        to_right = analysis.reals_to_right_column if has_right else 0
+        if adds:
+            for share in range(summed_stretches):
+                if has_stretch(share):
+                    simt.add_to(advance(destination, share * stride), totals[share].real)
+                    simt.add_to(advance(destination, share * stride + to_right), totals[share].imag)
+        else:
+            for share in range(summed_stretches):
+                if has_stretch(share) & simt.less_u32(0, columns_left):
+                    destination[share * stride] = totals[share].real
+                if has_stretch(share) & has_right:
+                    destination[share * stride + to_right] = totals[share].imag
 
-    def kernel(args: Legendre) -> None:
+    def kernel(analysis: Analysis) -> None:
+        args, step_reals = analysis.product, analysis.step_reals
         groups, starts = args.groups, args.starts
         group, channel, slab = block_task(groups, args.channels, args.slabs, 1)
         lane = simt.thread() & 31
         warp = simt.thread() >> 5
         stretch = lane >> 2
-        step_reals = 4 << groups.size_log2  # A step has 2 parities of 2 parts, for each order.
         slab_origin = (slab * args.channels * groups.steps) << (groups.size_log2 + 1)
-        first_tile = _tile_with_work(args, group, slab)
-        _clear_other_steps(args, group, channel, first_tile, slab_origin)
+        tile = _tile_with_work(args, group, 0, slab)
+        _clear_other_steps(args, group, channel, tile, slab_origin)
 
         columns = min(args.channels - channel, 8) << groups.size_log2  # Any number from 8 on means all.
         columns_left = simt.opaque(max(columns - ((lane >> 1) & 3), 0))
@@ -244,9 +296,11 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         operands = local_reals(warp_pairs)
         inverse_scales = local_complexes(2)
         coefficients = local_complexes(4)  # of the round's two steps
+        terms = local_complexes(term_count)  # [stretch, warp]: the partial sums that the lane adds
         totals = local_complexes(summed_stretches)
+        shared = simt.shared_complexes()
         buffer_offset = 0
-        tile = first_tile
+        adds = False  # The first tile stores its sums.
         while tile < starts.tiles:
             first_step = starts.firsts[group * starts.tiles + tile]
             length = starts.lengths[group * starts.tiles + tile]
@@ -265,6 +319,8 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             destination = _first_destination(args, group, channel, slab_origin)
             destination = advance(destination, as_uint32((first_step + warp * length) * step_reals))
             stride = as_uint32(warps * length * step_reals)
+            if takes_turns and warp >= _TENSOR_CORES:
+                simt.barrier()
             while simt.less_u32(step, length):
                 if not simt.less_u32(step, next_wake):
                     next_wake = wake(args, states, group, pair, stretch, length, step)
@@ -273,20 +329,32 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                     coefficients[width + index] = load(table, width + index)
                     coefficients[index] = load(table, ROUND_STEPS * width + index)
                 table = advance(table, ROUND_STEPS * width)
-                buffer = advance(simt.shared_complexes(), buffer_offset)
-                if single or simt.always():
-                    multiply_round(p, operands, inverse_scales, advance(buffer, partials_to))
+                buffer_offset = as_uint32(buffer_complexes - buffer_offset)
+                if single or is_always(step, 1):
+                    partials = advance(shared, buffer_offset + partials_to)
+                    multiply_round(p, operands, inverse_scales, partials, step)
+                if simt.less_u32(ROUND_STEPS, step):
+                    write_totals(analysis, totals, destination, stride, columns_left, adds)
+                    destination = advance(destination, ROUND_STEPS * step_reals)
+                load_partials(advance(shared, buffer_complexes - buffer_offset + partials_from), terms)
                 simt.barrier()
-                add_partials(advance(buffer, partials_from), totals)
+                if not (single or is_always(step, 3)):
+                    return
+                add_partials(terms, totals)
                 for r in range(lane_pairs):
                     states[r] = next_state(states[r], u[r], advance(coefficients, width))
-                if simt.less_u32(first_tile, tile):  # Each branch is compiled with its flag as a constant.
-                    write_totals(groups, totals, destination, stride, columns_left, True)
-                else:
-                    write_totals(groups, totals, destination, stride, columns_left, False)
-                destination = advance(destination, ROUND_STEPS * step_reals)
-                buffer_offset = as_uint32(buffer_complexes - buffer_offset)
                 step = as_uint32(step + ROUND_STEPS)
-            tile = _tile_with_work(args, group, tile + args.slabs)
+            if takes_turns and warp < _TENSOR_CORES:
+                simt.barrier()
+
+            # The sums of the last two rounds are still on their way.
+            if simt.less_u32(ROUND_STEPS, step):
+                write_totals(analysis, totals, destination, stride, columns_left, adds)
+                destination = advance(destination, ROUND_STEPS * step_reals)
+            load_partials(advance(shared, buffer_offset + partials_from), terms)
+            add_partials(terms, totals)
+            write_totals(analysis, totals, destination, stride, columns_left, adds)
+            tile = _tile_with_work(args, group, tile + 1, args.slabs - 1)
+            adds = True
 
     return kernel

@@ -8,9 +8,9 @@ A recurrence is serial in k, so it is cut into *stretches* that start from store
 run different stretches, in the layout that the tensor cores want (`cuda_tiles.py`). So each p goes from the
 register in which it was made straight into the product.
 
-In double precision the recurrence and the products use the same arithmetic unit, and a step of the recurrence
-waits long behind any product. So the kernels take their steps in one batch and their products in another,
-and `simt.always` stops the assembler from mixing the two.
+In double precision the products shut out all other arithmetic: while a warp has any to issue, the warps that
+share its tensor core cannot so much as add. So the kernels take their steps in one batch and their products
+in another, and `is_always` stops the assembler from mixing the two.
 """
 
 from __future__ import annotations
@@ -76,6 +76,15 @@ def operand_column(lane: int) -> int:
 def fixed_offset(index: int, alignment: int) -> int:
     """Keep an index in a register, while the compiler still knows its alignment and so merges accesses."""
     return alignment * as_uint32(simt.opaque(index // alignment))
+
+
+@inline
+def is_always(step: int, test: int) -> bool:
+    """Return True, in a way that the assembler cannot see. It then moves no code across the branch.
+
+    It would merge two tests of one `step`, so each has its own number, from 1 up.
+    """
+    return simt.opaque(step) != -test
 
 
 @inline

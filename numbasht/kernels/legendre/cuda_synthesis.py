@@ -48,6 +48,7 @@ from numbasht.kernels.legendre.cuda_common import (
     column_at,
     column_scale,
     fixed_offset,
+    is_always,
     operand_column,
     recurrence_scale,
     recurrences,
@@ -173,7 +174,9 @@ def legendre_synthesis(
                     )
 
     @inline
-    def run_burst(sums: Reals, states: Complexes, u: Reals, entry: Complexes, table: Complexes) -> None:
+    def run_burst(
+        sums: Reals, states: Complexes, u: Reals, entry: Complexes, table: Complexes, step_of_round: int
+    ) -> None:
         """Advance the lane's recurrences by a burst of steps, and add their products to `sums`."""
         p = local_reals(p_count)
         coefficients = local_complexes(8)
@@ -185,7 +188,7 @@ def legendre_synthesis(
                 states[r] = next_state(states[r], u[r], advance(coefficients, width * (step - 1)))
                 p[burst * r + step] = states[r].imag
             encode(advance(p, burst * r))
-        if not keeps_products_together or simt.always():
+        if not keeps_products_together or is_always(step_of_round, 1):
             for column_set in range(column_sets):
                 multiply_burst(
                     advance(sums, set_sums * column_set), p, advance(entry, set_entries * column_set)
@@ -300,7 +303,9 @@ def legendre_synthesis(
             simt.barrier()
             for first in range(0, ROUND_STEPS, burst):
                 entry = advance(buffer, amplitudes_from + first)
-                run_burst(sums, states, u, entry, advance(buffer, coefficients_from + width * first))
+                run_burst(
+                    sums, states, u, entry, advance(buffer, coefficients_from + width * first), step + first
+                )
             step = as_uint32(step + ROUND_STEPS)
         for column_set in range(column_sets):
             first_channel = channel + (8 * column_set >> groups.size_log2)
