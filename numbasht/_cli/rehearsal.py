@@ -183,7 +183,7 @@ class _AbsentGpu(nullcontext[None]):
     ordinal = table_stream = host_stream = upload_stream = download_stream = 0
     # Only the capability decides which kernels a card has, so the other limits are arbitrary.
     multiprocessors = 100
-    shared_bytes = 64 << 10
+    shared_bytes = 227 << 10  # enough for the blocks of any card
     float64_slowdown = 1
     memory_bytes = 1 << 34
 
