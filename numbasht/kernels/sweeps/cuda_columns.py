@@ -216,24 +216,6 @@ def add_slabs(args: BlockSweeps, values: Complexes, terms: Complexes, l: int) ->
 
 
 @inline
-def prefetch_adjoint(args: BlockSweeps, l: int) -> None:
-    """Prefetch what the correction reads for this segment, and the slabs of the one in the next tile.
-
-    Neighbouring threads take different degrees, and so reach all the cache lines between them.
-    """
-    sweeps = args.sweeps
-    column = column_at(thread_column(args.shape))
-    degree = l + (simt.thread() & 7)
-    if sweeps.correction.step and column.base <= degree < sweeps.L:
-        simt.prefetch(advance(sweeps.correction.first_estimate, _index_of(sweeps, column, degree, 0)))
-    degree += SEGMENT << args.shape.segments_log2
-    if column.base <= degree < sweeps.L:
-        for slab in range(sweeps.slabs):
-            simt.keep_rolled()
-            simt.prefetch(advance(sweeps.amplitudes, _index_of(sweeps, column, degree, slab)))
-
-
-@inline
 def correct_segment(args: BlockSweeps, values: Complexes, l: int) -> None:
     """Turn a round trip's coefficients, from degree l upwards, into those of the next estimate."""
     sweeps = args.sweeps

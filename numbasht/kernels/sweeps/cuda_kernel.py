@@ -8,7 +8,7 @@ holds one segment of one column (`cuda_columns.py`). For each tile, the block
 3. stores the amplitudes.
 
 The adjoint takes the same steps in the opposite order. In a step of `iter`, it applies the `Correction`
-before it stores. It also prefetches the next tile, as it may have several slabs to read.
+before it stores.
 
 A sweep is serial, but linear in its carry. So all the segments run at once: the first takes the carry that
 left the previous tile, and the others start from zero. A scan (`cuda_scan.py`) then finds the carry that
@@ -44,7 +44,6 @@ from numbasht.kernels.sweeps.cuda_columns import (
     describe_column,
     finish_reading,
     first_group_and_channel,
-    prefetch_adjoint,
     read_slab,
     shared_array,
     start_reading,
@@ -343,7 +342,6 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                     add_slabs(args, values, terms, l)
                 else:
                     fill_tables(args, first_group, tile_start)
-                prefetch_adjoint(args, l)
                 simt.barrier()
                 if args.with_sweeps:
                     change_basis(args, values, _order_sweep_count(args), True)
