@@ -97,7 +97,7 @@ def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_full: bool) -
             return analysis if warps == 1 else synthesis, analysis
         return synthesis, Blocks(48 if is_hopper else 32, 4, resident_warps // 4)
     if tile_products(capability)[0] == "shuffle":  # Larger tiles would not fit in the registers.
-        return Blocks(16, 4, 2), Blocks(4, 4, 2)
+        return Blocks(16, 4, 2), Blocks(8, 4, 2)
     if is_hopper and sizes.L > 3072 and sizes.pairs >= 1536:
         synthesis = Blocks(32, 4, 2, column_sets=2) if shares else Blocks(48, 2, 4)
     else:

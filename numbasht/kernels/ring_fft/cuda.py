@@ -178,7 +178,8 @@ def line_ffts(backend: CudaBackend, lines: Integers) -> LineFfts:
             maps_per_block=kind.maps_per_block,
             threads_per_map=kind.threads_per_map,
             threads_reciprocal=reciprocal(kind.threads_per_map),
-            pieces_ahead=_pieces_ahead(kind, backend.limits),
+            # A convolution in parts takes so long that the cache would lose its prefetches again.
+            pieces_ahead=0 if sum_length else _pieces_ahead(kind, backend.limits),
         )
         return _bind(backend, analyse_piece if adjoint else synthesise_piece, args, blocks, int(cells[first]))
 

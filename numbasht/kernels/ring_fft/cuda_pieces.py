@@ -318,6 +318,8 @@ def _prefetcher(adjoint: bool) -> Callable[..., None]:
         if piece.size != piece.bins:
             chirp = advance(args.tables.chirps, piece.table)
             _prefetch_run(chirp, word(piece.bins + piece.size), _CACHE_LINE_COMPLEXES)
+        if piece.residue:  # The line's first piece has the same input.
+            return
         if not adjoint:
             modes = modes_of(args.mode_rows, line, first_map)
             count = word((line.limit >> 1) + 1)
