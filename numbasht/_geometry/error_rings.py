@@ -92,6 +92,10 @@ def _rings_at_spacing(nside: int, L: int, tolerance: float, spacing: float) -> t
     return np.r_[pole_theta, junction_theta], np.r_[pole_weights, junction_weights]
 
 
+def belt_ring_weight(nside: int) -> float:
+    return 4 * np.pi / (3 * nside)
+
+
 def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     """Return the colatitudes and weights of the northern rings. The southern ones are their mirror images.
 
@@ -102,11 +106,12 @@ def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     The closer the rings are, the fewer it takes, but the larger their weights, which cancel. So this takes
     the closest whose weights are small enough to cost no digits.
     """
+    # A rule also holds for any lower L. On a narrow band, rounding would hide where its series may be cut.
+    L = max(L, nside)
     widest_step = 2 / (np.sqrt(5) * nside)
-    belt_ring_weight = 4 * np.pi / (3 * nside)
     for spacing in _SPACINGS:
         theta, weights = _rings_at_spacing(nside, L, tolerance, spacing * widest_step)
-        if abs(weights).max() < belt_ring_weight / 2:
+        if abs(weights).max() < belt_ring_weight(nside) / 2:
             break
     return theta, weights
 

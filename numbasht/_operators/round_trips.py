@@ -17,6 +17,7 @@ from numbasht._devices.base import Launch
 from numbasht._geometry.error_rings import (
     LARGEST_L_OVER_NSIDE,
     alias_shares,
+    belt_ring_weight,
     error_rings,
     highest_uncancelled_order,
 )
@@ -29,7 +30,7 @@ from numbasht.kernels.refinement import RingAliases
 from numbasht.kernels.ring_change import Changer
 from numbasht.kernels.ring_change.tables import Couplings, there_and_back
 
-_TOLERANCE = 1e-13  # of the error rings
+_TOLERANCE = 1e-13  # of the few rings: for their weights, and for the orders that they leave out
 _TOLERANCE_IN_SINGLE = 1e-7
 
 
@@ -140,8 +141,7 @@ def _highest_needed_order(
     rings, junction = problem.grid.rings, slice(nside - 1, nside)
     at_junction = highest_orders(problem, rings.cos[junction], rings.sin[junction], tolerance)
     # An error ring multiplies two harmonics of one order, which are both small, by a weight that may be tiny.
-    belt_ring_weight = 4 * np.pi / (3 * nside)
-    negligible = np.sqrt(tolerance / np.maximum(abs(weights) / belt_ring_weight, tolerance))
+    negligible = np.sqrt(tolerance / np.maximum(abs(weights) / belt_ring_weight(nside), tolerance))
     on_error_rings = highest_orders(problem, np.cos(theta), abs(np.sin(theta)), negligible)
     return int(max(uncancelled, *at_junction, *on_error_rings))
 
@@ -157,6 +157,8 @@ def on_few_rings(groups: OrderGroups, band_pairs: int | None, buffer: str) -> li
         return []
     tolerance = _TOLERANCE_IN_SINGLE if problem.single else _TOLERANCE
     theta, weights = error_rings(grid.nside, problem.L, tolerance)
+    if not abs(weights).max() < belt_ring_weight(grid.nside):  # Their cancellation would cost digits.
+        return []
     highest_order = _highest_needed_order(problem, grid.nside, theta, weights, tolerance)
 
     def limits(rings: Colatitudes) -> Integers:

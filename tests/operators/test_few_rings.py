@@ -59,7 +59,7 @@ def check_against_ducc0(rng, method, nside, L, tolerance=1e-12, **options):
 
 @direct_sums.needs_extended_precision
 @pytest.mark.parametrize("nside", [1, 3, 16, 300, 4096])
-@pytest.mark.parametrize("ratio", [0.3, 2, 3, 3.25])
+@pytest.mark.parametrize("ratio", [0.01, 0.06, 0.3, 2, 3, 3.25])
 def test_the_error_rings_give_the_error_of_the_quadrature(nside, ratio):
     L = max(1, int(ratio * nside))
     ring = np.arange(1, 2 * nside + 1).astype(np.longdouble)
@@ -78,12 +78,44 @@ def test_the_error_rings_give_the_error_of_the_quadrature(nside, ratio):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12 * weights.max())
 
 
+@pytest.mark.parametrize("nside", [512, 2048, 8192])
+def test_the_error_rings_have_small_weights_at_any_band_limit(nside):
+    for L in np.unique(np.geomspace(1, 3.25 * nside, 60).astype(int)).tolist():
+        assert abs(error_rings(nside, L, 1e-13)[1]).max() < 2 * np.pi / (3 * nside)
+
+
+@pytest.mark.parametrize(("nside", "lmax"), [(512, 2), (512, 10), (512, 20), (1024, 30)])
+def test_a_few_degrees_of_a_large_map_match_healpy(method, rng, nside, lmax):
+    f = rng.normal(size=12 * nside**2)
+    assert error(numbasht.healpy.map2alm(f, lmax, method=method), healpy.map2alm(f, lmax)) < 1e-12
+
+
+def test_a_fit_of_a_few_degrees_to_a_large_map(method, rng):
+    plan, alm = numbasht.Plan(11, 0, 512, "healpix", method, layout="packed"), references.random_alm(rng, 11)
+    found = plan.solve(references.ducc_synthesis(alm, 11, 0, "healpix", plan.grid.shape), tol=1e-12)
+    assert error(found.flm, alm) < 1e-12
+
+
+@pytest.mark.parametrize("weight", [np.nan, 1e3])
+def test_the_whole_grid_serves_if_the_error_rings_would_cost_digits(always, monkeypatch, rng, weight):
+    rule = np.ones(1), np.full(1, weight)
+    monkeypatch.setattr("numbasht._operators.round_trips.error_rings", lambda *sizes: rule)
+    assert not check_against_ducc0(rng, "cpu", 8, 16)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_small_problem_matches_ducc0(always, method, seed):
     rng = np.random.default_rng(seed)
     nside = int(rng.integers(1, 70))
     L = int(rng.integers(1, 3.25 * nside + 1) if seed % 2 else rng.integers(2 * nside, 3.25 * nside + 1))
     assert check_against_ducc0(rng, method, nside, L)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_ratio_of_L_to_nside_matches_ducc0(method, seed):
+    rng = np.random.default_rng(seed)
+    nside = int(rng.integers(260, 700))
+    check_against_ducc0(rng, method, nside, int(nside ** rng.uniform()))
 
 
 @pytest.mark.parametrize("seed", range(20))
