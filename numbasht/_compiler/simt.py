@@ -74,13 +74,23 @@ for _function, _register in (thread, "tid"), (threads, "ntid"), (block, "ctaid")
 
 
 def barrier() -> None:
-    """Wait for the whole block."""
+    """Wait for the whole block, all of whose threads must make this very call."""
     _outside_a_kernel()
 
 
 @compiles(barrier, types.void)
 def _barrier(context: Any, builder: Any, signature: Any, args: Any) -> None:
     _nvvm(builder, "barrier0", ir.VoidType())
+
+
+def staggered_barrier() -> None:
+    """Wait for the whole block, whose warps may each arrive at a different call of this."""
+    _outside_a_kernel()
+
+
+@compiles(staggered_barrier, types.void)
+def _staggered_barrier(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    _ptx(builder, ir.VoidType(), "barrier.sync 0;", "~{memory}", args)
 
 
 def shared_complexes() -> Complexes:

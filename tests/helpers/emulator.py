@@ -115,6 +115,7 @@ def _run_grid(function, args, blocks, threads, shared_bytes, single=False):
         "block": lambda: block,
         "blocks": lambda: blocks,
         "barrier": lambda: _meet("barrier"),
+        "staggered_barrier": lambda: _meet("barrier"),
         "shared_longs": lambda: Pointer(_typed(shared, np.int64)),
         "shared_reals": lambda: Pointer(_typed(shared, np.float32 if single else float)),
         "shared_complexes": lambda: Pointer(_typed(shared, np.complex64 if single else complex)),

@@ -218,7 +218,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
         if takes_turns:
             if not is_always(step, 2):  # Otherwise the assembler moves the barrier before the products.
                 return
-            simt.barrier()
+            simt.staggered_barrier()
             for first in range(late_pairs - depth, -1, -depth):
                 multiply_pairs(sums, p, operands, first)
         for index in range(8):  # 2 * product + step
@@ -320,7 +320,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
             destination = advance(destination, as_uint32((first_step + warp * length) * step_reals))
             stride = as_uint32(warps * length * step_reals)
             if takes_turns and warp >= _TENSOR_CORES:
-                simt.barrier()
+                simt.staggered_barrier()
             while simt.less_u32(step, length):
                 if not simt.less_u32(step, next_wake):
                     next_wake = wake(args, states, group, pair, stretch, length, step)
@@ -337,7 +337,10 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                     write_totals(analysis, totals, destination, stride, columns_left, adds)
                     destination = advance(destination, ROUND_STEPS * step_reals)
                 load_partials(advance(shared, buffer_complexes - buffer_offset + partials_from), terms)
-                simt.barrier()
+                if takes_turns:
+                    simt.staggered_barrier()
+                else:
+                    simt.barrier()
                 if not (single or is_always(step, 3)):
                     return
                 add_partials(terms, totals)
@@ -345,7 +348,7 @@ def legendre_analysis(tile_product: str, warp_pairs: int, warps: int) -> Callabl
                     states[r] = next_state(states[r], u[r], advance(coefficients, width))
                 step = as_uint32(step + ROUND_STEPS)
             if takes_turns and warp < _TENSOR_CORES:
-                simt.barrier()
+                simt.staggered_barrier()
 
             # The sums of the last two rounds are still on their way.
             if simt.less_u32(ROUND_STEPS, step):

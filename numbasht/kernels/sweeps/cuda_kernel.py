@@ -316,7 +316,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                 store(
                     shared_array(args.shared.tile_carries), (chain << shape.columns_log2) + simt.thread(), 0j
                 )
-        if simt.thread() < SEGMENT:
+        if simt.thread() < SEGMENT:  # C = 0 and S = -1 pass each value on, and leave a carry of zero.
             store(shared_array(args.shared.identity), simt.thread(), complex(0.0, -1.0))
         simt.barrier()
         base = column_at(0).base
