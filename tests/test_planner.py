@@ -37,7 +37,7 @@ def test_every_configuration_fits_the_card(card):
         config = configure(sizes := Sizes(L, L, pairs, channels, single), limits)
         check_config(config, limits)
         assert config == configure(sizes, limits)
-        assert 1 <= config.slabs <= -(-pairs // config.analysis_of_few.pairs)
+        assert 1 <= config.slabs <= -(-pairs // config.analysis.pairs)
         point_bytes = 8 if single else 16
         cells = np.linspace(min(4 * pairs, limits.shared_bytes // point_bytes), 1, pairs).astype(int)
         classes = fft_classes(cells, channels, point_bytes, config.fft_threads, limits)
