@@ -139,9 +139,10 @@ class PairTable:
             first = from_equator[leads_a_pair[from_equator]]
             first = first if band is None else first[band]
             second = colatitudes.partners[first]
-            limits = (
-                aliasing.limits if aliasing else highest_orders(problem, colatitudes.cos, colatitudes.sin)
-            )[first]
+            if aliasing:
+                limits = aliasing.limits[first]
+            else:
+                limits = highest_orders(problem, colatitudes.cos[first], colatitudes.sin[first])
         self.rings: Integers = np.stack([first, second], axis=1)
         self.cos: Floats = colatitudes.cos[first]
         self.sin: Floats = colatitudes.sin[first]

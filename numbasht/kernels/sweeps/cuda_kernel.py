@@ -340,7 +340,7 @@ def sweeps(adjoint: bool, with_spin: bool) -> Callable[[BlockSweeps], None]:
                     read_slab(args, terms, l, 1)
                     fill_tables(args, first_group, tile_start)
                     add_slabs(args, values, terms, l)
-                else:
+                else:  # To add a slab of zeros in the same code would slow a large batch by up to a tenth.
                     fill_tables(args, first_group, tile_start)
                 simt.barrier()
                 if args.with_sweeps:
