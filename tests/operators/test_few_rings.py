@@ -252,7 +252,7 @@ def fits_from_few_rings(always, monkeypatch):
 def test_an_unweighted_fit_matches_dense_algebra(fits_from_few_rings, monkeypatch, method, seed):
     rng, single = np.random.default_rng(seed), seed % 4 == 3
     nside, spin = int(rng.choice([4, 7, 8])), seed % 3
-    L = int(rng.integers(nside, 2.7 * nside))
+    L = int(rng.integers(nside, 2.4 * nside + 1))
     prior = rng.uniform(0, 0.1, (2, L) if spin else L) * (np.arange(L) != 2) if seed % 2 else None
     options = {"layout": "packed", "precision": "single" if single else "double"}
     plan = numbasht.Plan(L, spin, nside, "healpix", method, **options)
@@ -281,11 +281,31 @@ def test_an_unweighted_fit_in_the_emulator(fits_from_few_rings, rng):
     assert error(found.flm, exact_fit(3, 0, numbasht.grids.healpix(2), f)) < 1e-7
 
 
-def test_an_ill_conditioned_fit_still_converges(fits_from_few_rings, method, rng):
+def test_an_ill_conditioned_fit_converges_on_the_whole_grid(fits_from_few_rings, method, rng):
     """Near L = 3 nside the smallest eigenvalues could be lost in the few rings' error."""
     plan, alm = numbasht.Plan(72, 0, 24, "healpix", method, layout="packed"), references.random_alm(rng, 72)
     found = plan.solve(references.ducc_synthesis(alm, 72, 0, "healpix", plan.grid.shape), tol=1e-13)
-    assert fits_from_few_rings.called and error(found.flm, alm) < 1e-9
+    assert not fits_from_few_rings.called and error(found.flm, alm) < 1e-9
+
+
+@pytest.mark.parametrize("prior", [None, 100.0])
+def test_a_long_fit_in_single_precision_does_not_run_away(method, prior):
+    """The expected residual is that of the whole grid's iteration. On the few rings it grew past 1."""
+    f = np.random.default_rng(0).standard_normal(12 * 160**2)
+    plan = numbasht.Plan(480, 0, 160, "healpix", method, layout="packed", precision="single")
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        found = plan.solve(f, prior=prior and np.full(480, prior), maxiter=1500)
+    fitted = references.ducc_synthesis(found.flm.astype(complex), 480, 0, "healpix", f.shape)
+    np.testing.assert_allclose(np.linalg.norm(f - fitted) / np.linalg.norm(f), 0.502, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("variances", "few"), [([0.1, 0.5], True), ([0.1, 1e4], False)])
+def test_only_a_strong_prior_allows_few_rings_at_a_high_L(fits_from_few_rings, method, rng, variances, few):
+    plan, f = numbasht.Plan(18, 0, 6, "healpix", method, layout="packed"), noise(rng, (2, 432), real=True)
+    priors = np.outer(variances, np.ones(18))
+    found = plan.solve(f, prior=priors, tol=1e-12)
+    assert error(found.flm[1], exact_fit(18, 0, plan.grid, f[1], 1, priors[1])) < 1e-10
+    assert fits_from_few_rings.called == few
 
 
 def test_weights_or_holes_need_the_whole_grid(fits_from_few_rings, rng):

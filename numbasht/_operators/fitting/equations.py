@@ -28,6 +28,7 @@ from numbasht.kernels.fitting import inputs as input_kernels
 from numbasht.kernels.vectors import converter
 
 _GPU_PIXEL_TERMS = 16  # the real numbers of an image that one thread weighs
+_MOST_CONTRAST_ON_FEW_RINGS = 100  # At 2e4, a fit in single precision took nearly twice the iterations.
 
 
 class FitTerms(NamedTuple):
@@ -216,9 +217,16 @@ class NormalEquations:
         return [self.vectors.multiplier("tied fields", gradient, gradient, matrices)]
 
     def _excess_launches(self) -> list[Launch]:
-        """Return the launches from the direction to its round trip's excess, if the fit can use them."""
+        """Return the launches from the direction to its round trip's excess, if the fit can use them.
+
+        In a mode that the grid hardly sees, the excess cancels the identity. The rest may then be negative,
+        and the iteration would run away. So the eigenvalues must be known to lie well above zero.
+        """
         vectors = self.vectors
+        objective = self.objective
         if self.weights or vectors.beam or len(vectors.groups) > 1:
+            return []
+        if not (objective.is_bounded & (objective.worst_contrast <= _MOST_CONTRAST_ON_FEW_RINGS)).all():
             return []
         return excess_launches(vectors.tables, numbers(self.direction), numbers(self.product), vectors.maps)
 
