@@ -106,9 +106,14 @@ def _legendre_blocks(sizes: Sizes, capability: tuple[int, int], is_full: bool) -
 
 
 def _group_size(sizes: Sizes) -> int:
-    """A small transform waits for its chain of sweeps, which smaller groups shorten, not for its products."""
+    """A small transform waits for its chain of sweeps, which smaller groups shorten, not for its products.
+
+    In a batch, other channels fill the columns that a smaller group leaves, so fewer sweeps cost no more
+    products. But with hundreds of channels, the groups' narrower writes cost more than that saves.
+    """
     products = sizes.pairs * sizes.L * sizes.orders * sizes.channels
-    if sizes.L < 64 or products >= 1 << 27:
+    is_moderate_batch = 32 <= sizes.channels <= 128 and sizes.L <= 1024
+    if sizes.L < 64 or (products >= 1 << 27 and not is_moderate_batch):
         return 8
     return 2 if sizes.L > 128 and products < 1 << 24 else 4
 

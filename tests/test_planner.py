@@ -96,6 +96,14 @@ def test_analysis_takes_turns_only_on_many_rings_in_double_precision_on_hopper()
     assert warps(pairs=512) == warps(single=True) == warps("A100") == (4, 4)
 
 
+def test_only_a_moderate_batch_of_large_maps_takes_smaller_groups():
+    def group_size(L, channels):
+        return configure(Sizes(L, L, L // 2, channels), CARDS["H100"]).group_size
+
+    assert [group_size(720, channels) for channels in (1, 8, 64, 400)] == [8, 8, 4, 8]
+    assert group_size(4096, 64) == 8
+
+
 def test_a_batch_needs_fewer_slabs_and_narrower_sweeps():
     one, many = (configure(Sizes(512, 512, 512, channels), CARDS["H100"]) for channels in (1, 64))
     assert one.slabs > many.slabs == 1
