@@ -11,6 +11,7 @@ from numpy.polynomial.chebyshev import chebval
 from numpy.typing import NDArray
 
 from numbasht._geometry.rings import Floats
+from numbasht._memo import memoised
 
 ComplexNumbers = NDArray[np.complex128]
 
@@ -43,6 +44,18 @@ def _arcsine_change(sine: float, change: ComplexNumbers) -> ComplexNumbers:
     return np.arcsin(change * (moved + sine) / (moved * np.sqrt(1 - sine**2) + sine * np.sqrt(1 - moved**2)))
 
 
+def _chebyshev_series(values: Floats) -> Floats:
+    """Return the series through each row's values at Chebyshev's nodes.
+
+    This is SciPy's `dct`, but importing that would double the time of a new process's first call.
+    """
+    count = values.shape[1]
+    spectrum = np.fft.rfft(np.hstack([values, values[:, ::-1]]))[:, :count]
+    series: Floats = (spectrum * np.exp(-0.5j * np.pi * np.arange(count) / count)).real / count
+    series[:, 0] /= 2
+    return series
+
+
 def _real_rule(
     points: ComplexNumbers, factors: ComplexNumbers, band: float, tolerance: float
 ) -> tuple[Floats, Floats]:
@@ -52,13 +65,10 @@ def _real_rule(
     These are the Chebyshev series of the wanted response over |k| <= `band`, cut off at `tolerance`. Nothing
     here calls BLAS, whose sums depend on the number of threads.
     """
-    from scipy.fft import dct
-
     edge = np.sin(band / 2)
     half_k = np.arcsin(edge * np.sin(np.pi * (np.arange(_MOST_TERMS) + 0.5) / (2 * _MOST_TERMS)))
     response = (factors * np.exp(2j * np.outer(half_k, points))).sum(axis=1)
-    series = dct([response.real / np.cos(half_k), response.imag / np.sin(half_k)]) / _MOST_TERMS
-    series[:, 0] /= 2
+    series = _chebyshev_series(np.array([response.real / np.cos(half_k), response.imag / np.sin(half_k)]))
     terms = 1 + np.flatnonzero(abs(series).max(axis=0) > tolerance).max(initial=0)
 
     # The weights are the Fourier coefficients of that response, continued beyond the band.
@@ -96,6 +106,7 @@ def belt_ring_weight(nside: int) -> float:
     return 4 * np.pi / (3 * nside)
 
 
+@memoised(16)
 def error_rings(nside: int, L: int, tolerance: float) -> tuple[Floats, Floats]:
     """Return the colatitudes and weights of the northern rings. The southern ones are their mirror images.
 
@@ -148,8 +159,6 @@ def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
     product varies more slowly than that, and so its sum cancels under any window that is smooth enough. Only
     the rings near the junctions are left, under a Kaiser window's integral.
     """
-    from scipy.special import i0
-
     # The product has order 4 nside and a degree below 2 L. Its highest frequency is in radians for each ring.
     degree = 2 * L
     order = 4 * nside
@@ -164,7 +173,7 @@ def alias_shares(nside: int, L: int, tolerance: float) -> Floats:
     position = _USABLE_FREQUENCY * (np.cumsum(spare) - spare / 2) / beta - 1  # The window runs from -1 to 1.
     shares = np.ones(4 * nside - 1)
     if _aliases_cancel(nside, highest, tolerance) and position[-1] >= 1:
-        window = np.where(position < 1, spare * i0(beta * np.sqrt(1 - np.minimum(position, 1) ** 2)), 0)
+        window = np.where(position < 1, spare * np.i0(beta * np.sqrt(1 - np.minimum(position, 1) ** 2)), 0)
         northern_belt = np.cumsum(window[::-1])[::-1] / window.sum()
         shares[nside - 1 : 3 * nside] = np.r_[northern_belt, 0, northern_belt[::-1]]
     return shares

@@ -1,6 +1,9 @@
 """`iter` and unweighted fits on HEALPix from a few rings, against whole transforms by ducc0 and healpy."""
 
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -82,6 +85,18 @@ def test_the_error_rings_give_the_error_of_the_quadrature(nside, ratio):
 def test_the_error_rings_have_small_weights_at_any_band_limit(nside):
     for L in np.unique(np.geomspace(1, 3.25 * nside, 60).astype(int)).tolist():
         assert abs(error_rings(nside, L, 1e-13)[1]).max() < 2 * np.pi / (3 * nside)
+
+
+def test_the_tables_do_not_make_a_first_call_import_scipy():
+    script = """
+import sys
+from numbasht._geometry.error_rings import alias_shares, error_rings
+before = set(sys.modules)
+error_rings(128, 300, 1e-13), alias_shares(128, 300, 1e-13)
+print([name for name in sys.modules.keys() - before if name.startswith("scipy")])
+"""
+    root = Path(numbasht.__file__).parents[1]
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize(("nside", "lmax"), [(512, 2), (512, 10), (512, 20), (1024, 30)])
