@@ -96,7 +96,7 @@ def _order_from_equator(sin: Floats, aliasing: Aliasing | None) -> Integers:
     """
     rank = sin.copy()
     if aliasing and (together := (aliasing.lengths == 0) & (sin**2 >= 0.5)).any():
-        rank[together] = np.median(sin[together])
+        rank[together] = np.sort(sin[together])[together.sum() // 2]  # `np.median` would import `numpy.ma`.
     return np.lexsort((-sin, -rank))
 
 

@@ -54,8 +54,9 @@ class PixelRings(Rings):
         if "_ffts" in vars(self):
             return 0
         bytes_per_pixel = 64 if self.backend.ordinal is None else 24  # at the peak, if no ring can be split
-        lengths = np.unique(self.problem.grid.lengths[self.table.rings[:, 0]])
-        return bytes_per_pixel * int(lengths.sum())
+        # `np.unique` would make a first call wait for the import of `numpy.ma`.
+        lengths = set(self.problem.grid.lengths[self.table.rings[:, 0]].tolist())
+        return bytes_per_pixel * int(sum(lengths))
 
     @cached_property
     def _lines(self) -> Integers:

@@ -72,7 +72,7 @@ class Factoring(NamedTuple):
 
 @memoised(_CACHED_SIZES)
 def _cheapest_radices(size: int) -> tuple[float, tuple[int, ...]]:
-    """Return the least cost of an FFT and its radices. It is infinite if `size` has a prime above 5."""
+    """Return the least cost of an FFT and its radices. `size` must have no prime above 5."""
     if size == 1:
         return 0.0, ()
     options = []
@@ -80,11 +80,12 @@ def _cheapest_radices(size: int) -> tuple[float, tuple[int, ...]]:
         if size % radix == 0:
             cost, others = _cheapest_radices(size // radix)
             options.append((cost + 0.8 + 1.5 / radix, (radix, *others)))
-    return min(options, default=(math.inf, ()))
+    return min(options)
 
 
 def _has_direct_fft(size: int) -> bool:
-    return _cheapest_radices(size)[0] < math.inf
+    """Return whether `size` has no prime above 5, and so divides a high power of 2 × 3 × 5."""
+    return pow(30, size.bit_length(), size) == 0
 
 
 @memoised(_CACHED_SIZES)
