@@ -105,7 +105,8 @@ class _DLPackArray:
 
 def is_masked(value: Any) -> bool:
     """Return whether `value` is NumPy's or astropy's kind of masked array, even if it masks nothing."""
-    return isinstance(value, np.ma.MaskedArray) or is_instance(value, "astropy.utils.masked", "Masked")
+    is_numpys = is_instance(value, "numpy.ma", "MaskedArray")  # To name `np.ma` would import it.
+    return is_numpys or is_instance(value, "astropy.utils.masked", "Masked")
 
 
 def _as_numpy(name: str, value: Any) -> NDArray[Any]:

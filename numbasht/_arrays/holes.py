@@ -28,5 +28,5 @@ def masked_entries(name: str, value: Any, array: Any = None) -> NDArray[np.bool_
         mask = ~value.get_mask().cpu().numpy()
     else:
         array = as_supported_array(name, value) if array is None else array
-        mask = array.mask if isinstance(array, np.ma.MaskedArray) else np.False_
+        mask = array.mask if is_instance(array, "numpy.ma", "MaskedArray") else np.False_
     return mask if mask.any() else None
