@@ -249,6 +249,8 @@ def test_distributed_data_parallel(model, x, tmp_path, monkeypatch):
     try:
         shared = torch.nn.parallel.DistributedDataParallel(model)
         sum(shared(each[None]).square().sum() for each in x).backward()  # several calls, as in a rollout
+        # If the wrapper outlived the group, it would hold the GIL while it waits for a thread that needs it.
+        del shared
     finally:
         torch.distributed.destroy_process_group()
     assert error(model.mix.weight.grad.numpy(), expected.numpy()) < 1e-5
