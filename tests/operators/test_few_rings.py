@@ -1,9 +1,6 @@
 """`iter` and unweighted fits on HEALPix from a few rings, against whole transforms by ducc0 and healpy."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -27,6 +24,7 @@ from tests.helpers import direct_sums, references
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_flm
+from tests.helpers.scripts import run_script
 from tests.helpers.surveys import exact_fit
 
 
@@ -95,8 +93,7 @@ before = set(sys.modules)
 error_rings(128, 300, 1e-13), alias_shares(128, 300, 1e-13)
 print([name for name in sys.modules.keys() - before if name.startswith("scipy")])
 """
-    root = Path(numbasht.__file__).parents[1]
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).strip() == "[]"
+    assert run_script(script).strip() == "[]"
 
 
 @pytest.mark.parametrize(("nside", "lmax"), [(512, 2), (512, 10), (512, 20), (1024, 30)])
@@ -267,14 +264,15 @@ def fits_from_few_rings(always, monkeypatch):
 def test_an_unweighted_fit_matches_dense_algebra(fits_from_few_rings, monkeypatch, method, seed):
     rng, single = np.random.default_rng(seed), seed % 4 == 3
     nside, spin = int(rng.choice([4, 7, 8])), seed % 3
-    L = int(rng.integers(nside, 2.4 * nside + 1))
+    L = int(rng.integers(nside, 2.7 * nside))
     prior = rng.uniform(0, 0.1, (2, L) if spin else L) * (np.arange(L) != 2) if seed % 2 else None
     options = {"layout": "packed", "precision": "single" if single else "double"}
     plan = numbasht.Plan(L, spin, nside, "healpix", method, **options)
     f = noise(rng, (3, *plan._problem.maps.shape), real=True)
     solution = plan.solve(f, prior=prior, tol=1e-12)
     expected = exact_fit(L, spin, plan.grid, f[2], 1, np.inf if prior is None else prior)
-    assert fits_from_few_rings.called and error(solution.flm[2], expected) < (1e-4 if single else 1e-11)
+    assert fits_from_few_rings.called == (prior is not None or 2.4 * nside + 1 >= L)
+    assert error(solution.flm[2], expected) < (1e-4 if single else 1e-11)
     monkeypatch.setattr("numbasht._operators.fitting.equations.excess_launches", lambda *args: [])
     assert abs(solution.iterations - plan.solve(f, prior=prior, tol=1e-12).iterations) <= 1
 
