@@ -3,8 +3,6 @@
 import ast
 import graphlib
 import re
-import subprocess
-import sys
 from collections import Counter
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +11,7 @@ import pytest
 
 import numbasht
 from numbasht._compiler.disk_cache import KERNEL_SOURCES
+from tests.helpers.scripts import run_script
 
 PACKAGE = Path(numbasht.__file__).parent
 
@@ -136,5 +135,19 @@ print(sorted(optional & sys.modules.keys()))
 numbasht.inverse([[1.0]], 1, method="cpu")
 print(sorted(optional & sys.modules.keys()))
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["[]", "[]"], done.stderr
+    assert run_script(script).splitlines() == ["[]", "[]"]
+
+
+def test_a_first_notebook_waits_for_no_slow_import(method):
+    """Either import would add a sixth or more to its time. `np.unique` and `np.median` import `numpy.ma`."""
+    script = """
+import sys
+import numpy as np
+from numbasht import healpy as hp
+before, method = set(sys.modules), sys.argv[1]
+sky = hp.synfast(np.ones((4, 513)) * [[2], [2], [2], [1]], 256, new=True, method=method)
+hp.anafast(hp.smoothing(sky, fwhm=0.02, lmax=512, method=method), lmax=512, method=method)
+print([name for name in sys.modules.keys() - before if name == "numpy.ma" or name.startswith("scipy")])
+"""
+    run_script(script, method)  # This fills the compile cache, since the compiler imports both.
+    assert run_script(script, method).strip() == "[]"

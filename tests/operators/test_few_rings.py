@@ -24,7 +24,6 @@ from tests.helpers import direct_sums, references
 from tests.helpers.emulator import CARDS, emulated
 from tests.helpers.peers import healpy
 from tests.helpers.references import error, noise, random_flm
-from tests.helpers.scripts import run_script
 from tests.helpers.surveys import exact_fit
 
 
@@ -83,17 +82,6 @@ def test_the_error_rings_give_the_error_of_the_quadrature(nside, ratio):
 def test_the_error_rings_have_small_weights_at_any_band_limit(nside):
     for L in np.unique(np.geomspace(1, 3.25 * nside, 60).astype(int)).tolist():
         assert abs(error_rings(nside, L, 1e-13)[1]).max() < 2 * np.pi / (3 * nside)
-
-
-def test_the_tables_do_not_make_a_first_call_import_scipy():
-    script = """
-import sys
-from numbasht._geometry.error_rings import alias_shares, error_rings
-before = set(sys.modules)
-error_rings(128, 300, 1e-13), alias_shares(128, 300, 1e-13)
-print([name for name in sys.modules.keys() - before if name.startswith("scipy")])
-"""
-    assert run_script(script).strip() == "[]"
 
 
 @pytest.mark.parametrize(("nside", "lmax"), [(512, 2), (512, 10), (512, 20), (1024, 30)])
