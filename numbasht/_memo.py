@@ -40,11 +40,14 @@ def _reachable_bytes(root: object) -> int:
     return total
 
 
-def memoised(entries: int, typed: bool = False) -> Callable[[Callable[..., Result]], Memo[Result]]:
+def memoised(
+    entries: int, typed: bool = False, weighed: bool = True
+) -> Callable[[Callable[..., Result]], Memo[Result]]:
     """Return an `lru_cache` decorator whose memo starts afresh once it has taken in `MEMO_BYTES`.
 
     Both arguments and results count, since either may hold a grid's table. Only a miss weighs anything, so
-    a hit is as quick as `lru_cache`'s own.
+    a hit is as quick as `lru_cache`'s own. Entries that are a few numbers each need not be `weighed`: their
+    count bounds them, and weighing one takes longer than computing it.
     """
 
     def decorate(function: Callable[..., Result]) -> Memo[Result]:
@@ -61,7 +64,7 @@ def memoised(entries: int, typed: bool = False) -> Callable[[Callable[..., Resul
             held_bytes = held_bytes + new_bytes if count else new_bytes
             return result
 
-        memo = lru_cache(entries, typed)(compute)
+        memo = lru_cache(entries, typed)(compute if weighed else function)
         update_wrapper(memo, function)
         _memos.append(memo)
         return memo

@@ -68,6 +68,14 @@ def test_a_memo_is_bounded_in_entries_and_in_bytes(memoised, size, most_kept):
     assert not any(array() is not None for array in arrays)
 
 
+def test_a_memo_that_is_not_weighed_is_bounded_in_entries_and_cleared(memoised):
+    square = memoised(5000, weighed=False)(lambda number: number**2)
+    assert [square(number) for number in range(6000)] == [number**2 for number in range(6000)]
+    assert square.cache_info().currsize == 5000
+    numbasht.clear_cache()
+    assert square.cache_info().currsize == 0
+
+
 def test_large_arguments_count_too(memoised):
     length = memoised(50)(len)
     assert {length(bytes([number]) * 20_000) for number in range(50)} == {20_000}

@@ -6,7 +6,9 @@ front end serves both devices, on every Python that Numba runs on.
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -20,6 +22,7 @@ from numba.core import callconv
 from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
 
+from numbasht._compiler import disk_cache
 from numbasht._compiler.binding import Build, Kernel, blank
 from numbasht._compiler.language import I32, Reals, numba_type
 from numbasht._compiler.translation import Function, Translator
@@ -28,6 +31,7 @@ _TOOLCHAIN = (
     *("numba", "llvmlite", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"),
     *("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"),
 )
+_TOOLKIT_VARIABLES = "CONDA_PREFIX", "CUDA_PATH", "CUDA_HOME"
 _TRIPLE = "nvptx64-nvidia-cuda"
 _DATA_LAYOUT = (
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64-"
@@ -55,6 +59,17 @@ def libdevice_path() -> Path:
         return Path(find_bitcode_lib("device"))
     except BitcodeLibNotFoundError as error:
         raise ImportError("NVVM is not installed") from error
+
+
+def require_nvvm() -> None:
+    """Raise an ImportError if NVVM is not installed.
+
+    Importing the package that searches for it would add a tenth to a new process's first transform. So the
+    compile cache keeps where NVVM was found, under all that steers the search.
+    """
+    key = "libdevice", sys.prefix, _toolchain(), [os.environ.get(name) for name in _TOOLKIT_VARIABLES]
+    if not os.path.isfile(disk_cache.read("cuda", key) or ""):
+        disk_cache.write("cuda", key, os.fsencode(libdevice_path()))
 
 
 def linker_major() -> int:

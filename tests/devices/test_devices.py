@@ -57,7 +57,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(devices, "_driver_major", int)
         monkeypatch.setattr(devices, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
         monkeypatch.setattr(supply, "driver_needed", driver_needed)
-        monkeypatch.setattr(compiler, "libdevice_path", lambda: None)
+        monkeypatch.setattr(compiler, "require_nvvm", lambda: None)
         monkeypatch.setattr(compiler, "linker_major", lambda: linker)
         monkeypatch.setattr(cuda_device, "driver", stand_in, raising=False)
 
@@ -187,6 +187,27 @@ def test_an_extra_that_does_not_load(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "numbasht._devices.cuda.driver", None)
     with pytest.warns(RuntimeWarning, match="extra does not load.*pip install"):
         assert numbasht.Plan(4).backend == "cpu"
+
+
+def test_nvvm_is_searched_for_again_only_if_it_may_have_gone(monkeypatch, tmp_path):
+    library, searches = tmp_path / "libdevice.10.bc", []
+
+    def search():
+        searches.append(library.exists())
+        if not library.exists():
+            raise ImportError("NVVM is not installed")
+        return library
+
+    monkeypatch.setattr(compiler, "libdevice_path", search)
+    monkeypatch.setattr(devices, "metadata", SimpleNamespace(version=lambda package: "13.0.0"))
+    monkeypatch.setenv("NUMBASHT_CACHE_DIR", str(tmp_path / "cache"))
+    library.touch()
+    for toolkit in "one", "one", "another", "another":
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / toolkit))
+        assert devices._missing_extra("cu13") is None
+    assert searches == [True, True]
+    library.unlink()
+    assert "extra is not installed" in devices._missing_extra("cu13")
 
 
 def test_a_fork_matters_only_after_cuda_started(machine):

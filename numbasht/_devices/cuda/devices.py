@@ -79,7 +79,7 @@ def _too_new(toolkit: int, extra: str) -> str:
 def _missing_extra(extra: str) -> str | None:
     advice = _install_command(extra)
     try:
-        compiler.libdevice_path()
+        compiler.require_nvvm()
         toolkit = int(metadata.version("cuda-bindings").split(".")[0])
     except ImportError:  # That includes a package that `metadata` does not find.
         return f"there is an NVIDIA driver, but numbasht's CUDA extra is not installed; {advice}"

@@ -70,7 +70,7 @@ class Factoring(NamedTuple):
     parts: int
 
 
-@memoised(_CACHED_SIZES)
+@memoised(_CACHED_SIZES, weighed=False)
 def _cheapest_radices(size: int) -> tuple[float, tuple[int, ...]]:
     """Return the least cost of an FFT and its radices. `size` must have no prime above 5."""
     if size == 1:
@@ -88,7 +88,7 @@ def _has_direct_fft(size: int) -> bool:
     return pow(30, size.bit_length(), size) == 0
 
 
-@memoised(_CACHED_SIZES)
+@memoised(_CACHED_SIZES, weighed=False)
 def _radices(size: int) -> tuple[int, ...]:
     """Return the radices in the order of the passes. The last one is the best for the memory's banks."""
     if size % MIDDLE_RADIX == 0:
@@ -97,12 +97,12 @@ def _radices(size: int) -> tuple[int, ...]:
     return *sorted(radices[:-1], reverse=True), *radices[-1:]
 
 
-@memoised(_CACHED_SIZES)
+@memoised(_CACHED_SIZES, weighed=False)
 def _cost_of_passes(size: int) -> float:
     return sum(0.8 + 1.5 / radix for radix in _radices(size))
 
 
-@memoised(_CACHED_SIZES)
+@memoised(_CACHED_SIZES, weighed=False)
 def _padding(size: int, rows: int, is_convolution: bool) -> Padding:
     """Add spare cells wherever neighbouring threads would otherwise be an even number of cells apart.
 
@@ -157,7 +157,7 @@ def _costed_factoring(points: int, splits: int, rows: int, cells: int) -> tuple[
     return cost, Factoring(splits, rows, bins, size, parts)
 
 
-@memoised(_CACHED_SIZES)
+@memoised(_CACHED_SIZES, weighed=False)
 def factoring_of(length: int, cells: int) -> Factoring:
     """Return the cheapest way to transform a line in so many cells of shared memory."""
     options: list[tuple[float, Factoring]] = []

@@ -113,7 +113,7 @@ class Concatenation:
         return np.concatenate(self._arrays, dtype=self._arrays[0].dtype, casting="same_kind")
 
 
-@memoised(1 << 15)
+@memoised(1 << 15, weighed=False)
 def _radices(size: int) -> tuple[int, ...] | None:
     """Return the radices of a CPU's passes, with the 8s last, or None if `size` has a prime above 5."""
     odd_radices = []
@@ -127,7 +127,7 @@ def _radices(size: int) -> tuple[int, ...] | None:
     return (*odd_radices, *([1 << twos] if twos else []), *[8] * eights)
 
 
-@memoised(1 << 15)
+@memoised(1 << 15, weighed=False)
 def fft_size(bins: int) -> int:
     """Return `bins` if a CPU can transform that length directly, or else the cheapest convolution's size."""
     if _radices(bins) is not None:
